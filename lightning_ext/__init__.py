@@ -1,0 +1,87 @@
+"""Exact masked losses, sequence classifiers, summaries and gradient checks for Lightning.
+
+Names load on first use, so ``lightning_ext.losses`` and the other lower layers do not pay for
+importing Lightning.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lightning_ext import summary
+    from lightning_ext.callbacks import (
+        GradientFlowCheck,
+        HistogramSummary,
+        LogFile,
+        MovingAverageSummary,
+        Periodic,
+        ScalarHistory,
+        ScalarPrinter,
+        SummaryCollector,
+        check_gradient_flow,
+    )
+    from lightning_ext.data import (
+        FeatureSequenceData,
+        TextClassificationData,
+        TokenClassificationData,
+    )
+    from lightning_ext.losses import LossTerms
+    from lightning_ext.modules import MaskedLossModule, SequenceClassifier, TokenClassifier
+    from lightning_ext.writers import JSONLogger, writer_for
+
+__version__ = "0.1.0"
+
+_PACKAGE_OF = {
+    "FeatureSequenceData": "data",
+    "GradientFlowCheck": "callbacks",
+    "HistogramSummary": "callbacks",
+    "JSONLogger": "writers",
+    "LogFile": "callbacks",
+    "LossTerms": "losses",
+    "MaskedLossModule": "modules",
+    "MovingAverageSummary": "callbacks",
+    "Periodic": "callbacks",
+    "ScalarHistory": "callbacks",
+    "ScalarPrinter": "callbacks",
+    "SequenceClassifier": "modules",
+    "SummaryCollector": "callbacks",
+    "TextClassificationData": "data",
+    "TokenClassificationData": "data",
+    "TokenClassifier": "modules",
+    "check_gradient_flow": "callbacks",
+    "writer_for": "writers",
+}
+
+__all__ = [
+    "FeatureSequenceData",
+    "GradientFlowCheck",
+    "HistogramSummary",
+    "JSONLogger",
+    "LogFile",
+    "LossTerms",
+    "MaskedLossModule",
+    "MovingAverageSummary",
+    "Periodic",
+    "ScalarHistory",
+    "ScalarPrinter",
+    "SequenceClassifier",
+    "SummaryCollector",
+    "TextClassificationData",
+    "TokenClassificationData",
+    "TokenClassifier",
+    "check_gradient_flow",
+    "summary",
+    "writer_for",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name == "summary":
+        return import_module(f"{__name__}.summary")
+    if name not in _PACKAGE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_PACKAGE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,43 @@
+"""What a DataModule and a model tell each other."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from lightning_ext.text._tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """How examples become tensors. ``None`` means not known, or not needed.
+
+    Attributes:
+        labels: Class names, in the order of the class indices.
+        tokenizer: For text.
+        feature_mean: For float sequences, each feature's mean over the training rows.
+        feature_std: And its standard deviation.
+    """
+
+    labels: tuple[str, ...] | None = None
+    tokenizer: Tokenizer | None = None
+    feature_mean: tuple[float, ...] | None = None
+    feature_std: tuple[float, ...] | None = None
+
+
+class DescribesData(ABC):
+    """A DataModule from which a model can take its sizes."""
+
+    @abstractmethod
+    def complete_spec(self, known: DataSpec) -> DataSpec:
+        """Fill in from the training rows what ``known`` lacks, or return it if there are none."""
+
+
+class KeepsDataSpec(ABC):
+    """A model whose tokenizer and labels a DataModule must encode with.
+
+    A checkpoint is restored after the DataModule's ``setup``, so ask when making a loader.
+    """
+
+    @property
+    @abstractmethod
+    def data_spec(self) -> DataSpec:
+        """What the model knows so far."""

@@ -1,0 +1,130 @@
+"""Text to token ids, through Hugging Face ``tokenizers``."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
+
+_PAD, _UNKNOWN = "[PAD]", "[UNK]"
+_WORD_START = "▁"
+_TEXTS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class EncodedTexts:
+    """Token ids in one flat array: text ``i`` is ``ids[offsets[i] : offsets[i + 1]]``.
+
+    Attributes:
+        ids: All token ids.
+        offsets: One more than there are texts.
+        num_cut: How many texts were longer than ``max_length``.
+        words: For text given as words, beside each id: the index in its text of the word that
+            the token starts, or -1 for a further piece or a special token.
+    """
+
+    ids: NDArray[np.int32]
+    offsets: NDArray[np.int64]
+    num_cut: int
+    words: NDArray[np.int32] | None = None
+
+
+class Tokenizer:
+    """A tokenizer, with the length at which it cuts.
+
+    Args:
+        definition: A ``tokenizers.Tokenizer`` as JSON.
+        max_length: The most tokens in one text, special ones included.
+    """
+
+    def __init__(self, definition: str, max_length: int) -> None:
+        self.definition = definition
+        self.max_length = max_length
+        self._backend = tokenizers.Tokenizer.from_str(definition)
+        self._backend.no_padding()
+        self._backend.no_truncation()
+
+    @classmethod
+    def train(
+        cls,
+        texts: Iterable[str],
+        *,
+        max_length: int,
+        max_vocab_size: int = 30_000,
+        min_frequency: int = 2,
+        lowercase: bool = True,
+    ) -> "Tokenizer":
+        """Learn byte pairs: frequent words are one token, and the rest split into pieces."""
+        backend = tokenizers.Tokenizer(models.BPE(unk_token=_UNKNOWN))
+        backend.normalizer = normalizers.Sequence(
+            [
+                normalizers.NFKC(),
+                normalizers.BertNormalizer(lowercase=lowercase, strip_accents=False),
+            ]
+        )
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Metaspace(_WORD_START)]
+        )
+        backend.decoder = decoders.Metaspace(_WORD_START)
+        trainer = trainers.BpeTrainer(
+            vocab_size=max_vocab_size,
+            min_frequency=min_frequency,
+            special_tokens=[_PAD, _UNKNOWN],
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        return cls(backend.to_str(), max_length)
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of token ids."""
+        return int(self._backend.get_vocab_size())
+
+    def encode(self, texts: Sequence[str]) -> EncodedTexts:
+        """Encode texts, cutting each at ``max_length`` tokens."""
+        return self._encode(texts, as_words=False)
+
+    def encode_words(self, sentences: Sequence[Sequence[str]]) -> EncodedTexts:
+        """Encode sentences that are split into words already, and note where each word starts."""
+        return self._encode(sentences, as_words=True)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text as the model saw it."""
+        return str(self._backend.decode(list(ids)))
+
+    def _encode(self, texts: Sequence[Any], *, as_words: bool) -> EncodedTexts:
+        room = self.max_length - self._backend.num_special_tokens_to_add(False)
+        ids, words = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
+        lengths, num_cut = [0], 0
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            rows = self._backend.encode_batch(
+                list(texts[start : start + _TEXTS_AT_ONCE]),
+                is_pretokenized=as_words,
+                add_special_tokens=False,
+            )
+            for row in rows:
+                num_cut += len(row) > room
+                row.truncate(room)
+            rows = [self._backend.post_process(row) for row in rows]
+            lengths += map(len, rows)
+            ids.append(np.fromiter(chain.from_iterable(row.ids for row in rows), np.int32))
+            if as_words:
+                starts = chain.from_iterable(_word_starts(row.word_ids) for row in rows)
+                words.append(np.fromiter(starts, np.int32))
+        return EncodedTexts(
+            np.concatenate(ids),
+            np.cumsum(lengths, dtype=np.int64),
+            num_cut,
+            np.concatenate(words) if as_words else None,
+        )
+
+
+def _word_starts(word_ids: Iterable[int | None]) -> Iterator[int]:
+    previous = None
+    for word in word_ids:
+        yield -1 if word is None or word == previous else word
+        previous = word

@@ -1,0 +1,53 @@
+"""Catch, on a CPU, the habits that would be slow or wrong on a GPU."""
+
+import contextlib
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_COPIES = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu}
+
+
+def _waits(func, args):
+    if func is torch.ops.aten.index.Tensor:  # tagged always, but only a boolean index waits
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return not _WAITING_TAGS.isdisjoint(func.tags)
+
+
+@contextlib.contextmanager
+def host_reads():
+    """Yield a list that gains the name of each operation that would wait for an accelerator."""
+    reads = []
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if _waits(func, args):
+                reads.append(str(func))
+            return func(*args, **kwargs or {})
+
+    class Methods(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func in _COPIES:
+                reads.append(func.__name__)
+            return func(*args, **kwargs or {})
+
+    with Methods(), Operators():
+        yield reads
+
+
+class StrictDevice(TorchDispatchMode):
+    """With ``meta`` as the accelerator, refuse mixed devices and float64. Host reads raise too."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        inputs = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+        if func is not torch.ops.aten.copy_.default:
+            devices = {t.device.type for t in inputs if t.ndim or t.is_meta}
+            assert len(devices) <= 1, f"{func} mixes {devices}"
+        for t in tree_leaves(result):
+            if isinstance(t, torch.Tensor) and t.is_meta:
+                assert t.dtype != torch.float64, f"{func} makes float64 on the device"
+        return result
