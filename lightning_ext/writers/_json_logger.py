@@ -1,0 +1,79 @@
+"""A logger that appends JSON Lines."""
+
+import time
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch.core.saving import save_hparams_to_yaml
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities import rank_zero_only
+from torch import Tensor
+
+from lightning_ext.writers._records import METRICS_FILE, LinesFile, line, strict
+
+
+class JSONLogger(CSVLogger):
+    """Append each ``log_metrics`` call to ``<save_dir>/<name>/version_<n>/metrics.jsonl``.
+
+    Unlike ``CSVLogger`` it never rewrites or deletes its file. What was logged before a kill is
+    there after it, and a run resumed with the same ``version`` carries on in the same file.
+    It derives from ``CSVLogger`` because Lightning gives a folder of its own to that class alone.
+
+    Args:
+        save_dir: Where runs are kept: a path, or a URL that fsspec knows.
+        name: The experiment's sub-folder. With ``""`` or ``None`` there is none.
+        version: The run's number or folder name. By default, the next free number.
+        prefix: Put before every name, with a hyphen.
+    """
+
+    def __init__(
+        self,
+        save_dir: str | Path = ".",
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        prefix: str = "",
+    ) -> None:
+        super().__init__(save_dir, name, version, prefix)
+        self._name_start = prefix and prefix + self.LOGGER_JOIN_CHAR
+        self._file: LinesFile | None = None
+        self._hparams: dict[str, Any] = {}
+        self._next_step = 0
+
+    @property
+    def experiment(self) -> Any:
+        """The metrics file. The first use on rank 0 claims the run's folder."""
+        if self._file is None and rank_zero_only.rank == 0:
+            get_filesystem(self.log_dir).makedirs(self.log_dir, exist_ok=True)
+            self._file = LinesFile(f"{self.log_dir}/{METRICS_FILE}")
+        return self._file
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        step = self._next_step if step is None else int(step)
+        self._next_step = step + 1
+        scalars = {f"{self._name_start}{name}": _plain(value) for name, value in metrics.items()}
+        self.experiment.append(line(step, time=round(time.time(), 3), scalars=scalars))
+
+    @rank_zero_only
+    def log_hyperparams(self, params: dict[str, Any] | Namespace | None = None) -> None:
+        self._hparams.update(vars(params) if isinstance(params, Namespace) else params or {})
+        _ = self.experiment
+        save_hparams_to_yaml(f"{self.log_dir}/hparams.yaml", self._hparams)
+
+    def save(self) -> None:
+        """Do nothing: every call has already reached the file."""
+
+    def finalize(self, status: str) -> None:
+        """Do nothing: no file is left open."""
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = value.item() if np.prod(value.shape) == 1 else value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else strict(value)

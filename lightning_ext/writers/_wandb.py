@@ -1,0 +1,67 @@
+"""Weights & Biases."""
+
+import html
+import math
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from lightning_ext.stats import Histogram
+from lightning_ext.writers._adapter import Entries, LoggerAdapter
+from lightning_ext.writers._pictures import open_png
+from lightning_ext.writers._values import Cell
+
+_MAX_BINS = 512
+
+
+class WandbAdapter(LoggerAdapter, logger="lightning.pytorch.loggers.wandb.WandbLogger"):
+    """Gathers a step's entries into one row, because every call to W&B starts a new one."""
+
+    def __init__(self, logger: Any) -> None:
+        super().__init__(logger)
+        self._wandb = import_module("wandb")
+        self._row: dict[str, Any] = {}
+        self._texts: dict[str, list[str]] = {}
+
+    def scalars(self, scalars: Mapping[str, float], step: int) -> None:
+        self._row.update(scalars)
+
+    def histograms(self, histograms: Mapping[str, Histogram], step: int) -> None:
+        for name, found in histograms.items():
+            if found.count:
+                bins = len(found.counts)
+                starts = np.arange(0, bins, math.ceil(bins / _MAX_BINS))
+                merged = np.add.reduceat(found.counts, starts), found.edges[np.append(starts, bins)]
+                self._row[name] = self._wandb.Histogram(np_histogram=merged)
+
+    def image(self, name: str, png: bytes, step: int) -> None:
+        self._row[name] = self._wandb.Image(open_png(png))
+
+    def text(self, name: str, text: str, step: int) -> None:
+        self._texts.setdefault(name, []).append(text)
+
+    def table(
+        self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Cell]], step: int
+    ) -> None:
+        data = [list(row) for row in rows]
+        self._row[name] = self._wandb.Table(list(columns), data, allow_mixed_types=True)
+
+    def _write(self, entries: Entries, step: int) -> list[Exception]:
+        errors = super()._write(entries, step)
+        row, texts, self._row, self._texts = self._row, self._texts, {}, {}
+        for name, parts in texts.items():
+            escaped = html.escape("\n\n".join(parts))
+            row[name] = self._wandb.Html(f'<pre style="white-space: pre-wrap">{escaped}</pre>')
+        if not row:
+            return errors
+        run = self.logger.experiment
+        if run.settings.sync_tensorboard:
+            # Lightning then sends no step at all, and plots against TensorBoard's.
+            row = {self._prefixed(name): value for name, value in row.items()}
+            run.log(row | {"global_step": step, "trainer/global_step": step})
+        else:
+            # Never run.log(step=...), after which W&B drops rows of earlier steps.
+            self.logger.log_metrics(row, step)
+        return errors

@@ -1,0 +1,201 @@
+"""The one object through which callbacks reach every logger."""
+
+import contextlib
+import operator
+import random
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_ext._errors import InputError
+from lightning_ext._trainer import current_step
+from lightning_ext.stats import Histogram, histogram
+from lightning_ext.writers._adapter import Entries, LoggerAdapter, adapter_class, is_placeholder
+from lightning_ext.writers._pictures import to_png
+from lightning_ext.writers._values import (
+    check_name,
+    check_not_sharded,
+    encodable,
+    to_floats,
+    to_table,
+)
+
+Subscriber = Callable[[Mapping[str, float], int], object]
+
+
+def writer_for(trainer: Trainer) -> "Writer":
+    """Return the Trainer's one :class:`Writer`."""
+    # Kept on the Trainer, so that the two live and die together whatever subscribers refer to.
+    writer: Writer | None = vars(trainer).get("_lightning_ext_writer")
+    if writer is None or writer._trainer is not trainer:
+        writer = vars(trainer)["_lightning_ext_writer"] = Writer(trainer)
+    return writer
+
+
+class Writer:
+    """Writes to all of a Trainer's loggers. Get it from :func:`writer_for`.
+
+    ``step`` defaults to the x-axis of ``self.log``. Calls do nothing on ranks above 0 and never
+    wait for another rank. A bad argument raises. A backend that fails costs one warning.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._adapters: dict[int, LoggerAdapter] = {}
+        self._failed: set[int] = set()
+        self._subscribers: list[Subscriber] = []
+        self._held: dict[int, Entries] = {}
+        self._depth = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies start afresh: adapters and subscribers may hold what cannot be pickled."""
+        return vars(Writer(self._trainer))
+
+    def scalar(self, name: str, value: float | Tensor, *, step: int | None = None) -> None:
+        """Write one number."""
+        self.scalars({name: value}, step=step)
+
+    def scalars(self, scalars: Mapping[str, float | Tensor], *, step: int | None = None) -> None:
+        """Write several numbers, reading their tensors from the device together."""
+        if not scalars or not self._trainer.is_global_zero:
+            return
+        floats, step = to_floats(scalars), self._step(step)
+        with self._entries(step) as entries:
+            entries.scalars.update(floats)
+        for subscriber in tuple(self._subscribers):
+            subscriber(floats, step)
+
+    def histogram(self, name: str, values: Histogram | Tensor, *, step: int | None = None) -> None:
+        """Write a ``Histogram``, or that of a tensor or an array."""
+        self.histograms({name: values}, step=step)
+
+    def histograms(
+        self, histograms: Mapping[str, Histogram | Tensor], *, step: int | None = None
+    ) -> None:
+        """Write several histograms, in one call to each backend."""
+        if histograms and self._wanted(*histograms):
+            binned = {name: _to_histogram(name, values) for name, values in histograms.items()}
+            with self._entries(step) as entries:
+                entries.histograms.update(binned)
+
+    def image(self, name: str, picture: Any, *, step: int | None = None) -> None:
+        """Write a matplotlib ``Figure``, a PIL image, a PNG file's bytes, a tensor or an array.
+
+        Tensors and arrays are ``[H, W]``, ``[C, H, W]`` or ``[H, W, C]``. A batch becomes a grid.
+        Floats run from 0 to 1 and integers from 0 to 255; other ranges are stretched to fit.
+        """
+        if self._wanted(name):
+            check_not_sharded(name, picture)
+            png = to_png(name, picture)
+            with self._entries(step) as entries:
+                entries.images[name] = png
+
+    def text(self, name: str, text: str, *, step: int | None = None) -> None:
+        """Write text, which no backend will take for markup."""
+        if self._wanted(name):
+            with self._entries(step) as entries:
+                entries.texts.append((name, encodable(str(text))))
+
+    def table(
+        self,
+        name: str,
+        columns: Iterable[object],
+        rows: Iterable[Iterable[object]],
+        *,
+        step: int | None = None,
+    ) -> None:
+        """Write a table. Each row holds one value for each column."""
+        if self._wanted(name):
+            table = to_table(name, columns, rows)
+            with self._entries(step) as entries:
+                entries.tables[name] = table
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Hold the writes made in the block, then send each step's at once: one row in W&B."""
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                held, self._held = self._held, {}
+                for step, entries in held.items():
+                    self._send(entries, step)
+
+    def subscribe(self, subscriber: Subscriber) -> None:
+        """Call ``subscriber(scalars, step)`` for the scalars written here, logger or no logger."""
+        if subscriber not in self._subscribers:
+            self._subscribers.append(subscriber)
+
+    def unsubscribe(self, subscriber: Subscriber) -> None:
+        """Stop calling ``subscriber``, if it is being called."""
+        if subscriber in self._subscribers:
+            self._subscribers.remove(subscriber)
+
+    def _loggers(self) -> list[Any]:
+        # Looked up each time, because the Tuner swaps a Trainer's loggers.
+        return [logger for logger in self._trainer.loggers if not is_placeholder(logger)]
+
+    def _wanted(self, *names: str) -> bool:
+        for name in names:
+            check_name(name)
+        return self._trainer.is_global_zero and bool(self._loggers())
+
+    def _step(self, step: int | None) -> int:
+        if step is None:
+            return current_step(self._trainer)
+        try:
+            return operator.index(step)
+        except TypeError:
+            raise InputError(f"step is {step!r}, but must be a whole number.") from None
+
+    @contextlib.contextmanager
+    def _entries(self, step: int | None) -> Iterator[Entries]:
+        with self.together():
+            yield self._held.setdefault(self._step(step), Entries())
+
+    def _send(self, entries: Entries, step: int) -> None:
+        # Comet samples with Python's global generator, which users' augmentations draw from too.
+        state = random.getstate()
+        outcomes = [(logger, self._send_to(logger, entries, step)) for logger in self._loggers()]
+        random.setstate(state)
+        for logger, errors in outcomes:
+            if errors and id(logger) not in self._failed:
+                self._failed.add(id(logger))
+                warnings.warn(
+                    f"{type(logger).__name__} failed to write step {step} "
+                    f"({type(errors[0]).__name__}: {errors[0]}). Training and the other loggers go "
+                    "on. Later writes are still tried, with no further warning.",
+                    stacklevel=2,
+                )
+
+    def _send_to(self, logger: Any, entries: Entries, step: int) -> list[Exception]:
+        errors = []
+        try:
+            if id(logger) not in self._adapters:
+                self._adapters[id(logger)] = adapter_class(logger)(logger)
+            adapter = self._adapters[id(logger)]
+            errors += adapter._write(entries, step)
+            adapter._flush()
+        except Exception as error:
+            errors.append(error)
+        return errors
+
+
+def _to_histogram(name: str, values: Any) -> Histogram:
+    if isinstance(values, Histogram):
+        return values
+    check_not_sharded(name, values)
+    try:
+        tensor = values if isinstance(values, Tensor) else torch.tensor(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"The histogram {name!r} was given a {type(values).__name__}, but needs a Histogram, "
+            f"a tensor or an array of numbers ({error})."
+        ) from error
+    return histogram(tensor)
