@@ -1,1 +1,44 @@
-"""The losses layer."""
+"""Losses that padding and missing targets never reach, each as a function and as a module."""
+
+from lightning_ext.losses._base import MaskedLossBase
+from lightning_ext.losses._binary import (
+    MaskedBCEWithLogitsLoss,
+    masked_binary_cross_entropy_with_logits,
+)
+from lightning_ext.losses._cross_entropy import MaskedCrossEntropyLoss, masked_cross_entropy
+from lightning_ext.losses._custom import MaskedLoss
+from lightning_ext.losses._regression import (
+    MaskedHuberLoss,
+    MaskedL1Loss,
+    MaskedMSELoss,
+    masked_huber_loss,
+    masked_l1_loss,
+    masked_mse_loss,
+)
+from lightning_ext.losses._terms import LossTerms
+from lightning_ext.losses._uncertainty import (
+    MaskedGaussianNLLLoss,
+    MaskedQuantileLoss,
+    masked_gaussian_nll_loss,
+    masked_quantile_loss,
+)
+
+__all__ = [
+    "LossTerms",
+    "MaskedBCEWithLogitsLoss",
+    "MaskedCrossEntropyLoss",
+    "MaskedGaussianNLLLoss",
+    "MaskedHuberLoss",
+    "MaskedL1Loss",
+    "MaskedLoss",
+    "MaskedLossBase",
+    "MaskedMSELoss",
+    "MaskedQuantileLoss",
+    "masked_binary_cross_entropy_with_logits",
+    "masked_cross_entropy",
+    "masked_gaussian_nll_loss",
+    "masked_huber_loss",
+    "masked_l1_loss",
+    "masked_mse_loss",
+    "masked_quantile_loss",
+]

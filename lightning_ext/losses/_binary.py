@@ -1,0 +1,109 @@
+"""Binary cross-entropy, for one yes-or-no label or for several at once."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_ext.losses._base import MaskedLossBase
+from lightning_ext.losses._checks import (
+    Numbers,
+    check_probabilities,
+    check_same_shape,
+    class_values,
+    keep_present,
+    per_class,
+    widen,
+)
+from lightning_ext.losses._masking import apply_masked
+from lightning_ext.losses._reduction import Reduction, Scores, reduce
+
+
+def masked_binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    mask: Tensor | None = None,
+    *,
+    weight: Numbers | None = None,
+    pos_weight: float | Numbers | None = None,
+    weights: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Return the binary cross-entropy of the elements that count.
+
+    Args:
+        input: Logits, of any shape, with the batch first and classes, if any, last.
+        target: The same shape: booleans, 0 and 1, or probabilities.
+        mask: True where an element counts, lined up with the leading dimensions. With no mask,
+            every element counts unless its target is NaN.
+        weight: A factor for each class. As in torch, it leaves a mean's divisor alone.
+        pos_weight: A factor for positive targets: one number, or one for each class.
+        weights: A weight for each element, lined up like the mask.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+
+    Example:
+        >>> target = torch.tensor([1.0, torch.nan])
+        >>> masked_binary_cross_entropy_with_logits(torch.tensor([0.0, 9.0]), target)
+        tensor(0.6931)
+    """
+    return reduce(_binary_scores(input, target, mask, weight, pos_weight), weights, reduction)
+
+
+class MaskedBCEWithLogitsLoss(MaskedLossBase):
+    """`masked_binary_cross_entropy_with_logits` as a module.
+
+    Args:
+        weight: A factor for each class. As in torch, it leaves a mean's divisor alone.
+        pos_weight: A factor for positive targets: one number, or one for each class.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+    """
+
+    weight: Tensor | None
+    pos_weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Numbers | None = None,
+        *,
+        pos_weight: float | Numbers | None = None,
+        reduction: Reduction = "mean",
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self.register_buffer("weight", class_values("weight", weight), persistent=False)
+        self.register_buffer("pos_weight", class_values("pos_weight", pos_weight), persistent=False)
+
+    def check(self, target: Tensor, mask: Tensor | None = None) -> None:
+        check_probabilities(target, keep_present(target, mask))
+
+    def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+        return _binary_scores(input, target, mask, self.weight, self.pos_weight)
+
+
+def _binary_scores(
+    input: Tensor,
+    target: Tensor,
+    mask: Tensor | None,
+    weight: Numbers | None,
+    pos_weight: float | Numbers | None,
+) -> Scores:
+    check_same_shape(input, target)
+    input, keep = widen(input), keep_present(target, mask)
+    check_probabilities(target, keep)
+    scale, positive_scale = (
+        _factor("weight", weight, input),
+        _factor("pos_weight", pos_weight, input),
+    )
+
+    def loss(input: Tensor, target: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(
+            input, target, scale, pos_weight=positive_scale, reduction="none"
+        )
+
+    return Scores(apply_masked(loss, input, target.to(input.dtype), keep), keep)
+
+
+def _factor(name: str, values: float | Numbers | None, input: Tensor) -> Tensor | None:
+    if values is None:
+        return None
+    # The only dimension of a flat input is the batch, so it has one class.
+    classes = input.shape[-1] if input.ndim > 1 else 1
+    return torch.squeeze(per_class(name, values, classes, input))

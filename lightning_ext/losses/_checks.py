@@ -1,0 +1,130 @@
+"""Check a loss's arguments, and work out which elements count.
+
+``keep`` is the answer throughout this package: booleans with as many dimensions as the elementwise
+loss, some of them of size 1, or ``None`` when every element counts.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_ext import _masks
+from lightning_ext._errors import InputError
+from lightning_ext.losses._terms import at_least_float32
+
+Numbers = Sequence[float] | Tensor
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Say whether code may branch on a tensor's values. Every CPU-only path asks here."""
+    return (
+        _masks.readable(tensor)
+        and not torch.jit.is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def widen(input: Tensor) -> Tensor:
+    """Return a model's output in the type that its loss is computed in."""
+    if not input.is_floating_point():
+        raise InputError(
+            f"input has dtype {input.dtype}, but must be floating point. "
+            "The model's output comes first, then the target."
+        )
+    return input.to(at_least_float32(input.dtype))
+
+
+def check_same_shape(input: Tensor, target: Tensor) -> None:
+    """Refuse shapes that torch would broadcast into a table of every pair."""
+    if input.shape != target.shape:
+        raise InputError(
+            f"target has shape {tuple(target.shape)}, but input has shape {tuple(input.shape)}. "
+            "They must be equal, because nothing is broadcast: squeeze or expand one of them."
+        )
+
+
+def check_last_dimension(input: Tensor, target: Tensor, size: int, holding: str) -> None:
+    """Refuse an input that does not have ``size`` values for each element of the target."""
+    if input.shape != (*target.shape, size):
+        raise InputError(
+            f"input has shape {tuple(input.shape)}, but target has shape {tuple(target.shape)}, "
+            f"so input must have shape {(*target.shape, size)}, with {holding} last."
+        )
+
+
+def check_positive(name: str, value: float) -> None:
+    """Refuse an option that is zero, negative or NaN."""
+    if not value > 0:
+        raise InputError(f"{name} is {value!r}, but must be greater than 0.")
+
+
+def keep_present(target: Tensor, mask: Tensor | None) -> Tensor | None:
+    """Return the elements that the mask keeps, or with no mask, those whose target is not NaN."""
+    if mask is not None:
+        return _masks.align_mask(mask, target.shape, to="target")
+    # A sum is the cheapest way to learn that there is no NaN, and then no masking is needed.
+    if not target.is_floating_point() or (on_host(target) and not target.sum().isnan()):
+        return None
+    return ~target.isnan()
+
+
+def spread(keep: Tensor, tensor: Tensor) -> Tensor:
+    """Let ``keep`` cover the further last dimensions of ``tensor``, such as its classes."""
+    missing = tensor.ndim - keep.ndim
+    return keep.reshape(keep.shape + (1,) * missing) if missing else keep
+
+
+def first_outside(values: Tensor, keep: Tensor | None, low: float, high: float) -> float | None:
+    """Return a counted value outside ``[low, high]``, if there is one and it can be read.
+
+    NaN is not outside: it is left to show in the loss.
+    """
+    if not on_host(values) or not values.numel():
+        return None
+    values = values.detach()
+    least, most = values.aminmax()
+    if low <= least.item() and most.item() <= high:
+        return None
+    outside = (values < low) | (values > high)
+    if keep is not None:
+        outside = outside & spread(keep, values)
+    return values[outside][0].item() if outside.any() else None
+
+
+def check_probabilities(target: Tensor, keep: Tensor | None) -> None:
+    """Refuse a counted target that is not between 0 and 1."""
+    if (stray := first_outside(target, keep, 0, 1)) is not None:
+        raise InputError(
+            f"target holds {stray}, but must hold probabilities, from 0 to 1. "
+            "If that marks padding, leave it out with a mask."
+        )
+
+
+def class_values(name: str, values: Numbers | float | None) -> Tensor | None:
+    """Check a constructor's per-class option, and return a copy to keep as a buffer."""
+    if values is None:
+        return None
+    # NumPy gives float64, which not every device has.
+    dtype = None if isinstance(values, Tensor) else torch.get_default_dtype()
+    tensor = torch.as_tensor(values, dtype=dtype).detach().clone()
+    if tensor.ndim > 1 or (on_host(tensor) and not (tensor.isfinite() & (tensor >= 0)).all()):
+        raise InputError(
+            f"{name} is {values!r}, but must hold one finite number, at least 0, for each class."
+        )
+    return tensor
+
+
+def per_class(name: str, values: Numbers | float, classes: int, like: Tensor) -> Tensor:
+    """Return ``[classes]`` on the device of ``like``, from as many numbers or from just one."""
+    dtype = at_least_float32(like.dtype)
+    if isinstance(values, Tensor):
+        tensor = values.detach().to(dtype)  # a constant, as in torch
+    else:
+        tensor = torch.tensor(values, dtype=dtype)
+    if tensor.ndim and tensor.shape != (classes,):
+        raise InputError(
+            f"{name} has shape {tuple(tensor.shape)}, but there are {classes} classes, so it must "
+            f"have shape ({classes},). To weigh elements and not classes, pass weights."
+        )
+    return tensor.to(like.device, non_blocking=tensor.is_cpu).expand(classes)

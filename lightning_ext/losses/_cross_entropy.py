@@ -1,0 +1,153 @@
+"""Cross-entropy over the last dimension."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_ext._errors import InputError
+from lightning_ext.losses._base import MaskedLossBase, in_full
+from lightning_ext.losses._checks import (
+    Numbers,
+    check_probabilities,
+    class_values,
+    per_class,
+    widen,
+)
+from lightning_ext.losses._labels import (
+    check_labels,
+    holds_indices,
+    keep_distributions,
+    keep_indices,
+)
+from lightning_ext.losses._masking import apply_masked
+from lightning_ext.losses._reduction import Reduction, Scores, reduce
+
+
+def masked_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    mask: Tensor | None = None,
+    *,
+    weight: Numbers | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    weights: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Return the cross-entropy of the positions that count.
+
+    Args:
+        input: Logits, ``[..., classes]``. Unlike in torch, classes are the last dimension.
+        target: Class indices ``[...]``, or one-hot rows or probabilities ``[..., classes]``.
+        mask: True where a position counts, lined up with the leading dimensions. With no mask, a
+            row of probabilities that holds a NaN does not count.
+        weight: A weight for each class. As in torch, a mean divides by the summed weights of
+            class indices, but by the number of rows of probabilities.
+        ignore_index: A label that never counts, with or without a mask.
+        label_smoothing: The share of each target that is spread evenly over the classes.
+        weights: A weight for each position, lined up like the mask.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+
+    Example:
+        >>> logits = torch.tensor([[[0.0, 0.0], [torch.nan, torch.nan]]])
+        >>> masked_cross_entropy(logits, torch.tensor([[1, 99]]), torch.tensor([[True, False]]))
+        tensor(0.6931)
+    """
+    check_smoothing(label_smoothing)
+    scores = _class_scores(input, target, mask, weight, ignore_index, label_smoothing)
+    return reduce(scores, weights, reduction)
+
+
+class MaskedCrossEntropyLoss(MaskedLossBase):
+    """`masked_cross_entropy` as a module.
+
+    Args:
+        weight: A weight for each class.
+        ignore_index: A label that never counts, with or without a mask.
+        label_smoothing: The share of each target that is spread evenly over the classes.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Numbers | None = None,
+        *,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        reduction: Reduction = "mean",
+    ) -> None:
+        super().__init__(reduction=reduction)
+        check_smoothing(label_smoothing)
+        self.register_buffer("weight", class_values("weight", weight), persistent=False)
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
+
+    def counted(self, input: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
+        select = keep_indices if holds_indices(target, input.shape) else keep_distributions
+        return in_full(select(target, mask, self.ignore_index), input.shape[:-1], target.device)
+
+    def check(
+        self, target: Tensor, mask: Tensor | None = None, *, num_classes: int | None = None
+    ) -> None:
+        """Refuse bad values on the CPU. Only ``num_classes`` can show that a label is too high."""
+        if not target.is_floating_point():
+            check_labels(target, keep_indices(target, mask, self.ignore_index), num_classes)
+        elif target.ndim > 1:  # a flat one is refused, or checked, when it meets its input
+            check_probabilities(target, keep_distributions(target, mask, self.ignore_index))
+
+    def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+        return _class_scores(
+            input, target, mask, self.weight, self.ignore_index, self.label_smoothing
+        )
+
+
+def check_smoothing(label_smoothing: float) -> None:
+    """Refuse a share outside ``[0, 1]``."""
+    if not 0 <= label_smoothing <= 1:
+        raise InputError(f"label_smoothing is {label_smoothing!r}, but must be from 0 to 1.")
+
+
+def class_shares(weight: Tensor | None, target: Tensor, keep: Tensor | None) -> Tensor | None:
+    """Return what each class index adds to a mean's divisor, if classes have weights."""
+    if weight is None:
+        return None
+    # A 0-dim index would be read on the host.
+    labels = (target if keep is None else target.where(keep, 0)).flatten()
+    shares = weight[labels].view_as(target)
+    return shares if keep is None else shares.where(keep, 0)
+
+
+def _class_scores(
+    input: Tensor,
+    target: Tensor,
+    mask: Tensor | None,
+    weight: Numbers | None,
+    ignore_index: int,
+    label_smoothing: float,
+) -> Scores:
+    input = widen(input)
+    indexed = holds_indices(target, input.shape)
+    classes = input.shape[-1]
+    scale = None if weight is None else per_class("weight", weight, classes, input)
+    if indexed:
+        target = target.long()
+        keep = keep_indices(target, mask, ignore_index)
+        check_labels(target, keep, classes)
+    else:
+        keep = keep_distributions(target, mask, ignore_index)
+        check_probabilities(target, keep)
+        target = target.to(input.dtype)
+
+    def loss(input: Tensor, target: Tensor) -> Tensor:
+        if input.ndim > 2:
+            positions = input.shape[:-1]
+            rows = loss(input.flatten(0, -2), target.flatten(0, len(positions) - 1))
+            return torch.reshape(rows, positions)
+        return F.cross_entropy(
+            input, target, scale, reduction="none", label_smoothing=label_smoothing
+        )
+
+    shares = class_shares(scale, target, keep) if indexed else None
+    return Scores(apply_masked(loss, input, target, keep), keep, shares)

@@ -1,0 +1,53 @@
+"""Mask an elementwise loss that the user brings."""
+
+from torch import Tensor, nn
+
+from lightning_ext._errors import InputError
+from lightning_ext.losses._base import MaskedLossBase
+from lightning_ext.losses._checks import check_same_shape, keep_present, widen
+from lightning_ext.losses._masking import Elementwise, apply_masked
+from lightning_ext.losses._reduction import Reduction, Scores
+
+
+class MaskedLoss(MaskedLossBase):
+    """Mask any elementwise loss.
+
+    ``fn`` never sees what is under the mask: there it gets copies of an element that counts. So it
+    may be undefined at zero, refuse values outside its domain, or have parameters of its own.
+
+    Args:
+        fn: A function or module from ``input`` and ``target``, of one shape, to a loss of that
+            shape, in which each element depends on the same element of the arguments alone.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+
+    Example:
+        >>> import torch
+        >>> relative_error = MaskedLoss(lambda input, target: (input / target - 1).abs())
+        >>> relative_error(torch.ones(2), torch.tensor([2.0, 0.0]), torch.tensor([True, False]))
+        tensor(0.5000)
+    """
+
+    def __init__(self, fn: nn.Module | Elementwise, *, reduction: Reduction = "mean") -> None:
+        super().__init__(reduction=reduction)
+        if isinstance(fn, type) or not callable(fn):
+            raise InputError(
+                f"fn is {fn!r}, but must be a function or an instance of a module, "
+                "such as nn.SmoothL1Loss(reduction='none')."
+            )
+        self.fn = fn
+
+    def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+        check_same_shape(input, target)
+        input, keep = widen(input), keep_present(target, mask)
+        if target.is_floating_point():
+            target = target.to(input.dtype)
+        return Scores(apply_masked(self._call_fn, input, target, keep, foreign=True), keep)
+
+    def _call_fn(self, input: Tensor, target: Tensor) -> Tensor:
+        values: Tensor = self.fn(input, target)
+        if values.shape != input.shape:
+            raise InputError(
+                f"fn returned shape {tuple(values.shape)}, but must return a loss for each "
+                f"element, of shape {tuple(input.shape)}. Give torch's losses reduction='none'."
+            )
+        return values.to(input.dtype)

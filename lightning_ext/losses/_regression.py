@@ -1,0 +1,124 @@
+"""Squared, absolute and Huber error."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_ext.losses._base import MaskedLossBase
+from lightning_ext.losses._checks import check_positive, check_same_shape, keep_present, widen
+from lightning_ext.losses._masking import Elementwise, apply_masked
+from lightning_ext.losses._reduction import Reduction, Scores, reduce
+
+
+def masked_mse_loss(
+    input: Tensor,
+    target: Tensor,
+    mask: Tensor | None = None,
+    *,
+    weights: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Return the squared error of the elements that count.
+
+    Args:
+        input: Predictions, of any shape, with the batch first.
+        target: The same shape.
+        mask: True where an element counts, lined up with the leading dimensions. With no mask,
+            every element counts unless its target is NaN.
+        weights: A weight for each element, lined up in the same way.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+
+    Example:
+        >>> masked_mse_loss(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0.0, 0.0, torch.nan]))
+        tensor(5.)
+    """
+    return reduce(_errors(_squared, input, target, mask), weights, reduction)
+
+
+def masked_l1_loss(
+    input: Tensor,
+    target: Tensor,
+    mask: Tensor | None = None,
+    *,
+    weights: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Return the absolute error of the elements that count. See `masked_mse_loss` for arguments.
+
+    Example:
+        >>> masked_l1_loss(torch.tensor([1.0, -3.0, 5.0]), torch.zeros(3), torch.tensor([1, 1, 0]))
+        tensor(2.)
+    """
+    return reduce(_errors(_absolute, input, target, mask), weights, reduction)
+
+
+def masked_huber_loss(
+    input: Tensor,
+    target: Tensor,
+    mask: Tensor | None = None,
+    *,
+    delta: float = 1.0,
+    weights: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Return the Huber loss of the elements that count: squared up to ``delta``, then linear.
+
+    The other arguments are those of `masked_mse_loss`.
+
+    Example:
+        >>> input = torch.tensor([[0.5, 2.0, -1.0, 3.0], [1.0, -0.2, 0.3, 4.0]])
+        >>> mask = torch.tensor([[1, 1, 1, 0], [1, 1, 0, 0]])
+        >>> masked_huber_loss(input, torch.zeros(2, 4), mask)
+        tensor(0.5290)
+    """
+    check_positive("delta", delta)
+    return reduce(_errors(_huber(delta), input, target, mask), weights, reduction)
+
+
+class MaskedMSELoss(MaskedLossBase):
+    """`masked_mse_loss` as a module."""
+
+    def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+        return _errors(_squared, input, target, mask)
+
+
+class MaskedL1Loss(MaskedLossBase):
+    """`masked_l1_loss` as a module."""
+
+    def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+        return _errors(_absolute, input, target, mask)
+
+
+class MaskedHuberLoss(MaskedLossBase):
+    """`masked_huber_loss` as a module.
+
+    Args:
+        delta: The error at which the loss turns from squared to linear.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+    """
+
+    def __init__(self, delta: float = 1.0, *, reduction: Reduction = "mean") -> None:
+        super().__init__(reduction=reduction)
+        check_positive("delta", delta)
+        self.delta = delta
+
+    def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+        return _errors(_huber(self.delta), input, target, mask)
+
+
+def _errors(fn: Elementwise, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+    check_same_shape(input, target)
+    input, keep = widen(input), keep_present(target, mask)
+    return Scores(apply_masked(fn, input, target.to(input.dtype), keep), keep)
+
+
+def _squared(input: Tensor, target: Tensor) -> Tensor:
+    return F.mse_loss(input, target, reduction="none")
+
+
+def _absolute(input: Tensor, target: Tensor) -> Tensor:
+    return torch.abs(input - target)
+
+
+def _huber(delta: float) -> Elementwise:
+    return lambda input, target: F.huber_loss(input, target, reduction="none", delta=delta)

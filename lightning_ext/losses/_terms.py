@@ -1,0 +1,54 @@
+"""A loss kept as a total and a count, so that it can be added up before it is divided."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+LOSS_TERMS_KEY = "loss_terms"
+"""Where a training step's outputs hold its micro-batch's detached `LossTerms`."""
+
+
+@dataclass(frozen=True)
+class LossTerms:
+    """The two halves of a mean. Adding them across batches gives the mean of one large batch.
+
+    Attributes:
+        total: The summed loss, a 0-dim tensor.
+        count: The mean's divisor, a 0-dim tensor. The losses give ``int64`` where they count
+            elements or rows, which stays exact at any size, and a float where they sum weights.
+
+    Example:
+        >>> first = LossTerms(torch.tensor(9.0), torch.tensor(3))
+        >>> second = LossTerms(torch.tensor(1.0), torch.tensor(1))
+        >>> (first + second).mean()
+        tensor(2.5000)
+    """
+
+    total: Tensor
+    count: Tensor
+
+    def __add__(self, other: "LossTerms") -> "LossTerms":
+        if not isinstance(other, LossTerms):
+            return NotImplemented
+        return LossTerms(self.total + other.total, self.count + other.count)
+
+    def mean(self) -> Tensor:
+        """Return ``total / count``, or a zero that is attached to the graph if nothing counts."""
+        return divide(self.total, self.count)
+
+    def detach(self) -> "LossTerms":
+        """Return the same values, cut from the graph."""
+        return LossTerms(self.total.detach(), self.count.detach())
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    """Return the type to compute in: half precision overflows in a square or a sum."""
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def divide(total: Tensor, count: Tensor) -> Tensor:
+    """Return ``total / count``, and zero where the count is zero, without reading either."""
+    count = count.to(at_least_float32(total.dtype))
+    return total / count.masked_fill(count == 0, math.inf)

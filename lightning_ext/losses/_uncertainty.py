@@ -1,0 +1,160 @@
+"""Losses for predictions that state their own spread, in a further last dimension of the input."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_ext._errors import InputError
+from lightning_ext.losses._base import MaskedLossBase
+from lightning_ext.losses._checks import (
+    check_last_dimension,
+    check_positive,
+    first_outside,
+    keep_present,
+    widen,
+)
+from lightning_ext.losses._masking import apply_masked
+from lightning_ext.losses._reduction import Reduction, Scores, reduce
+
+
+def masked_gaussian_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    mask: Tensor | None = None,
+    *,
+    full: bool = False,
+    eps: float = 1e-6,
+    weights: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Return the negative log-likelihood of the counted targets under predicted Gaussians.
+
+    Args:
+        input: ``[..., 2]``, as from ``torch.stack([mean, variance], dim=-1)``.
+        target: ``[...]``.
+        mask: True where an element counts, lined up with the leading dimensions. With no mask,
+            every element counts unless its target is NaN.
+        full: Add the constant ``log(2 pi) / 2``.
+        eps: The least variance that is used. As in torch, a smaller one still gets a gradient.
+        weights: A weight for each element, lined up like the mask.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+
+    Example:
+        >>> masked_gaussian_nll_loss(torch.tensor([[0.0, 1.0]]), torch.tensor([2.0]))
+        tensor(2.)
+    """
+    check_positive("eps", eps)
+    return reduce(_gaussian_scores(input, target, mask, full, eps), weights, reduction)
+
+
+def masked_quantile_loss(
+    input: Tensor,
+    target: Tensor,
+    mask: Tensor | None = None,
+    *,
+    quantiles: Sequence[float] = (0.1, 0.5, 0.9),
+    weights: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Return the pinball loss of the counted targets. Each one's is its mean over the quantiles.
+
+    Args:
+        input: ``[..., len(quantiles)]``, a prediction for each quantile.
+        target: ``[...]``.
+        mask: True where an element counts, lined up with the leading dimensions. With no mask,
+            every element counts unless its target is NaN.
+        quantiles: The levels that are predicted, each between 0 and 1.
+        weights: A weight for each element, lined up like the mask.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+
+    Example:
+        >>> masked_quantile_loss(torch.tensor([[0.0]]), torch.tensor([2.0]), quantiles=[0.9])
+        tensor(1.8000)
+    """
+    _check_quantiles(quantiles)
+    return reduce(_quantile_scores(input, target, mask, quantiles), weights, reduction)
+
+
+class MaskedGaussianNLLLoss(MaskedLossBase):
+    """`masked_gaussian_nll_loss` as a module.
+
+    Args:
+        full: Add the constant ``log(2 pi) / 2``.
+        eps: The least variance that is used.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+    """
+
+    def __init__(
+        self, *, full: bool = False, eps: float = 1e-6, reduction: Reduction = "mean"
+    ) -> None:
+        super().__init__(reduction=reduction)
+        check_positive("eps", eps)
+        self.full = full
+        self.eps = eps
+
+    def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+        return _gaussian_scores(input, target, mask, self.full, self.eps)
+
+
+class MaskedQuantileLoss(MaskedLossBase):
+    """`masked_quantile_loss` as a module.
+
+    Args:
+        quantiles: The levels that are predicted, each between 0 and 1.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+    """
+
+    def __init__(
+        self, quantiles: Sequence[float] = (0.1, 0.5, 0.9), *, reduction: Reduction = "mean"
+    ) -> None:
+        super().__init__(reduction=reduction)
+        _check_quantiles(quantiles)
+        # Not a buffer, which a model cast to half precision would round.
+        self.quantiles = [float(level) for level in quantiles]
+
+    def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+        return _quantile_scores(input, target, mask, self.quantiles)
+
+
+def _gaussian_scores(
+    input: Tensor, target: Tensor, mask: Tensor | None, full: bool, eps: float
+) -> Scores:
+    check_last_dimension(input, target, 2, "the mean and the variance")
+    input, keep = widen(input), keep_present(target, mask)
+    if (stray := first_outside(input[..., 1], keep, 0, math.inf)) is not None:
+        raise InputError(
+            f"input holds the variance {stray} in input[..., 1], but a variance must be at least "
+            "0. Pass that output of the model through softplus or exp."
+        )
+
+    # torch's own function reads the variance on the host, on every device.
+    def loss(input: Tensor, target: Tensor) -> Tensor:
+        mean, variance = input.unbind(-1)
+        variance = variance.detach().clamp(min=eps) + (variance - variance.detach())
+        values = 0.5 * (variance.log() + (mean - target).square() / variance)
+        return values + 0.5 * math.log(2 * math.pi) if full else values
+
+    return Scores(apply_masked(loss, input, target.to(input.dtype), keep), keep)
+
+
+def _check_quantiles(quantiles: Sequence[float]) -> None:
+    if isinstance(quantiles, float) or not len(quantiles) or not all(0 < q < 1 for q in quantiles):
+        raise InputError(
+            f"quantiles is {quantiles!r}, but must list at least one level, each between 0 and 1."
+        )
+
+
+def _quantile_scores(
+    input: Tensor, target: Tensor, mask: Tensor | None, quantiles: Sequence[float]
+) -> Scores:
+    check_last_dimension(input, target, len(quantiles), "a prediction for each quantile")
+    input, keep = widen(input), keep_present(target, mask)
+    levels = torch.tensor(quantiles, dtype=input.dtype).to(input.device, non_blocking=True)
+
+    def loss(input: Tensor, target: Tensor) -> Tensor:
+        error = target.unsqueeze(-1) - input
+        return torch.maximum(levels * error, (levels - 1) * error).mean(-1)
+
+    return Scores(apply_masked(loss, input, target.to(input.dtype), keep), keep)
