@@ -1,0 +1,124 @@
+"""Moving averages of totals and counts, noted cheaply on every step and worked out later."""
+
+import math
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ext._errors import InputError, check_count, check_fraction
+from lightning_ext._masks import align_mask
+from lightning_ext.stats._measure import Gather, alone
+from lightning_ext.stats._read import read_numbers
+from lightning_ext.stats._sample import real
+
+Number = Tensor | float
+
+DEFAULT_DECAY = 0.95
+
+
+class MovingAverage:
+    """A moving total over a moving count. With equal counts it is the debiased average.
+
+    Example:
+        >>> average = MovingAverage(decay=0.95, window=None)
+        >>> for step, loss in enumerate([1.0, 2.0, 3.0]):
+        ...     average.add(step, loss, 1)
+        >>> round(average.value, 6)
+        2.034181
+    """
+
+    def __init__(self, decay: float, window: int | None) -> None:
+        self.decay, self.window = decay, window
+        self.last_step = -1
+        self.non_finite = 0
+        # A total and a count for each step in the window, or one decayed pair.
+        self.terms: deque[list[float]] = deque(maxlen=window or 1)
+
+    def add(self, step: int, total: float, count: float) -> None:
+        """Add to a step. A NaN or an infinity is counted, and otherwise left out."""
+        if not math.isfinite(total + count):
+            self.non_finite += 1
+            return
+        if step != self.last_step:
+            self.last_step = step
+            fresh = self.window or not self.terms
+            self.terms.append([0.0, 0.0] if fresh else [self.decay * x for x in self.terms[-1]])
+        self.terms[-1][0] += total
+        self.terms[-1][1] += count
+
+    @property
+    def value(self) -> float:
+        """The average, or NaN while nothing counts."""
+        count = sum(count for _, count in self.terms)
+        return sum(total for total, _ in self.terms) / (count or math.nan)
+
+
+class Averages:
+    """Named moving averages. Noting a value does no arithmetic and never waits for a device."""
+
+    def __init__(self, decay: float | None, window: int | None) -> None:
+        if decay is not None and window is not None:
+            raise InputError(
+                f"Both decay ({decay}) and window ({window}) are set, but an average is one or "
+                "the other. Leave one out."
+            )
+        self.decay, self.window = DEFAULT_DECAY if decay is None else decay, window
+        check_fraction("decay", self.decay)
+        if window is not None:
+            check_count("window", window)
+        self.series: dict[str, MovingAverage] = {}
+        self._noted: list[tuple[int, str, float]] = []
+        self._numbers: list[Number] = []
+
+    def note(self, name: str, step: int, total: Number, count: Number, factor: float = 1) -> None:
+        """Keep ``total * factor`` and ``count`` for the next ``fold``. Tensors are not copied."""
+        self._noted.append((step, name, factor))
+        self._numbers += total, count
+
+    def fold(self, gather: Gather = alone) -> None:
+        """Read what was noted on every rank, and bring the averages up to date."""
+        numbers = read_numbers(self._numbers)
+        entries = list(zip(self._noted, numbers[::2], numbers[1::2], strict=True))
+        self._noted, self._numbers = [], []
+        everyone = [entry for rank in gather(entries) for entry in rank]
+        for (step, name, factor), total, count in sorted(everyone, key=lambda entry: entry[0][0]):
+            if name not in self.series:
+                self.series[name] = MovingAverage(self.decay, self.window)
+            self.series[name].add(step, total * factor, count)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what has been folded, as plain values."""
+        return {
+            name: {
+                "last_step": average.last_step,
+                "non_finite": average.non_finite,
+                "terms": [list(pair) for pair in average.terms],
+            }
+            for name, average in self.series.items()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Replace everything, folded or not. An empty state starts afresh."""
+        self.series, self._noted, self._numbers = {}, [], []
+        for name, stored in state.items():
+            average = self.series[name] = MovingAverage(self.decay, self.window)
+            average.last_step, average.non_finite = stored["last_step"], stored["non_finite"]
+            average.terms.extend(list(pair) for pair in stored["terms"])
+
+
+def total_and_count(value: Number, mask: Tensor | None = None) -> tuple[Number, Number]:
+    """Return the sum and number of a value's elements that count, detached and safe to keep."""
+    if not isinstance(value, Tensor):
+        if mask is None:
+            return float(value), 1
+        value = torch.as_tensor(value)
+    values = value.detach()
+    if mask is None and values.ndim == 0 and not values.is_complex():
+        return values.clone(), 1  # the caller may go on to change it in place
+    values = real(values.to_dense())  # a sum in half precision would round or overflow
+    if mask is None:
+        return values.sum(), values.numel()
+    keep = align_mask(mask, values.shape, to="the value").to(values.device, non_blocking=True)
+    return torch.where(keep, values, 0).sum(), keep.expand_as(values).sum()

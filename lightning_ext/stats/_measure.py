@@ -1,0 +1,143 @@
+"""Histograms in two passes: find each sample's range, then count between shared edges."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_ext._errors import InputError, check_count
+from lightning_ext.stats import _device, _host, _sample
+from lightning_ext.stats._histogram import Counts, Floats, Histogram, equal_edges
+from lightning_ext.stats._read import read_numbers
+from lightning_ext.stats._sample import Sample, Transform
+
+Gather = Callable[[Any], list[Any]]
+"""Takes this rank's picklable value, and returns every rank's."""
+
+
+def alone(value: Any) -> list[Any]:
+    """The ``Gather`` of a single process."""
+    return [value]
+
+
+def histogram(tensor: Tensor, bins: int = 64, *, mask: Tensor | None = None) -> Histogram:
+    """Count a tensor's finite values, exactly, in equal bins from its minimum to its maximum.
+
+    The result is ``numpy.histogram``'s on the same values in float64. The work is done on the
+    tensor's device. A sparse tensor counts as its dense form, and a complex one by magnitude.
+
+    Args:
+        tensor: Any shape, dtype and layout.
+        bins: How many bins.
+        mask: True where a value counts. It lines up with the leading dimensions.
+
+    Example:
+        >>> found = histogram(torch.tensor([0.0, 1.0, 4.0, torch.nan]), bins=2)
+        >>> found.edges.tolist(), found.counts.tolist(), found.nan_count
+        ([0.0, 2.0, 4.0], [2, 1], 1)
+    """
+    return measure({"": Sample().add(_checked(tensor, "tensor"), mask)}, bins)[""]
+
+
+def histograms(tensors: Mapping[str, Tensor], bins: int = 64) -> dict[str, Histogram]:
+    """Return the ``histogram`` of each tensor, much faster than a loop when many are small.
+
+    Example:
+        >>> layer = torch.nn.Linear(3, 2)
+        >>> {name: h.count for name, h in histograms(dict(layer.named_parameters())).items()}
+        {'weight': 6, 'bias': 2}
+    """
+    samples = {name: Sample().add(_checked(t, f"tensors[{name!r}]")) for name, t in tensors.items()}
+    return measure(samples, bins)
+
+
+def _checked(tensor: object, name: str) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise InputError(
+            f"{name} is a {type(tensor).__name__}, but must be a tensor. Convert it with "
+            "torch.as_tensor."
+        )
+    return tensor
+
+
+@torch.no_grad()
+def measure(
+    samples: Mapping[str, Sample],
+    bins: int,
+    *,
+    transform: Transform | None = None,
+    gather: Gather = alone,
+) -> dict[str, Histogram]:
+    """Return a histogram for each name, over the samples of that name on all ranks.
+
+    Args:
+        samples: This rank's values. Ranks need not have the same names.
+        bins: How many bins.
+        transform: An elementwise function, applied piece by piece so that nothing large is copied.
+        gather: Called twice, whatever the samples are.
+    """
+    check_count("bins", bins)
+    on_host: list[tuple[str, Tensor]] = []
+    on_device: list[tuple[str, Tensor]] = []
+    for name, sample in samples.items():
+        for part in sample.parts:
+            (on_host if _sample.on_host(part) else on_device).append((name, part))
+    host_parts, device_parts = [p for _, p in on_host], [p for _, p in on_device]
+    owners = [name for name, _ in on_host + on_device]
+    zero = 0.0 if transform is None else float(transform(torch.zeros((), device="cpu")))
+    sparse = [name for name, sample in samples.items() if sample.zeros and zero == 0]
+
+    ends = [_host.ranges(host_parts, transform), _device.ranges(device_parts, transform)]
+    ends.append(np.zeros((len(sparse), 2)))
+    row_of, low, high = _join_ranges(gather((list(samples), owners + sparse, np.vstack(ends))))
+    edges = equal_edges(low, high, bins)
+    peaks = np.maximum(high, -low).clip(min=0)
+
+    rows = np.array([row_of[name] for name in owners], np.intp)
+    host_rows, device_rows = rows[: len(on_host)], rows[len(on_host) :]
+    counts, sums = np.zeros((len(row_of), bins + 3), np.int64), np.zeros((len(row_of), 2))
+    tallies = (
+        _host.tally(host_parts, edges[host_rows], transform),
+        _device.tally(device_parts, edges[device_rows], peaks[device_rows], transform),
+    )
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.add.at(counts, rows, np.vstack([tally[0] for tally in tallies]))
+        np.add.at(sums, rows, np.vstack([tally[1] for tally in tallies]))
+        for name in sparse:
+            row = row_of[name]
+            zero_bin = np.searchsorted(edges[row, 1:-1], 0.0, side="right")
+            counts[row, [zero_bin, -1]] += samples[name].zeros
+        hidden = [(row_of[name], n) for name, sample in samples.items() for n in sample.hidden]
+        for (row, _), n in zip(hidden, read_numbers([n for _, n in hidden]), strict=True):
+            counts[row, bins] -= int(n)
+        counts, sums = map(sum, zip(*gather((counts, sums)), strict=True))
+    return dict(zip(row_of, _assemble(edges, counts, sums, low, high), strict=True))
+
+
+def _join_ranges(
+    ranks: list[tuple[list[str], list[str], Floats]],
+) -> tuple[dict[str, int], Floats, Floats]:
+    """Give each name a row, the same on all ranks, and join the ranges of all its parts."""
+    names = dict.fromkeys(name for listed, _, _ in ranks for name in listed)
+    row_of = {name: row for row, name in enumerate(names)}
+    low, high = np.full(len(names), np.inf), np.full(len(names), -np.inf)
+    for _, owners, ends in ranks:
+        rows = np.array([row_of[name] for name in owners], np.intp)
+        np.minimum.at(low, rows, ends[:, 0])
+        np.maximum.at(high, rows, ends[:, 1])
+    return row_of, low, high
+
+
+def _assemble(
+    edges: Floats, counts: Counts, sums: Floats, low: Floats, high: Floats
+) -> list[Histogram]:
+    extremes = np.where((low <= high)[:, None], np.column_stack([low, high]), np.nan)
+    numbers = zip(counts[:, -3:].tolist(), np.hstack([extremes, sums]).tolist(), strict=True)
+    return [
+        Histogram(row_edges, row_counts, *specials, *statistics)
+        for row_edges, row_counts, (specials, statistics) in zip(
+            edges, counts[:, :-3], numbers, strict=True
+        )
+    ]

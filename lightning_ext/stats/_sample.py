@@ -1,0 +1,96 @@
+"""The values behind one histogram, and how any tensor becomes plain real numbers."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lightning_ext._errors import InputError
+from lightning_ext._masks import align_mask
+
+Transform = Callable[[Tensor], Tensor]
+
+_WIDE_INTEGERS = {torch.int32, torch.uint32, torch.int64}
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Say whether a tensor takes the CPU's path. The other path never waits for the device."""
+    return tensor.is_cpu
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Say whether a tensor is a ``DTensor``, without the slow import of that class."""
+    return hasattr(tensor, "device_mesh")
+
+
+@dataclass
+class Sample:
+    """Tensors whose values are counted together.
+
+    Attributes:
+        parts: Dense tensors of any shape, none of them empty.
+        zeros: How many zeros sparse tensors left out of ``parts``.
+        hidden: Counts of the NaNs in ``parts`` that stand for masked values.
+    """
+
+    parts: list[Tensor] = field(default_factory=list)
+    zeros: int = 0
+    hidden: list[Tensor] = field(default_factory=list)
+
+    def add(self, tensor: Tensor, mask: Tensor | None = None, *, copy: bool = False) -> "Sample":
+        """Add the values where ``mask`` is true; with ``copy``, as they are at this moment."""
+        if is_sharded(tensor):
+            raise InputError(
+                "The tensor is a DTensor, of which this rank may hold only a part. Call "
+                "full_tensor() on every rank, and pass the result."
+            )
+        values = tensor.detach()
+        if values.is_quantized:
+            values = values.dequantize()
+        if mask is not None:
+            values, copy = self._select(values.to_dense(), mask), False
+        elif values.layout != torch.strided:
+            if values.is_sparse:
+                values = values.coalesce()
+            values = values.values()
+            self.zeros += tensor.numel() - values.numel()
+        if values.numel():
+            self.parts.append(values.clone() if copy else values)
+        return self
+
+    def _select(self, values: Tensor, mask: Tensor) -> Tensor:
+        keep = align_mask(mask, values.shape, to="the tensor").to(values.device, non_blocking=True)
+        if on_host(values):
+            return values[keep.reshape(mask.shape)]
+        # Selecting would wait for the device to say how many values are left.
+        self.hidden.append((~keep).expand_as(values).sum())
+        return torch.where(keep, real(values), torch.nan)
+
+
+def real(values: Tensor) -> Tensor:
+    """Return float32, float64 or int64, whichever holds the values; complex ones by magnitude."""
+    if values.dtype in (torch.float32, torch.float64):
+        return values
+    if values.is_complex():
+        return real(values.abs())
+    if values.dtype == torch.uint64 and on_host(values):
+        return values.double()
+    return values.long() if values.dtype in _WIDE_INTEGERS else values.float()
+
+
+def chunks(tensor: Tensor, size: int) -> Iterator[Tensor]:
+    """Yield flat pieces of at most ``size`` values, never copying more than one piece."""
+    if tensor.numel() <= size:
+        yield tensor.reshape(-1)
+    elif tensor.is_contiguous():
+        yield from tensor.view(-1).split(size)
+    else:
+        rows = size // (tensor.numel() // len(tensor))
+        for piece in tensor.split(rows) if rows else tensor.unbind():
+            yield from chunks(piece, size)
+
+
+def prepared(values: Tensor, transform: Transform | None) -> Tensor:
+    """Return the numbers to count: ``real`` values, after the transform if there is one."""
+    return real(values) if transform is None else transform(real(values))
