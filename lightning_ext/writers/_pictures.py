@@ -48,7 +48,7 @@ def _pixels(name: str, picture: Tensor | NDArray[Any]) -> NDArray[np.uint8]:
         picture = picture.detach().cpu()
         picture = (picture.float() if picture.is_floating_point() else picture).numpy()
     batch = picture.reshape((1,) * (4 - picture.ndim) + shape)
-    first, last = (batch.shape[axis] in _CHANNELS for axis in (1, 3))
+    first, last = (batch.shape[axis] in _CHANNELS for axis in (1, -1))
     if picture.ndim not in (2, 3, 4) or not picture.size or not (first or last):
         raise InputError(
             f"The image {name!r} has shape {shape}, but must be (height, width), "

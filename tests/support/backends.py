@@ -17,7 +17,6 @@ import re
 import struct
 import zipfile
 from collections import defaultdict
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,19 +41,14 @@ class Table(NamedTuple):
     rows: list
 
 
-def _series():
-    return field(default_factory=lambda: defaultdict(list))
-
-
-@dataclass
-class Logged:
+class Logged(NamedTuple):
     """Each field maps a name to a list of ``(step, value)``. An image is an array of pixels."""
 
-    scalars: dict = _series()
-    histograms: dict = _series()
-    images: dict = _series()
-    texts: dict = _series()
-    tables: dict = _series()
+    scalars: dict
+    histograms: dict
+    images: dict
+    texts: dict
+    tables: dict
 
 
 def make_logger(backend, folder, namespace=loggers, **options):
@@ -79,10 +73,10 @@ def make_logger(backend, folder, namespace=loggers, **options):
 
 def read_back(logger):
     """Return what a logger's files hold, as a ``Logged`` of plain dictionaries."""
-    logged = Logged()
+    logged = Logged(*(defaultdict(list) for _ in Logged._fields))
     names = (kind.__name__ for kind in type(logger).__mro__)
     next(_READERS[name] for name in names if name in _READERS)(logger, logged)
-    return Logged(**{kind: dict(series) for kind, series in vars(logged).items()})
+    return Logged(*map(dict, logged))
 
 
 def _pixels(png):
