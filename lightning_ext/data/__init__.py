@@ -1,1 +1,7 @@
-"""The data layer."""
+"""Files to rows to padded batches."""
+
+from lightning_ext.data._batches import pad_collate
+from lightning_ext.data._labelled_texts import read_labelled_texts
+from lightning_ext.data._text_classification import TextClassificationData
+
+__all__ = ["TextClassificationData", "pad_collate", "read_labelled_texts"]

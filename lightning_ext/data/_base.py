@@ -1,0 +1,256 @@
+"""What the DataModules share: when rows are read, the split, the loaders and the stored state."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from lightning.pytorch import LightningDataModule
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader
+
+from lightning_ext._errors import InputError, check_count, check_format_version, check_fraction
+from lightning_ext.data._batches import FlatSequences, already_padded
+from lightning_ext.data._examples import Examples
+from lightning_ext.data._files import check_exists
+from lightning_ext.data._notices import inform, shown, warn
+from lightning_ext.data._shuffling import BatchOrder, TrainingLoader
+from lightning_ext.data._split import held_out
+from lightning_ext.data._tables import Source, as_path
+from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec
+
+Split = Literal["train", "val", "test", "predict"]
+
+DEFAULT_VAL_FRACTION = 0.1
+_SPLITS: tuple[Split, ...] = ("train", "val", "test", "predict")
+_FORMAT_VERSION = 1
+
+
+class SequenceData(LightningDataModule, DescribesData):
+    """A DataModule of labelled sequences. A subclass reads, describes and encodes examples.
+
+    Under a Trainer, rows are read when they are first needed, and encoded when a loader is made.
+    Only then has a checkpoint restored the column choices and the model's tokenizer and labels.
+    """
+
+    _source_suffix = "_file"  # of the arguments that name the four sources
+
+    def __init__(
+        self,
+        sources: Sequence[Source | None],
+        *,
+        batch_size: int,
+        val_fraction: float,
+        split_seed: int,
+        group_by_length: bool,
+        num_workers: int,
+    ) -> None:
+        super().__init__()
+        check_count("batch_size", batch_size)
+        check_fraction("val_fraction", val_fraction)
+        check_count("split_seed", split_seed, minimum=0)
+        check_count("num_workers", num_workers, minimum=0)
+        self.batch_size = batch_size
+        self.val_fraction = val_fraction
+        self.split_seed = split_seed
+        self.group_by_length = group_by_length
+        self.num_workers = num_workers
+        self._sources: dict[Split, Source] = {}
+        for split, source in zip(_SPLITS, sources, strict=True):
+            if not isinstance(source, os.PathLike | Iterable | Sized | None):
+                raise InputError(
+                    f"{split}{self._source_suffix} is {shown(source)}, but must be a path or the "
+                    "examples themselves."
+                )
+            if source is not None:
+                self._sources[split] = list(source) if isinstance(source, Iterator) else source
+        self._split: dict[str, Any] | None = None  # how validation rows were held out
+        self._forget()
+
+    def _forget(self) -> None:
+        """Drop everything that was derived from the sources."""
+        self._rows: dict[Split, Examples] = {}
+        self._specs: dict[DataSpec, DataSpec] = {}
+        self._encoded: dict[Split, tuple[DataSpec, FlatSequences]] = {}
+
+    @abstractmethod
+    def _read(self, source: Source, name: str, split: Split) -> Examples:
+        """Read one source, with labels unless it is to be classified."""
+
+    @abstractmethod
+    def _describes_inputs(self, spec: DataSpec) -> bool:
+        """Say whether ``spec`` holds all that a model needs to know of the inputs."""
+
+    @abstractmethod
+    def _describe_inputs(self, known: DataSpec, train: Examples) -> DataSpec:
+        """Add what ``_describes_inputs`` asks for."""
+
+    @abstractmethod
+    def _encode(self, examples: Examples, spec: DataSpec) -> FlatSequences:
+        """Turn examples into numbers."""
+
+    def _strata(self, examples: Examples) -> Sequence[Hashable]:
+        """Return for each example the class that the split keeps in proportion."""
+        return examples.labels
+
+    def _class_targets(self, examples: Examples, spec: DataSpec) -> NDArray[np.int32] | None:
+        if not examples.labels:
+            return None
+        indices = examples.class_indices(spec.labels or ())
+        return np.fromiter(map(indices.__getitem__, examples.labels), np.int32)
+
+    @property
+    def has_validation(self) -> bool:
+        """Whether validation rows are given, or are to be held out of the training rows."""
+        return "val" in self._sources or ("train" in self._sources and self.val_fraction > 0)
+
+    def setup(self, stage: str | None = None) -> None:
+        needed: dict[str | None, list[Split]] = {
+            "fit": ["train", *(split for split in _SPLITS[1:3] if split in self._sources)],
+            "validate": ["val" if "val" in self._sources else "train"],
+            "test": ["test"],
+            "predict": ["predict"],
+        }
+        for split in needed.get(stage, list(self._sources)):
+            if path := as_path(self._source(split)):
+                check_exists(path)
+            if self.trainer is None:
+                self._examples(split)
+
+    def complete_spec(self, known: DataSpec) -> DataSpec:
+        complete = known.labels is not None and self._describes_inputs(known)
+        if complete or not self._can_read_training_rows():
+            return known
+        if known not in self._specs:
+            train = self._examples("train")
+            spec = replace(known, labels=known.labels or train.class_names())
+            if not self._describes_inputs(spec):
+                spec = self._describe_inputs(spec, train)
+            self._specs[known] = spec
+        return self._specs[known]
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        rows = self._dataset("train")
+        if "test" in self._sources:  # a faulty test file is better found before training
+            self._examples("test").class_indices(self._spec().labels or ())
+        if self.trainer and self.trainer.overfit_batches:
+            return self._sequential(rows)  # Lightning wants the same batches in each epoch
+        order = BatchOrder(
+            rows,
+            self.batch_size,
+            group_by_length=self.group_by_length,
+            seed=int(os.environ.get("PL_GLOBAL_SEED", 0)),  # seed_everything's, alike on all ranks
+            **(self.trainer and self.trainer.distributed_sampler_kwargs) or {},
+        )
+        return TrainingLoader(rows, sampler=order, **self._loader_options())
+
+    def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
+        if self._examples("val").inputs:
+            return self._sequential(self._dataset("val"))
+        if self.trainer and self.trainer.state.fn == "validate":
+            raise InputError(
+                f"No rows were held out for validation. Give val{self._source_suffix}."
+            )
+        return []  # how Lightning is told that there is no validation
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._sequential(self._dataset("test"))
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self._sequential(self._dataset("predict"))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": _FORMAT_VERSION, "split": self._split}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        what = f"The checkpoint's {type(self).__name__} state"
+        check_format_version(what, state_dict.get("format_version"), _FORMAT_VERSION)
+        if state_dict["split"] not in (None, self._split):
+            self._split = state_dict["split"]
+            self._forget()
+
+    def _source(self, split: Split) -> Source:
+        if split not in self._sources:
+            other = f", or val{self._source_suffix} to validate" * (split == "train")
+            raise InputError(f"There is no {split} data. Give {split}{self._source_suffix}{other}.")
+        return self._sources[split]
+
+    def _can_read_training_rows(self) -> bool:
+        """A saved configuration may name a training file that is gone, and no longer needed."""
+        path = as_path(self._sources.get("train"))
+        fitting = self.trainer is None or self.trainer.state.fn in (None, "fit")
+        return "train" in self._sources and (fitting or path is None or path.exists())
+
+    def _examples(self, split: Split) -> Examples:
+        if split in self._rows:
+            return self._rows[split]
+        holding_out = split in ("train", "val") and "val" not in self._sources
+        origin: Split = "train" if holding_out else split
+        source = self._source(origin)
+        examples = self._read(source, str(as_path(source) or origin + self._source_suffix), origin)
+        if origin == "train":
+            examples.class_names()  # refuses a single class
+        if holding_out:
+            self._rows["train"], self._rows["val"] = self._hold_out(examples)
+        else:
+            self._rows[split] = examples
+        return self._rows[split]
+
+    def _hold_out(self, examples: Examples) -> tuple[Examples, Examples]:
+        """Split as a restored model's rows were, so that it is not validated on what it learnt."""
+        asked = (float(self.val_fraction), self.split_seed)
+        rows, stored = examples.fingerprint(), self._split
+        if stored is None or stored["rows"] != rows:
+            if stored is not None:
+                warn(
+                    f"{examples.source} is not as it was when the checkpoint was trained, so the "
+                    "validation rows differ, and may include some that the model has learnt."
+                )
+            stored = self._split = {"fraction": asked[0], "seed": asked[1], "rows": rows}
+        elif asked not in ((stored["fraction"], stored["seed"]), (DEFAULT_VAL_FRACTION, 0)):
+            warn(
+                f"val_fraction={asked[0]} and split_seed={asked[1]} are ignored: the checkpoint "
+                f"was trained with {stored['fraction']} and {stored['seed']}, and keeps its split."
+            )
+        chosen = held_out(self._strata(examples), stored["fraction"], stored["seed"] % 2**32)
+        if chosen.any():
+            inform(f"Holding out {chosen.sum():,} of {len(chosen):,} rows for validation.")
+        elif stored["fraction"]:
+            warn(f"{examples.source} has too few rows to hold any out, so nothing is validated.")
+        train, val = (examples.select(np.flatnonzero(m).tolist()) for m in (~chosen, chosen))
+        return train, val
+
+    def _spec(self) -> DataSpec:
+        """Return what to encode with: the model's own, and the training rows' where it has none."""
+        model = self.trainer.lightning_module if self.trainer else None
+        return self.complete_spec(
+            model.data_spec if isinstance(model, KeepsDataSpec) else DataSpec()
+        )
+
+    def _dataset(self, split: Split) -> FlatSequences:
+        examples, spec = self._examples(split), self._spec()
+        if examples.labels and spec.labels is None:
+            raise self._untrained("class names")
+        if split not in self._encoded or self._encoded[split][0] != spec:
+            self._encoded[split] = spec, self._encode(examples, spec)
+        return self._encoded[split][1]
+
+    def _untrained(self, lacking: str) -> InputError:
+        return InputError(
+            f"The model has no {lacking}, and there are no training rows to learn that from. "
+            f"Restore a trained model from its checkpoint, or give train{self._source_suffix}."
+        )
+
+    def _sequential(self, rows: FlatSequences) -> DataLoader[Any]:
+        return DataLoader(rows, **self._loader_options())
+
+    def _loader_options(self) -> dict[str, Any]:
+        return {
+            "batch_size": self.batch_size,
+            "collate_fn": already_padded,
+            "num_workers": self.num_workers,
+            "persistent_workers": self.num_workers > 0,
+            "pin_memory": bool(self.trainer and self.trainer.strategy.root_device.type == "cuda"),
+        }

@@ -1,0 +1,149 @@
+"""Sequences of unequal length, held flat and padded a batch at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset
+
+from lightning_ext._errors import InputError
+
+IGNORED = -100  # torch's default ignore_index
+
+Batch = tuple[tuple[Tensor, Tensor], Tensor] | tuple[tuple[Tensor, Tensor]]
+
+
+class FlatSequences(Dataset[Any]):
+    """Sequence ``i`` is ``values[offsets[i] : offsets[i + 1]]``.
+
+    A few arrays take a fraction of the memory of a list of tensors, and loader workers share them
+    without copying. A loader gets whole batches from ``__getitems__``, so give it ``already_padded``
+    as its ``collate_fn``.
+
+    Args:
+        values: Token ids ``[total]``, or floats ``[total, features]``.
+        offsets: One more than there are sequences.
+        targets: One for each sequence or, with ``per_position``, for each value.
+        per_position: Whether the targets lie beside ``values``.
+    """
+
+    def __init__(
+        self,
+        values: NDArray[Any],
+        offsets: NDArray[np.int64],
+        targets: NDArray[Any] | None = None,
+        *,
+        per_position: bool = False,
+    ) -> None:
+        self.values, self.offsets, self.targets = values, offsets, targets
+        self.per_position = per_position
+        self.lengths = np.diff(offsets)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Tensor | tuple[Tensor, Tensor]:
+        (padded, lengths), *targets = self.__getitems__([index])
+        sequence = padded[0, : lengths[0]]
+        if not targets:
+            return sequence
+        return sequence, targets[0][0, : lengths[0]] if self.per_position else targets[0][0]
+
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
+        rows = np.asarray(indices)
+        lengths = self.lengths[rows]
+        steps = np.arange(max(lengths.max(), 1))
+        real = steps < lengths[:, None]
+        positions = (self.offsets[:-1][rows, None] + steps)[real]
+
+        def padded(flat: NDArray[Any], fill: int) -> Tensor:
+            dtype = np.int64 if flat.dtype.kind == "i" else flat.dtype
+            batch = np.full(real.shape + flat.shape[1:], fill, dtype)
+            batch[real] = flat[positions]
+            return torch.from_numpy(batch)
+
+        inputs = padded(self.values, 0), torch.from_numpy(lengths)
+        if self.targets is None:
+            return (inputs,)
+        if self.per_position:
+            return inputs, padded(self.targets, IGNORED)
+        return inputs, torch.from_numpy(self.targets[rows].astype(np.int64))
+
+
+def already_padded(batch: Any) -> Any:
+    """Pass on a batch that ``FlatSequences`` has made."""
+    return batch
+
+
+def pad_collate(examples: Sequence[Any], *, per_position: bool = False) -> Batch:
+    """Pad ``(sequence, target)`` pairs into ``((inputs, lengths), targets)``, for a ``DataLoader``.
+
+    Args:
+        examples: Each sequence is token ids ``[time]`` or floats ``[time, features]``, as a tensor,
+            an array or a list. Sequences that are not in a tuple give ``((inputs, lengths),)``.
+        per_position: Whether a target has one label for each step. Those are padded with -100.
+
+    Example:
+        >>> pad_collate([([5, 6, 7], 1), ([8], 0)])
+        ((tensor([[5, 6, 7],
+                [8, 0, 0]]), tensor([3, 1])), tensor([1, 0]))
+    """
+    rows = [example if isinstance(example, tuple) else (example,) for example in examples]
+    sizes = sorted({len(row) for row in rows})
+    if sizes not in ([1], [2]):
+        raise InputError(
+            f"pad_collate got examples of {sizes} items, but each must be (sequence, target), or "
+            "each a sequence alone."
+        )
+    sequences = [torch.as_tensor(row[0]) for row in rows]
+    padded = _pad(sequences, 0, "sequences")
+    inputs = padded, torch.tensor([len(sequence) for sequence in sequences])
+    if sizes == [1]:
+        return (inputs,)
+    targets = [torch.as_tensor(row[1]) for row in rows]
+    if per_position:
+        for sequence, target in zip(sequences, targets, strict=True):
+            if target.shape[:1] != sequence.shape[:1]:
+                raise InputError(
+                    f"A target has shape {tuple(target.shape)} and its sequence "
+                    f"{tuple(sequence.shape)}, but per_position needs one label for each step."
+                )
+        return inputs, _pad(targets, IGNORED, "targets")
+    shapes = sorted({tuple(target.shape) for target in targets})
+    if len(shapes) > 1:
+        raise InputError(
+            f"The targets have shapes {shapes}, but must all have one. For a label at each step, "
+            "use functools.partial(pad_collate, per_position=True)."
+        )
+    return inputs, _in_usual_dtype(torch.stack(targets))
+
+
+def _pad(tensors: list[Tensor], fill: int, what: str) -> Tensor:
+    if any(tensor.ndim == 0 for tensor in tensors):
+        raise InputError(f"One of the {what} is a single number, but each needs a time dimension.")
+    # An empty list has neither a dtype nor a width of its own.
+    filled = [_in_usual_dtype(tensor) for tensor in tensors if len(tensor)]
+    widths = sorted({tuple(tensor.shape[1:]) for tensor in filled})
+    if len(widths) > 1:
+        raise InputError(
+            f"The {what} have steps of shapes {widths}, but may differ only in length, which "
+            "comes first: [time, features]."
+        )
+    if not filled:
+        like = max(tensors, key=Tensor.dim)
+        dtype = torch.int64 if like.ndim == 1 else _in_usual_dtype(like).dtype
+        return torch.full((len(tensors), 1, *like.shape[1:]), fill, dtype=dtype)
+    dtype = next((t.dtype for t in filled if t.is_floating_point()), torch.int64)
+    rows = [(tensor if len(tensor) else filled[0][:0]).to(dtype) for tensor in tensors]
+    return pad_sequence(rows, batch_first=True, padding_value=fill)
+
+
+def _in_usual_dtype(tensor: Tensor) -> Tensor:
+    """Convert NumPy's float64 and int32 to what a model's weights and embeddings expect."""
+    if tensor.is_floating_point():
+        return tensor.to(torch.get_default_dtype())
+    return tensor if tensor.dtype == torch.bool else tensor.long()

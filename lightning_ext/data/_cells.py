@@ -1,0 +1,114 @@
+"""The one shape that every format is read into, and what a cell's value means."""
+
+import datetime
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_ext._errors import InputError
+from lightning_ext.data._limits import MAX_CELL_LENGTH
+from lightning_ext.data._notices import shown
+
+Row = tuple[int, Sequence[Any]]
+
+SAMPLE_ROWS = 1000  # how many rows the layout of a table is judged by
+
+_SURROGATES = re.compile("[\ud800-\udfff]")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]00?")  # not three zeros, which may be a thousand
+_INVISIBLE = "\u200b\u200e\u200f\u2060\ufeff"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of cells, to be read once.
+
+    Attributes:
+        name: What messages call it.
+        rows: Each row's number and cells.
+        unit: What those numbers count.
+        columns: Their names, if the format holds them apart from the rows.
+        delimiter: What separates the cells, if the rows were split from lines of text.
+        form: How it was read, for the user.
+    """
+
+    name: str
+    rows: Iterator[Row]
+    unit: str = "line"
+    columns: list[str] | None = None
+    delimiter: str | None = None
+    form: str = ""
+
+
+class CellError(InputError):
+    """A cell that cannot be used."""
+
+    def at(self, source: str, unit: str, number: int) -> InputError:
+        """Return the error with the cell's place in front."""
+        return InputError(f"{source}, {unit} {number}: {self}")
+
+
+def cell_text(value: Any) -> str:
+    """Return a cell as tidy text, which is empty if the value is missing.
+
+    Example:
+        >>> [cell_text(value) for value in (" NA ", None, float("nan"), 2.0, ["spam"])]
+        ['NA', '', '', '2', 'spam']
+    """
+    text = value if type(value) is str else _spelled(value)
+    if len(text) > MAX_CELL_LENGTH:
+        raise CellError(
+            f"a cell holds {len(text):,} characters, and the limit is {MAX_CELL_LENGTH:,}. "
+            "Shorten it."
+        )
+    if "\r" in text:
+        text = re.sub("\r+\n?", "\n", text)
+    if not text.isascii():
+        # Half of an emoji, left by cutting text in JavaScript, cannot be encoded.
+        text = unicodedata.normalize("NFC", _SURROGATES.sub("\ufffd", text)).strip()
+        text = text.strip(_INVISIBLE)
+    return text.strip()
+
+
+def _spelled(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise CellError("a cell holds bytes that are not UTF-8. Store it as text.") from None
+    if isinstance(value, float | np.floating):
+        return "" if np.isnan(value) else str(int(value) if float(value).is_integer() else value)
+    if isinstance(value, datetime.datetime):  # a workbook has no date without a time
+        return str(value).removesuffix(" 00:00:00")
+    if hasattr(value, "tolist"):
+        return _spelled(value.tolist())
+    if isinstance(value, list | tuple) and len(value) <= 1:  # as labelling tools export one label
+        return _spelled(value[0]) if value else ""
+    if isinstance(value, list | tuple | dict | set):
+        raise CellError(f"a cell holds {shown(value)}, but one value was expected. Keep one.")
+    return str(value)
+
+
+def label_name(value: Any) -> str:
+    """Return a label's name, the same however a spreadsheet has spelled its number.
+
+    Example:
+        >>> [label_name(value) for value in (1, 1.0, " 1.0 ", "01", "1.5")]
+        ['1', '1', '1', '01', '1.5']
+    """
+    text = " ".join(cell_text(value).split())
+    whole = _WHOLE_NUMBER.fullmatch(text)
+    return whole[1] if whole else text
+
+
+def preview(value: Any) -> str:
+    """Return enough of any cell to judge its column by. It may be in a column that is not used."""
+    try:
+        return cell_text(value[:500] if isinstance(value, str) else value)
+    except CellError:
+        return shown(value)

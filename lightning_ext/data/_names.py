@@ -1,0 +1,38 @@
+"""Column names: when two are the same, and which ones people use for a text and a label."""
+
+import re
+import unicodedata
+
+# Each role's own name, and then the names that are used for it if no column has that one.
+TEXT_NAMES = (
+    {"text"},
+    {
+        *("texts", "sentence", "sentences", "review", "tweet", "message", "utterance", "query"),
+        *("question", "comment", "content", "body", "document", "description", "input", "phrase"),
+        *("review text", "comment text", "tweet text", "full text", "data.text"),
+        *("texte", "texto", "testo", "tekst", "satz", "frase", "текст", "文本"),
+    },
+)
+LABEL_NAMES = (
+    {"label"},
+    {
+        *("labels", "class", "category", "target", "intent", "sentiment", "topic", "tag"),
+        *("rating", "class index", "class name", "label name", "polarity", "emotion"),
+        *("klasse", "kategorie", "classe", "catégorie", "categoría", "etiqueta", "метка", "标签"),
+    },
+)
+ANY_TEXT_NAME = set.union(*TEXT_NAMES)
+ANY_LABEL_NAME = set.union(*LABEL_NAMES)
+USUAL_NAMES = ANY_TEXT_NAME | ANY_LABEL_NAME
+
+
+def fold(name: object) -> str:
+    """Return what is left of a name without its case and spacing, and nothing for a filler.
+
+    Example:
+        >>> fold(" Review_Text "), fold("Unnamed: 0")
+        ('review text', '')
+    """
+    text = unicodedata.normalize("NFKC", str(name)).casefold()
+    text = re.sub(r"[\s_\-\u200b\ufeff]+", " ", text).strip(" #*:")
+    return "" if re.fullmatch(r"unnamed: \d+|index level \d+", text) else text

@@ -1,0 +1,60 @@
+"""What the user is told while data is read. Every rank reads the same, so only the first speaks."""
+
+import logging
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from lightning.pytorch.utilities import rank_zero_only
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+
+
+def _speaks() -> bool:
+    return getattr(rank_zero_only, "rank", 0) == 0
+
+
+def inform(message: str) -> None:
+    """Say what was chosen or found."""
+    if _speaks():
+        _log.info(message)
+
+
+def warn(message: str) -> None:
+    """Say something that the user may have to act on."""
+    if _speaks():
+        warnings.warn(message, stacklevel=2)
+
+
+def progress(items: Iterable[T], doing: str, unit: str = " rows") -> Iterable[T]:
+    """Yield ``items``, with a progress bar once that has taken two seconds."""
+    bar: Iterable[T] = tqdm(
+        items, doing, unit=unit, delay=2, mininterval=0.5, leave=False, disable=not _speaks()
+    )
+    return bar
+
+
+def shown(value: object, width: int = 40) -> str:
+    """Quote a value from a file, cut so that a message stays readable."""
+    text = repr(value[: width + 1] if isinstance(value, str) else value)
+    return text if len(text) <= width + 2 else f"{text[:width]}...{text[-1]}"
+
+
+def listed(items: Sequence[object], most: int = 5) -> str:
+    """Join the first few items.
+
+    Example:
+        >>> listed(range(1, 9), most=3)
+        '1, 2, 3 and 5 more'
+    """
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
+
+
+def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, in the singular or the plural."""
+    plural = "es" if noun.endswith("s") else "s"
+    return f"{number:,} {noun}{plural if number != 1 else ''}"

@@ -1,0 +1,50 @@
+"""The predictions file."""
+
+import csv
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning_ext._errors import InputError
+
+_STARTS_A_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+
+
+def write_predictions(
+    path: str | os.PathLike[str],
+    texts: Sequence[str],
+    labels: Sequence[str],
+    probabilities: Sequence[float],
+) -> None:
+    """Write ``text,label,probability`` so that a spreadsheet shows each as it is.
+
+    An earlier file at ``path`` stays whole until the new one is complete.
+    """
+    path = Path(path)
+    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Without the byte-order mark, Excel reads UTF-8 as the local code page.
+        with partial.open("w", encoding="utf-8-sig", newline="") as file:
+            # Quoting every text keeps it one cell where Excel splits at semicolons.
+            file.write("text,label,probability\r\n")
+            writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+            for text, label, probability in zip(texts, labels, probabilities, strict=True):
+                label_cell = label if _NUMBER.fullmatch(label) else _inert(label)
+                writer.writerow([_inert(text), label_cell, round(float(probability), 6)])
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be written: {error.strerror or error}. Close it if a spreadsheet has "
+            "it open, or choose another path."
+        ) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def _inert(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{text}" if _STARTS_A_FORMULA.match(text) else text
