@@ -1,7 +1,15 @@
 """Files to rows to padded batches."""
 
 from lightning_ext.data._batches import pad_collate
+from lightning_ext.data._feature_sequences import FeatureSequenceData
 from lightning_ext.data._labelled_texts import read_labelled_texts
 from lightning_ext.data._text_classification import TextClassificationData
+from lightning_ext.data._token_classification import TokenClassificationData
 
-__all__ = ["TextClassificationData", "pad_collate", "read_labelled_texts"]
+__all__ = [
+    "FeatureSequenceData",
+    "TextClassificationData",
+    "TokenClassificationData",
+    "pad_collate",
+    "read_labelled_texts",
+]

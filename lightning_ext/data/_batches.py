@@ -21,8 +21,8 @@ class FlatSequences(Dataset[Any]):
     """Sequence ``i`` is ``values[offsets[i] : offsets[i + 1]]``.
 
     A few arrays take a fraction of the memory of a list of tensors, and loader workers share them
-    without copying. A loader gets whole batches from ``__getitems__``, so give it ``already_padded``
-    as its ``collate_fn``.
+    without copying. A loader gets whole batches from ``__getitems__``, so its ``collate_fn`` must
+    be ``already_padded``.
 
     Args:
         values: Token ids ``[total]``, or floats ``[total, features]``.

@@ -49,7 +49,7 @@ class Examples:
         if len(self.classes) > MAX_CLASSES:
             raise InputError(
                 f"{self.source} has more classes than the limit of {MAX_CLASSES:,}. If its labels "
-                f"are really ids or texts (one is {shown(name)}), set label_column to another column."
+                f"are ids or texts (one is {shown(name)}), set label_column to another column."
             )
         return name
 

@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections.abc import Hashable
+from functools import lru_cache
 
 # Each role's own name, and then the names that are used for it if no column has that one.
 TEXT_NAMES = (
@@ -26,7 +28,8 @@ ANY_LABEL_NAME = set.union(*LABEL_NAMES)
 USUAL_NAMES = ANY_TEXT_NAME | ANY_LABEL_NAME
 
 
-def fold(name: object) -> str:
+@lru_cache(maxsize=1024, typed=True)  # every JSON record repeats its keys
+def fold(name: Hashable) -> str:
     """Return what is left of a name without its case and spacing, and nothing for a filler.
 
     Example:

@@ -1,7 +1,6 @@
 """Tables that arrive as objects: parsed JSON, Python lists and DataFrames."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
@@ -10,30 +9,52 @@ from lightning_ext.data._cells import SAMPLE_ROWS, Row, Table
 from lightning_ext.data._names import fold
 from lightning_ext.data._notices import shown
 
-_folded_key = lru_cache(maxsize=1024)(fold)
-
 
 def python_table(source: Any, name: str) -> Table:
     """Read a DataFrame, a mapping of columns, ``(texts, labels)``, or a list of rows."""
-    if hasattr(source, "columns") and hasattr(source, "notna"):  # pandas is not a dependency
-        rows = source.astype(object).where(source.notna(), None).itertuples(index=False, name=None)
+    source = _with_none_for_missing(source)
+    if hasattr(source, "itertuples"):
+        rows = source.itertuples(index=False, name=None)
         return Table(name, enumerate(rows), "position", list(map(str, source.columns)))
-    if is_two_columns(source):
+    if _is_two_columns(source):
         source = dict(zip(("text", "label"), source, strict=True))
     if isinstance(source, Mapping):
         return _column_table(source, name, "position", first=0)
-    if hasattr(source, "notna"):  # a Series
-        source = source.astype(object).where(source.notna(), None)
     return _record_table(enumerate(source), name, "position", pairs=True)
 
 
-def is_two_columns(source: Any) -> bool:
+def named_records(source: Any, name: str, keys: tuple[str, str]) -> Iterator[Any]:
+    """Yield a mapping for each example whose input is itself a list, so a pair must be a tuple."""
+    if _is_two_columns(source):
+        source = dict(zip(keys, source, strict=True))
+    if isinstance(source, Mapping) or hasattr(source, "itertuples"):
+        table = python_table(source, name)
+        source = (dict(zip(table.columns or (), row, strict=True)) for _, row in table.rows)
+    for example in source:
+        if isinstance(example, Mapping):
+            yield example
+        elif isinstance(example, tuple) and len(example) == 2 and is_list(example[0]):
+            yield dict(zip(keys, example, strict=True))
+        else:
+            yield {keys[0]: example}
+
+
+def is_list(value: Any) -> bool:
+    """Say whether a value is a list, a tuple or an array, rather than one item or a record."""
+    sized = hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+    return sized and not isinstance(value, str | bytes | Mapping)
+
+
+def _is_two_columns(source: Any) -> bool:
     """Tell ``(inputs, labels)`` from a tuple of two rows."""
-    return (
-        isinstance(source, tuple)
-        and len(source) == 2
-        and all(_is_column(each) and not isinstance(each, tuple) for each in source)
-    )
+    if not isinstance(source, tuple) or len(source) != 2 or not all(map(is_list, source)):
+        return False
+    return not all(isinstance(each, tuple) and len(each) == 2 for each in source)
+
+
+def _with_none_for_missing(values: Any) -> Any:
+    """Replace pandas' several kinds of missing value, without importing it."""
+    return values.astype(object).where(values.notna(), None) if hasattr(values, "notna") else values
 
 
 def json_table(records: Iterator[tuple[int, Any]], name: str) -> Table:
@@ -53,21 +74,14 @@ def json_table(records: Iterator[tuple[int, Any]], name: str) -> Table:
     return _record_table(chain(head, records), name, "line")
 
 
-def _is_column(value: Any) -> bool:
-    return hasattr(value, "__len__") and not isinstance(value, str | bytes | Mapping)
-
-
 def _column_table(columns: Mapping[Any, Any], name: str, unit: str, first: int) -> Table:
-    sizes = {key: len(value) if _is_column(value) else None for key, value in columns.items()}
+    sizes = {key: len(value) if is_list(value) else None for key, value in columns.items()}
     if len(set(sizes.values())) > 1 or None in sizes.values():
         raise InputError(
             f"{name} has columns of lengths {shown(sizes, 200)}, but each must be a list with one "
             "value for each example."
         )
-    cells = [
-        column.astype(object).where(column.notna(), None) if hasattr(column, "notna") else column
-        for column in columns.values()
-    ]
+    cells = map(_with_none_for_missing, columns.values())
     rows = enumerate(zip(*cells, strict=True), first)
     return Table(name, rows, unit, list(map(str, columns)))
 
@@ -83,9 +97,9 @@ def _record_table(
         spelled = {fold(key): str(key) for each in mappings for key, _ in _flatten(each)}
         rows = _keyed_rows(records, list(spelled), f"{name}, {unit}")
         return Table(name, rows, unit, list(spelled.values()))
-    width = max((len(record) if _is_column(record) else 1 for _, record in sample), default=1)
+    width = max((len(record) if is_list(record) else 1 for _, record in sample), default=1)
     columns = ["text", "label"][:width] if width == 1 or (pairs and width == 2) else None
-    rows = ((number, list(each) if _is_column(each) else [each]) for number, each in records)
+    rows = ((number, list(each) if is_list(each) else [each]) for number, each in records)
     return Table(name, rows, unit, columns)
 
 
@@ -96,7 +110,7 @@ def _keyed_rows(records: Iterable[tuple[int, Any]], keys: Sequence[str], at: str
                 f"{at} {number}: found {shown(record)} among records with named fields. Give every "
                 "record the same form."
             )
-        fields = {_folded_key(key): value for key, value in _flatten(record or {})}
+        fields = {fold(key): value for key, value in _flatten(record or {})}
         yield number, [fields.get(key) for key in keys]
 
 

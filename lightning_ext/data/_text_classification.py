@@ -14,8 +14,8 @@ from lightning_ext.data._tables import Source
 from lightning_ext.data._tokenizing import TokenizerOptions
 from lightning_ext.text import DataSpec
 
-# These say what the model learnt from. The other options describe one file, and are not restored
-# for any file but that one.
+# These say what the model learnt from. The other options describe how one file was saved, so they
+# are restored for the training file alone.
 _COLUMN_CHOICES = ("text_column", "label_column", "likely_text", "likely_label")
 
 

@@ -1,0 +1,134 @@
+"""The DataModule for sentences that have a label for each word."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from lightning_ext._errors import InputError
+from lightning_ext.data._base import DEFAULT_VAL_FRACTION, SequenceData, Split
+from lightning_ext.data._batches import IGNORED, FlatSequences
+from lightning_ext.data._conll import read_sentences
+from lightning_ext.data._examples import Examples
+from lightning_ext.data._notices import counted, inform
+from lightning_ext.data._options import check_encoding
+from lightning_ext.data._tables import Source
+from lightning_ext.data._tokenizing import TokenizerOptions
+from lightning_ext.text import DataSpec
+
+
+class TokenClassificationData(SequenceData):
+    """Tagged sentences from CoNLL-style files: a word and its tag a line, and a blank line between.
+
+    Batches are ``((ids, lengths), targets)``. ``targets`` is ``[batch, time]``, with each word's
+    label on its first token, and -100 on its other tokens, on special tokens and on padding.
+
+    Args:
+        train_file: A CoNLL-style file, JSON Lines with ``tokens`` and ``tags``, or a list of
+            ``(words, tags)`` pairs.
+        val_file: Likewise. Without it, part of the training sentences is held out.
+        test_file: Likewise.
+        predict_file: Sentences to tag: one word a line, or a list of lists of words.
+        text_column: The words' column, counted from 0. By default the first, past any numbering.
+        label_column: The tags' column. By default the last, or in CoNLL-U the part of speech.
+        batch_size: Sentences in a batch, on each device.
+        val_fraction: The share of sentences to hold out when there is no ``val_file``.
+        split_seed: Chooses those sentences.
+        max_length: Tokens kept of each sentence: 256 unless the model brings its own tokenizer.
+        max_vocab_size: The most tokens to learn from the training sentences.
+        min_frequency: How often a word or a piece must occur to become a token.
+        lowercase: Whether the tokenizer ignores case, which is what marks most names.
+        encoding: Needed only if it is not UTF-8, UTF-16 or Windows-1252.
+        group_by_length: Whether a training batch holds sentences of like length.
+        num_workers: Loader processes.
+    """
+
+    def __init__(
+        self,
+        train_file: Source | None = None,
+        val_file: Source | None = None,
+        test_file: Source | None = None,
+        predict_file: Source | None = None,
+        text_column: int | None = None,
+        label_column: int | None = None,
+        batch_size: int = 32,
+        *,
+        val_fraction: float = DEFAULT_VAL_FRACTION,
+        split_seed: int = 0,
+        max_length: int | None = None,
+        max_vocab_size: int = 30_000,
+        min_frequency: int = 2,
+        lowercase: bool = False,
+        encoding: str | None = None,
+        group_by_length: bool = True,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__(
+            (train_file, val_file, test_file, predict_file),
+            batch_size=batch_size,
+            val_fraction=val_fraction,
+            split_seed=split_seed,
+            group_by_length=group_by_length,
+            num_workers=num_workers,
+        )
+        check_encoding(encoding)
+        self._encoding = encoding
+        self._tokenizing = TokenizerOptions(max_length, max_vocab_size, min_frequency, lowercase)
+        self._columns = {"text_column": text_column, "label_column": label_column}
+        for name, column in self._columns.items():
+            if not isinstance(column, int | None):
+                raise InputError(f"{name} is {column!r}, but must be a position, counted from 0.")
+
+    @property
+    def predict_sentences(self) -> list[list[str]]:
+        """The words of each sentence in ``predict_file``, in order."""
+        return self._examples("predict").inputs
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"reading": dict(self._columns)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        given = {name: column for name, column in self._columns.items() if column is not None}
+        if (columns := state_dict["reading"] | given) != self._columns:
+            self._columns = columns
+            self._forget()
+
+    def _read(self, source: Source, name: str, split: Split) -> Examples:
+        columns = self._columns["text_column"], self._columns["label_column"]
+        return read_sentences(source, name, *columns, self._encoding, labelled=split != "predict")
+
+    def _strata(self, examples: Examples) -> Sequence[Hashable]:
+        """Class a sentence by its rarest tag, so that rare tags are shared out too."""
+        counts = Counter(chain.from_iterable(examples.labels))
+        return [min(tags, key=counts.__getitem__, default="") for tags in examples.labels]
+
+    def _describes_inputs(self, spec: DataSpec) -> bool:
+        return spec.tokenizer is not None
+
+    def _describe_inputs(self, known: DataSpec, train: Examples) -> DataSpec:
+        return replace(known, tokenizer=self._tokenizing.train(map(" ".join, train.inputs)))
+
+    def _encode(self, examples: Examples, spec: DataSpec) -> FlatSequences:
+        if spec.tokenizer is None:
+            raise self._untrained("tokenizer")
+        indices = examples.class_indices(spec.labels or ()) | {"": IGNORED}
+        encoded = self._tokenizing.encode(examples, spec.tokenizer, spec.tokenizer.encode_words)
+        if not examples.labels or encoded.words is None:
+            return FlatSequences(encoded.ids, encoded.offsets)
+
+        tags = np.fromiter((indices[tag] for row in examples.labels for tag in row), np.int32)
+        first_words = np.cumsum([0, *map(len, examples.labels[:-1])])
+        words = encoded.words + np.repeat(first_words, np.diff(encoded.offsets))
+        starts = encoded.words >= 0
+        targets = np.full(len(encoded.ids), IGNORED, np.int32)
+        targets[starts] = tags[words[starts]]
+        if lost := len(tags) - int(starts.sum()):
+            inform(
+                f"{examples.source}: not scoring {counted(lost, 'word')} with no token, "
+                "such as invisible characters and words past max_length."
+            )
+        return FlatSequences(encoded.ids, encoded.offsets, targets, per_position=True)
