@@ -44,6 +44,11 @@ def pending_logs(trainer: Trainer) -> dict[str, Tensor]:
     return trainer._logger_connector.metrics["log"]
 
 
+def logged_so_far(trainer: Trainer) -> dict[str, Tensor]:
+    """Return the last value logged under each name, which is the same object until it changes."""
+    return trainer._logger_connector._logged_metrics
+
+
 def step_monitors(trainer: Trainer) -> list[tuple[str, int]]:
     """Return the metrics that are read in mid-epoch, each with its period in optimizer steps."""
     monitors = [

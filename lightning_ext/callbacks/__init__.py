@@ -1,1 +1,19 @@
-"""The callbacks layer."""
+"""Callbacks that watch any ``LightningModule``, and write to all of a Trainer's loggers."""
+
+from lightning_ext.callbacks._collector import SummaryCollector
+from lightning_ext.callbacks._histograms import HistogramSummary
+from lightning_ext.callbacks._history import ScalarHistory
+from lightning_ext.callbacks._log_file import LogFile
+from lightning_ext.callbacks._moving_average import MovingAverageSummary
+from lightning_ext.callbacks._periodic import Periodic
+from lightning_ext.callbacks._printer import ScalarPrinter
+
+__all__ = [
+    "HistogramSummary",
+    "LogFile",
+    "MovingAverageSummary",
+    "Periodic",
+    "ScalarHistory",
+    "ScalarPrinter",
+    "SummaryCollector",
+]

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_ext._errors import InputError, check_count, check_fraction
-from lightning_ext._masks import align_mask
 from lightning_ext.stats._measure import Gather, alone
 from lightning_ext.stats._read import read_numbers
-from lightning_ext.stats._sample import real
+from lightning_ext.stats._sample import mask_beside, own_part, real
 
 Number = Tensor | float
 
@@ -111,14 +110,14 @@ class Averages:
 def total_and_count(value: Number, mask: Tensor | None = None) -> tuple[Number, Number]:
     """Return the sum and number of a value's elements that count, detached and safe to keep."""
     if not isinstance(value, Tensor):
-        if mask is None:
+        if mask is None and isinstance(value, int | float):
             return float(value), 1
         value = torch.as_tensor(value)
-    values = value.detach()
+    values = own_part(value).detach()
     if mask is None and values.ndim == 0 and not values.is_complex():
         return values.clone(), 1  # the caller may go on to change it in place
     values = real(values.to_dense())  # a sum in half precision would round or overflow
     if mask is None:
         return values.sum(), values.numel()
-    keep = align_mask(mask, values.shape, to="the value").to(values.device, non_blocking=True)
+    keep = mask_beside(values, mask)
     return torch.where(keep, values, 0).sum(), keep.expand_as(values).sum()

@@ -36,3 +36,13 @@ def read_numbers(values: Sequence[Tensor | float]) -> list[float]:
         numbers.update(zip(positions, joined, strict=True))
     fetched = (numbers[p] for p in range(len(tensors)))
     return [float(next(fetched) if isinstance(value, Tensor) else value) for value in values]
+
+
+def read_squared_norms(tensors: Sequence[Tensor]) -> list[float]:
+    """Return each tensor's sum of squares, NaN or infinite if any of its values is."""
+    norms = []
+    for tensor in tensors:
+        values = tensor.coalesce().values() if tensor.is_sparse else tensor
+        wide = torch.promote_types(values.dtype, torch.float32)
+        norms.append(torch.linalg.vector_norm(values, dtype=wide))
+    return [norm * norm for norm in read_numbers(norms)]

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +12,9 @@ from lightning_ext._errors import InputError
 from lightning_ext._masks import align_mask
 
 Transform = Callable[[Tensor], Tensor]
+
+DEVICE_BUDGET = 256 << 20
+"""How many bytes of copies a ``Pool`` may keep on an accelerator."""
 
 _WIDE_INTEGERS = {torch.int32, torch.uint32, torch.int64}
 
@@ -22,6 +27,20 @@ def on_host(tensor: Tensor) -> bool:
 def is_sharded(tensor: Tensor) -> bool:
     """Say whether a tensor is a ``DTensor``, without the slow import of that class."""
     return hasattr(tensor, "device_mesh")
+
+
+def own_part(tensor: Tensor) -> Tensor:
+    """Return the values of a ``DTensor`` that this rank answers for, so that each counts once."""
+    if not is_sharded(tensor):
+        return tensor
+    sharded: Any = tensor.detach()
+    if any(placement.is_partial() for placement in sharded.placements):
+        replicate = import_module("torch.distributed.tensor").Replicate()
+        whole = [replicate if p.is_partial() else p for p in sharded.placements]
+        sharded = sharded.redistribute(placements=whole)
+    local: Tensor = sharded.to_local()
+    place = zip(sharded.placements, sharded.device_mesh.get_coordinate() or (), strict=False)
+    return local.new_empty(0) if any(p.is_replicate() and at for p, at in place) else local
 
 
 @dataclass
@@ -60,12 +79,36 @@ class Sample:
         return self
 
     def _select(self, values: Tensor, mask: Tensor) -> Tensor:
-        keep = align_mask(mask, values.shape, to="the tensor").to(values.device, non_blocking=True)
+        keep = mask_beside(values, mask)
         if on_host(values):
             return values[keep.reshape(mask.shape)]
         # Selecting would wait for the device to say how many values are left.
         self.hidden.append((~keep).expand_as(values).sum())
         return torch.where(keep, real(values), torch.nan)
+
+
+class Pool:
+    """Copies of one step's tensors, by name, kept until the step ends."""
+
+    def __init__(self) -> None:
+        self.samples: dict[str, Sample] = {}
+        self._device_bytes = 0
+
+    def add(self, name: str, tensor: Tensor, mask: Tensor | None) -> None:
+        """Copy a tensor: a later layer may overwrite it. Past the budget, copy it to the host."""
+        tensor = own_part(tensor)
+        if not on_host(tensor):
+            self._device_bytes += tensor.numel() * tensor.element_size()
+            if self._device_bytes > DEVICE_BUDGET:
+                tensor = tensor.detach().cpu()
+        self.samples.setdefault(name, Sample()).add(tensor, mask, copy=True)
+
+
+def mask_beside(values: Tensor, mask: Tensor) -> Tensor:
+    """Return a user's mask, checked, on the device of ``values`` and ready to broadcast."""
+    keep = align_mask(mask, values.shape, to="the tensor")
+    # Only a copy towards an accelerator is safe to use without waiting for it.
+    return keep.to(values.device, non_blocking=keep.is_cpu)
 
 
 def real(values: Tensor) -> Tensor:

@@ -1,0 +1,155 @@
+"""The callback that decides when a collection of ``summary`` calls is logged."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor
+
+from lightning_ext._trainer import closes_window, current_step
+from lightning_ext.callbacks._averaging import AveragingCallback
+from lightning_ext.callbacks._ranks import gather_for
+from lightning_ext.callbacks._schedule import Schedule
+from lightning_ext.stats import Histogram
+from lightning_ext.stats._describe import describe, statistics_of
+from lightning_ext.stats._measure import Gather, measure
+from lightning_ext.stats._read import read_numbers
+from lightning_ext.summary._recorder import DEFAULT_COLLECTION, Recorder, Recording
+from lightning_ext.writers import writer_for
+
+
+class SummaryCollector(AveragingCallback):
+    """Logs the ``summary`` calls of one collection, on a schedule.
+
+    On a step that is due, calls of one name are pooled over its batches and over all ranks; images
+    and texts are rank 0's. On other steps only ``summary.moving_average`` does anything.
+
+    Args:
+        every_n_steps: Log on each step that ends a period of this many.
+        every_n_epochs: Log on the last step of every so many epochs. With neither period, it is 1.
+        collection: The ``collection`` of the calls to take.
+        decay: For moving averages, how much of the past each step keeps. The default is 0.95.
+        window: Average evenly over this many steps instead.
+    """
+
+    def __init__(
+        self,
+        every_n_steps: int | None = None,
+        every_n_epochs: int | None = None,
+        *,
+        collection: str = DEFAULT_COLLECTION,
+        decay: float | None = None,
+        window: int | None = None,
+    ) -> None:
+        if every_n_steps is None and every_n_epochs is None:
+            every_n_epochs = 1
+        self._schedule = Schedule(every_n_steps, every_n_epochs)
+        super().__init__(decay, window, collection=collection, **vars(self._schedule))
+        self._recorder = Recorder(collection, self._averages)
+        self._was_due = self._wrote = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._was_due = self._wrote = False
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._recorder.step = current_step(trainer)
+        if self._recorder.recording is None and self._schedule.due(trainer):
+            self._recorder.recording = Recording()
+        self._recorder.listen()
+
+    def on_train_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: STEP_OUTPUT,
+        batch: Any,
+        batch_idx: int,
+    ) -> None:
+        self._recorder.stop()
+        if not closes_window(trainer):
+            return
+        recording, self._recorder.recording = self._recorder.recording, None
+        if recording is None:
+            self._refresh_if_watched(trainer)
+        else:
+            self._write(trainer, recording)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._drop_step()  # a module can end the epoch with no `on_train_batch_end`
+        super().on_train_epoch_end(trainer, pl_module)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._drop_step()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        owner = f"SummaryCollector(collection={self._recorder.collection!r})"
+        if not self._was_due:
+            self._schedule.warn_if_never_due(owner, trainer)
+        elif not self._wrote:
+            rank_zero_warn(
+                f"{owner} logged nothing: no summary call named that collection on a step that "
+                "was due. Calls count only in a training step, and not inside compiled code."
+            )
+
+    def _drop_step(self) -> None:
+        self._recorder.stop()
+        self._recorder.recording = None
+
+    def _write(self, trainer: Trainer, recording: Recording) -> None:
+        gather = gather_for(trainer)
+        scalars, histograms = _pooled(recording, gather)
+        scalars |= self._refresh(trainer)
+        self._was_due = True
+        self._wrote |= bool(scalars or histograms or recording.images or recording.texts)
+        writer = writer_for(trainer)
+        with writer.together():
+            writer.scalars(scalars)
+            writer.histograms(histograms)
+            for name, pictures in recording.images.items():
+                writer.image(name, _joined(pictures))
+            for name, text in recording.texts:
+                writer.text(name, text)
+
+
+def _pooled(recording: Recording, gather: Gather) -> tuple[dict[str, float], dict[str, Histogram]]:
+    """Join the ranks' recordings. A branch in the model may have given them different names."""
+    calls = [(name, terms) for name, listed in recording.scalars.items() for terms in listed]
+    numbers = read_numbers([number for _, terms in calls for number in terms])
+    mine = list(zip((name for name, _ in calls), numbers[::2], numbers[1::2], strict=True))
+    ranks = gather((mine, list(recording.histograms), list(recording.statistics)))
+    entries, binnings, choices = ([x for rank in ranks for x in rank[i]] for i in range(3))
+
+    sums: dict[str, tuple[float, float]] = {}
+    for name, total, count in entries:
+        total_so_far, count_so_far = sums.get(name, (0.0, 0.0))
+        sums[name] = total_so_far + total, count_so_far + count
+    scalars = {name: total / count for name, (total, count) in sums.items() if count}
+
+    histograms: dict[str, Histogram] = {}
+    for binning in dict.fromkeys(binnings):
+        shown, plain = describe(recording.histograms[binning].samples, *binning, gather=gather)
+        histograms |= shown
+        for name, found in plain.items():
+            scalars |= statistics_of(name, found)
+    for wanted in dict.fromkeys(choices):
+        for name, found in measure(recording.statistics[wanted].samples, 1, gather=gather).items():
+            scalars |= statistics_of(name, found, wanted)
+    return scalars, histograms
+
+
+def _joined(pictures: list[Any]) -> Any:
+    """Return tensors of one shape as a batch, and of anything else the last."""
+    last = pictures[-1]
+    if len(pictures) == 1 or not all(
+        isinstance(p, Tensor) and isinstance(last, Tensor) and p.shape == last.shape
+        for p in pictures
+    ):
+        return last
+    return torch.cat([p[(None,) * (4 - p.ndim)] for p in pictures])

@@ -1,0 +1,240 @@
+"""Histograms of a model's weights, gradients, activations and updates."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_ext._errors import InputError, check_choice, check_count
+from lightning_ext._masks import KnowsPadding
+from lightning_ext._trainer import closes_window, gradient_scale
+from lightning_ext.callbacks._activations import ActivationTap
+from lightning_ext.callbacks._filters import NameFilter
+from lightning_ext.callbacks._ranks import counted_here, gather_for, hides_parameters
+from lightning_ext.callbacks._schedule import Schedule
+from lightning_ext.callbacks._series import Series
+from lightning_ext.stats import Histogram
+from lightning_ext.stats._describe import SCALES, Scale, describe, statistics_of
+from lightning_ext.stats._histogram import Statistic, check_statistics
+from lightning_ext.stats._measure import Gather, alone
+from lightning_ext.stats._read import read_squared_norms
+from lightning_ext.stats._sample import Sample, is_sharded
+from lightning_ext.writers import writer_for
+
+
+@dataclass
+class _Step:
+    """What has been gathered on a step that is due."""
+
+    tap: ActivationTap | None
+    scalars: dict[str, float] = field(default_factory=dict)
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+    optimizers: set[int] = field(default_factory=set)
+    gradient_squares: list[float] = field(default_factory=list)
+    before_update: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+
+class HistogramSummary(Callback):
+    """Logs ``weights/<parameter>``, ``gradients/<parameter>`` and more, as exact histograms.
+
+    A tensor that holds NaNs or infinities also gets ``<key>/nan_count`` or ``<key>/inf_count``.
+    Under FSDP2 each histogram is that of the whole tensor.
+
+    Args:
+        every_n_steps: Log on each step that ends a period of this many. With neither period, 200.
+        every_n_epochs: Log on the last step of every so many epochs.
+        bins: How many bins.
+        weights: Log the parameters, after the step's update.
+        gradients: Log what the optimizer gets, unscaled and before clipping, and the norm of all
+            of it as ``gradients/global_norm``.
+        activations: Log ``activations/<module>`` for each module that calls no other, or that
+            ``include`` names in full. Padding is left out for this package's modules.
+        updates: Log ``updates/<parameter>``, the step's change, and ``updates/<parameter>/ratio``,
+            its norm over the parameter's. This holds a copy of the parameters during the step.
+        include: Patterns for the names, or the whole keys, to log. The default is all.
+        exclude: Patterns for those to leave out.
+        scale: ``"log"`` bins ``log10(abs(x))``.
+        statistics: Also log these as ``<key>/<statistic>``: any of ``mean``, ``rms``, ``norm``,
+            ``min``, ``max``, ``zero_share``, ``nan_count`` and ``inf_count``.
+        histograms: Turn this off to log only the statistics.
+        max_series: The most tensors of each kind to log. More cost a warning, and are left out.
+    """
+
+    def __init__(
+        self,
+        every_n_steps: int | None = None,
+        every_n_epochs: int | None = None,
+        *,
+        bins: int = 64,
+        weights: bool = True,
+        gradients: bool = True,
+        activations: bool = False,
+        updates: bool = False,
+        include: list[str] | None = None,
+        exclude: list[str] | None = None,
+        scale: Scale = "linear",
+        statistics: list[Statistic] | None = None,
+        histograms: bool = True,
+        max_series: int = 500,
+    ) -> None:
+        if every_n_steps is None and every_n_epochs is None:
+            every_n_steps = 200
+        check_count("bins", bins)
+        check_count("max_series", max_series)
+        check_choice("scale", scale, SCALES)
+        self.bins, self.histograms = bins, histograms
+        self.scale: Scale = scale if histograms else "linear"
+        self.statistics = check_statistics("statistics", statistics or ())
+        kinds = {"weights": weights, "gradients": gradients, "updates": updates}
+        kinds["activations"] = activations
+        self._asked = self._kinds = [kind for kind, wanted in kinds.items() if wanted]
+        if not self._asked or not (histograms or self.statistics):
+            raise InputError(
+                "HistogramSummary has nothing to log. Turn on weights, gradients, activations or "
+                "updates, and leave histograms on or list some statistics."
+            )
+        self._schedule = Schedule(every_n_steps, every_n_epochs)
+        self._series = Series(NameFilter(include, exclude), max_series)
+        self._step: _Step | None = None
+        self._was_due = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._kinds, self._was_due = self._asked, False
+        if hides_parameters(trainer) and self._asked != ["activations"]:
+            self._kinds = [kind for kind in self._asked if kind == "activations"]
+            rank_zero_warn(
+                f"HistogramSummary logs no weights, gradients or updates under "
+                f"{type(trainer.strategy).__name__}, which keeps whole tensors out of reach. "
+                "DDP and ModelParallelStrategy (FSDP2) are supported."
+            )
+        self._series.start(pl_module, self._asked)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._step is None:
+            if not self._schedule.due(trainer):
+                return
+            tapped = "activations" in self._kinds
+            self._step = _Step(
+                ActivationTap(pl_module, self._series.admits_module) if tapped else None
+            )
+        if self._step.tap is not None:
+            padded = isinstance(pl_module, KnowsPadding)
+            self._step.tap.open(pl_module.padding_mask(batch) if padded else None)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        step = self._step
+        # LBFGS comes here for each trial point. The first has the weights that the step began with.
+        if step is None or id(optimizer) in step.optimizers:
+            return
+        step.optimizers.add(id(optimizer))
+        held = {p for group in optimizer.param_groups for p in group["params"]}
+        named = {name: p for name, p in pl_module.named_parameters() if p in held}
+        gradients = {name: p.grad for name, p in named.items() if p.grad is not None}
+        if "gradients" in self._kinds and gradients:
+            scale, gather = gradient_scale(trainer, optimizer), _gather_shards(trainer, pl_module)
+            shares = {name: counted_here(trainer, g) for name, g in gradients.items()}
+            self._describe(step, self._series.samples("gradients", shares), gather, scale)
+            squares = gather(sum(read_squared_norms(list(shares.values()))))
+            step.gradient_squares.append(sum(squares) / scale**2)
+        if "updates" in self._kinds:
+            for name, p in named.items():
+                wanted = p.requires_grad and self._series.admits("updates", name)
+                if wanted and name not in step.before_update:
+                    step.before_update[name] = p, counted_here(trainer, p).clone()
+
+    def on_train_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: STEP_OUTPUT,
+        batch: Any,
+        batch_idx: int,
+    ) -> None:
+        if (step := self._step) is None:
+            return
+        if step.tap is not None:
+            step.tap.close()
+        if not closes_window(trainer):
+            return
+        self._step, self._was_due = None, True
+        gather = _gather_shards(trainer, pl_module)
+        if "weights" in self._kinds:
+            shares = {name: counted_here(trainer, p) for name, p in _parameters(pl_module).items()}
+            self._describe(step, self._series.samples("weights", shares), gather)
+        if step.gradient_squares:
+            step.scalars["gradients/global_norm"] = math.sqrt(sum(step.gradient_squares))
+        if step.before_update:
+            self._describe_updates(trainer, step, gather)
+        if step.tap is not None:
+            self._describe_activations(trainer, step, step.tap)
+        writer = writer_for(trainer)
+        with writer.together():
+            writer.scalars(step.scalars)
+            writer.histograms(step.histograms)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._drop_step()  # a module can end the epoch with no `on_train_batch_end`
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._drop_step()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._was_due:
+            self._schedule.warn_if_never_due("HistogramSummary", trainer)
+
+    def _drop_step(self) -> None:
+        if self._step is not None and self._step.tap is not None:
+            self._step.tap.close()
+        self._step = None
+
+    def _describe(
+        self, step: _Step, samples: dict[str, Sample], gather: Gather, divisor: float = 1.0
+    ) -> dict[str, Histogram]:
+        shown, plain = describe(samples, self.bins, self.scale, divisor=divisor, gather=gather)
+        if self.histograms:
+            step.histograms |= shown
+        for key, found in plain.items():
+            step.scalars |= statistics_of(key, found, self.statistics)
+        return plain
+
+    def _describe_updates(self, trainer: Trainer, step: _Step, gather: Gather) -> None:
+        ranks = gather(read_squared_norms([old for _, old in step.before_update.values()]))
+        changes = {
+            name: torch.sub(counted_here(trainer, p), old, out=old)
+            for name, (p, old) in step.before_update.items()
+        }
+        found = self._describe(step, self._series.samples("updates", changes), gather)
+        for name, squares in zip(changes, map(sum, zip(*ranks, strict=True)), strict=True):
+            if squares:  # a parameter that starts at zero has no ratio
+                key = f"updates/{name}"
+                step.scalars[f"{key}/ratio"] = found[key].norm / math.sqrt(squares)
+
+    def _describe_activations(self, trainer: Trainer, step: _Step, tap: ActivationTap) -> None:
+        samples = {f"activations/{name}": sample for name, sample in tap.pool.samples.items()}
+        if not self._describe(step, samples, gather_for(trainer)):
+            self._series.warn_once(
+                "HistogramSummary saw no activations. It cannot see inside compiled code, and "
+                "logs only modules that call no other, unless include names one in full."
+            )
+
+
+def _parameters(model: LightningModule) -> dict[str, Tensor]:
+    """Return the named parameters, less those of lazy modules that have not run yet."""
+    return {n: p for n, p in model.named_parameters() if not torch.nn.parameter.is_lazy(p)}
+
+
+def _gather_shards(trainer: Trainer, model: LightningModule) -> Gather:
+    """Without shards, rank 0 has every parameter whole and need not wait for the others."""
+    return gather_for(trainer) if any(map(is_sharded, model.parameters())) else alone

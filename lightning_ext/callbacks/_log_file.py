@@ -1,0 +1,119 @@
+"""Python's ``logging`` output, copied to the run's folder."""
+
+import contextlib
+import logging
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_ext._errors import InputError
+from lightning_ext.writers._folder import run_folder
+
+
+class LogFile(Callback):
+    """Copies what Python's loggers emit to a file in the run's folder, and a crash's traceback.
+
+    It changes no logger's level and nothing on the console. The file is appended to, so a resumed
+    run keeps its past. Rank ``r`` above 0 writes to ``run.rank<r>.log``.
+
+    Args:
+        filename: A path inside the run's folder.
+
+    Attributes:
+        path: The file, once a run has started.
+    """
+
+    def __init__(self, filename: str = "run.log") -> None:
+        if not Path(filename).name:
+            raise InputError(f"filename is {filename!r}, but must name a file, such as 'run.log'.")
+        self.filename = filename
+        self.path: Path | None = None
+        self._handler: _Copier | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An open file belongs to this object alone."""
+        return vars(self) | {"_handler": None}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+        if trainer.fast_dev_run:  # which leaves no files behind
+            return
+        folder = trainer.strategy.broadcast(run_folder(trainer) if trainer.is_global_zero else None)
+        path = Path(str(folder), self.filename)
+        if not trainer.is_global_zero:
+            path = path.with_stem(f"{path.stem}.rank{trainer.global_rank}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.path, self._handler = path, _Copier(path)
+        except OSError as error:
+            warnings.warn(f"LogFile cannot open {path} ({error}). The run goes on.", stacklevel=1)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if self._handler is not None:
+            self._handler.write_traceback(exception)
+        self._close()
+
+    def _close(self) -> None:
+        if self._handler is not None:
+            self._handler.close()
+        self._handler = None
+
+
+class _Copier(logging.FileHandler):
+    """Listens wherever records end up: at the root, and at each logger that does not pass them on.
+
+    Lightning's logger is one of those.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, encoding="utf-8", errors="backslashreplace")
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        known = list(logging.root.manager.loggerDict.values())
+        ends = [each for each in known if isinstance(each, logging.Logger) and not each.propagate]
+        self._loggers = [logging.root, *ends]
+        self._failed = False
+        for logger in self._loggers:
+            logger.addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        super().emit(record)
+        # Python prints a warning that finds no handler. This handler must not put an end to that.
+        fallback = logging.lastResort
+        if fallback and record.levelno >= fallback.level and self._is_first_and_only(record):
+            fallback.handle(record)
+
+    def _is_first_and_only(self, record: logging.LogRecord) -> bool:
+        logger: logging.Logger | None = logging.getLogger(record.name)
+        handlers: list[logging.Handler] = []
+        while logger is not None:
+            handlers += logger.handlers
+            logger = logger.parent if logger.propagate else None
+        return handlers[:1] == [self] and all(isinstance(h, _Copier) for h in handlers)
+
+    def write_traceback(self, exception: BaseException) -> None:
+        """Write to the file alone, since Python itself will show it on the console."""
+        details = type(exception), exception, exception.__traceback__
+        record = logging.LogRecord(__name__, logging.ERROR, "", 0, "The run failed.", (), details)
+        super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        """On a full disk, warn once rather than print a traceback for each record."""
+        if not isinstance(error := sys.exc_info()[1], OSError):
+            super().handleError(record)
+        elif not self._failed:
+            self._failed = True
+            warnings.warn(f"LogFile cannot write to {self.baseFilename} ({error}).", stacklevel=1)
+
+    def close(self) -> None:
+        for logger in self._loggers:
+            logger.removeHandler(self)
+        with contextlib.suppress(OSError):  # a failed write has been reported
+            super().close()

@@ -1,0 +1,140 @@
+"""A smoothed training loss."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor
+
+from lightning_ext._errors import InputError
+from lightning_ext._trainer import closes_window, current_step, step_values
+from lightning_ext.callbacks._averaging import AveragingCallback
+from lightning_ext.callbacks._filters import check_patterns
+from lightning_ext.callbacks._schedule import is_logging_step, is_new_run
+from lightning_ext.losses._terms import LOSS_TERMS_KEY, LossTerms
+from lightning_ext.stats._average import total_and_count
+from lightning_ext.writers import writer_for
+
+LOSS = "train/loss"
+
+# Under manual optimization a step often returns nothing, and logs its loss by one of these names.
+_LOGGED_LOSSES = (LOSS, "train_loss", "loss")
+
+
+class MovingAverageSummary(AveragingCallback):
+    """Logs a moving average of the training loss, ``train/loss_avg``, and of any further values.
+
+    Every step counts, on every rank, and the average is logged at the Trainer's
+    ``log_every_n_steps``. It is a moving total over a moving count, so it is right from the first
+    step and does not depend on accumulation. It can be the ``monitor`` of a ``ModelCheckpoint``
+    or ``EarlyStopping``. NaN and infinite values are left out, and counted in
+    ``<name>_non_finite``.
+
+    Args:
+        decay: How much of the past each step keeps. The default is 0.95.
+        window: Average evenly over this many steps instead.
+        keys: Further values, from the step's outputs or from ``self.log``.
+        suffix: What is added to a key to name its average.
+        prog_bar: Whether the progress bar shows the averages.
+    """
+
+    def __init__(
+        self,
+        decay: float | None = None,
+        window: int | None = None,
+        keys: list[str] | None = None,
+        *,
+        suffix: str = "_avg",
+        prog_bar: bool = True,
+    ) -> None:
+        if not suffix:
+            raise InputError("suffix is empty, so an average would overwrite the value itself.")
+        self.keys = [key for key in dict.fromkeys(check_patterns("keys", keys)) if key != LOSS]
+        self.suffix, self.prog_bar = suffix, prog_bar
+        super().__init__(decay, window, keys=self.keys, suffix=suffix)
+        self._names = {key: key + suffix for key in (LOSS, *self.keys)}
+        self._last_logged: dict[str, Tensor] = {}
+        self._check_keys = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Two instances would both claim the loss's name, so later ones are numbered.
+        peers = [c for c in trainer.callbacks if isinstance(c, MovingAverageSummary)]
+        earlier = peers[: peers.index(self)] if self in peers else []
+        for key in self._names:
+            taken = sum(key in peer._names and peer.suffix == self.suffix for peer in earlier)
+            self._names[key] = key + self.suffix + (f"_{taken + 1}" if taken else "")
+
+    def on_train_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: STEP_OUTPUT,
+        batch: Any,
+        batch_idx: int,
+    ) -> None:
+        returned = outputs if isinstance(outputs, Mapping) else {}
+        step = current_step(trainer)
+        # Lightning hands callbacks the loss after dividing it for accumulation.
+        undivide = trainer.accumulate_grad_batches if pl_module.automatic_optimization else 1
+        loss = returned.get(LOSS_TERMS_KEY, returned.get("loss"))
+        logged = self._newly_logged(trainer) if self.keys or loss is None else {}
+        if loss is None:
+            self._note(LOSS, step, next((logged[k] for k in _LOGGED_LOSSES if k in logged), None))
+        else:
+            self._note(LOSS, step, loss, undivide)
+        for key in self.keys:
+            if key == "loss" and loss is not None:
+                self._note(key, step, loss, undivide)
+            else:
+                self._note(key, step, returned.get(key, logged.get(key)))
+
+        if not closes_window(trainer):
+            return
+        if is_logging_step(trainer):
+            writer_for(trainer).scalars(self._refresh(trainer))
+        else:
+            self._refresh_if_watched(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        missing = [key for key, name in self._names.items() if name not in self._averages.series]
+        if missing and self._check_keys:
+            rank_zero_warn(
+                f"MovingAverageSummary found no {', '.join(map(repr, missing))} in a whole epoch. "
+                "Return a value from training_step, or self.log it there with on_step=True. "
+                f"Logged so far: {sorted(self._last_logged)}."
+            )
+        self._check_keys = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._check_keys = is_new_run(trainer)
+
+    def _newly_logged(self, trainer: Trainer) -> dict[str, Tensor]:
+        """Return what ``self.log`` got since the last batch. An old value must not count again."""
+        before, self._last_logged = self._last_logged, step_values(trainer)
+        return {k: value for k, value in self._last_logged.items() if before.get(k) is not value}
+
+    def _note(self, key: str, step: int, value: object, factor: int = 1) -> None:
+        if isinstance(value, LossTerms):
+            self._averages.note(self._names[key], step, value.total.detach(), value.count.detach())
+        elif isinstance(value, Tensor | Real):
+            number = value if isinstance(value, Tensor) else float(value)
+            self._averages.note(self._names[key], step, *total_and_count(number), factor)
+        elif value is not None:
+            raise InputError(
+                f"MovingAverageSummary found a {type(value).__name__} under {key!r} in the step's "
+                "outputs, but can average only a number, a tensor or LossTerms."
+            )
+
+    def _may_average(self, name: str, trainer: Trainer) -> bool:
+        return name in self._names.values()
+
+    def _publish(self, trainer: Trainer) -> dict[str, float]:
+        values = super()._publish(trainer)
+        if self.prog_bar and values:
+            trainer.progress_bar_metrics.update(values)
+        return values
