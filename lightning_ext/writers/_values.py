@@ -61,6 +61,18 @@ def _to_float(name: str, value: Any) -> float:
     )
 
 
+def to_tensor(name: str, values: Any) -> Tensor:
+    """Return the values of a histogram as a tensor."""
+    check_not_sharded(name, values)
+    try:
+        return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"The histogram {name!r} was given a {type(values).__name__}, but needs a Histogram, "
+            "a tensor or an array of numbers."
+        ) from error
+
+
 def to_table(
     name: str, columns: Iterable[object], rows: Iterable[Iterable[object]]
 ) -> tuple[list[str], list[list[Cell]]]:

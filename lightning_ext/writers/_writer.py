@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_ext import stats
 from lightning_ext._errors import InputError
 from lightning_ext._trainer import current_step
-from lightning_ext.stats import Histogram, histogram
+from lightning_ext.stats import Histogram
 from lightning_ext.writers._adapter import Entries, LoggerAdapter, adapter_class, is_placeholder
 from lightning_ext.writers._pictures import to_png
 from lightning_ext.writers._values import (
@@ -22,6 +22,7 @@ from lightning_ext.writers._values import (
     encodable,
     to_floats,
     to_table,
+    to_tensor,
 )
 
 Subscriber = Callable[[Mapping[str, float], int], object]
@@ -78,7 +79,9 @@ class Writer:
     ) -> None:
         """Write several histograms, in one call to each backend."""
         if histograms and self._wanted(*histograms):
-            binned = {name: _to_histogram(name, values) for name, values in histograms.items()}
+            binned = {k: v for k, v in histograms.items() if isinstance(v, Histogram)}
+            if tensors := {k: to_tensor(k, v) for k, v in histograms.items() if k not in binned}:
+                binned |= stats.histograms(tensors)
             with self._entries(step) as entries:
                 entries.histograms.update(binned)
 
@@ -185,17 +188,3 @@ class Writer:
         except Exception as error:
             errors.append(error)
         return errors
-
-
-def _to_histogram(name: str, values: Any) -> Histogram:
-    if isinstance(values, Histogram):
-        return values
-    check_not_sharded(name, values)
-    try:
-        tensor = values if isinstance(values, Tensor) else torch.tensor(values)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"The histogram {name!r} was given a {type(values).__name__}, but needs a Histogram, "
-            f"a tensor or an array of numbers ({error})."
-        ) from error
-    return histogram(tensor)

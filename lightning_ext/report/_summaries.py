@@ -1,0 +1,83 @@
+"""Read as much of ``summaries.jsonl`` as a page can show."""
+
+import json
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from lightning_ext.writers._records import FORMAT_VERSION, SUMMARIES_FILE, parse
+
+Record = dict[str, Any]
+
+_HISTOGRAMS_IN_ALL = 14_000
+_HISTOGRAMS_OF_ONE = 80
+# Most of the file is histograms that the page has no room for. Their start says enough to choose.
+_FINITE_HISTOGRAM = re.compile(
+    rb'\{"format_version":%d,"step":(\d+),"kind":"histogram","name":("[^"\\]*"),'
+    rb'"nan_count":0,"inf_count":0,' % FORMAT_VERSION
+)
+
+
+@dataclass
+class Summaries:
+    """Records by name, in order of step.
+
+    Attributes:
+        histograms: Evenly spaced ones, and the first that holds a NaN or an infinity.
+        texts: Each distinct text.
+        tables: The first and the last.
+        images: The last.
+    """
+
+    histograms: dict[str, list[Record]] = field(default_factory=dict)
+    texts: dict[str, list[Record]] = field(default_factory=dict)
+    tables: dict[str, list[Record]] = field(default_factory=dict)
+    images: dict[str, list[Record]] = field(default_factory=dict)
+
+
+def read_summaries(folder: Path) -> Summaries:
+    """Read the side file, if there is one."""
+    path, found = folder / SUMMARIES_FILE, Summaries()
+    if not path.is_file():
+        return found
+    offsets: dict[bytes, dict[int, int]] = defaultdict(dict)
+    first_bad: dict[bytes, int] = {}
+    texts: dict[str, dict[str, Record]] = defaultdict(dict)
+    with path.open("rb") as file:
+        end = 0
+        for line in file:
+            start, end = end, end + len(line)
+            if line.endswith(b"]}\n") and (match := _FINITE_HISTOGRAM.match(line)):
+                offsets[match[2]][int(match[1])] = start
+                continue
+            for record in parse([line], path):
+                kind, name = record["kind"], record["name"]
+                if kind == "histogram":
+                    key = json.dumps(name).encode()
+                    offsets[key][record["step"]] = start
+                    if record["nan_count"] or record["inf_count"]:
+                        first_bad.setdefault(key, record["step"])
+                elif kind == "text":
+                    texts[name].setdefault(record["text"], record)
+                elif kind == "table":
+                    found.tables[name] = [*found.tables.get(name, [])[:1], record]
+                elif kind == "image":
+                    found.images[name] = [record]
+        each = int(np.clip(_HISTOGRAMS_IN_ALL // max(len(offsets), 1), 2, _HISTOGRAMS_OF_ONE))
+        for key, offset_of in offsets.items():
+            steps = np.sort(list(offset_of))
+            chosen = set(steps[np.linspace(0, len(steps) - 1, each).round().astype(int)].tolist())
+            chosen.add(first_bad.get(key, steps[0]))
+            lines = [_line_at(file, offset_of[step]) for step in sorted(chosen)]
+            found.histograms[json.loads(key)] = list(parse(lines, path))
+    found.texts = {name: list(records.values()) for name, records in texts.items()}
+    return found
+
+
+def _line_at(file: BinaryIO, offset: int) -> bytes:
+    file.seek(offset)
+    return file.readline()
