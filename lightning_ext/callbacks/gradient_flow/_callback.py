@@ -1,0 +1,217 @@
+"""When to look at a step, and what to do with what is found."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_ext._errors import check_choice, check_count
+from lightning_ext._trainer import closes_window, current_step
+from lightning_ext.callbacks._filters import NameFilter
+from lightning_ext.callbacks._schedule import fires
+from lightning_ext.callbacks.gradient_flow import _picture, _strategies
+from lightning_ext.callbacks.gradient_flow._findings import (
+    Finding,
+    GradientFlowError,
+    GradientFlowWarning,
+)
+from lightning_ext.callbacks.gradient_flow._run import Run
+from lightning_ext.writers import writer_for
+
+
+class GradientFlowCheck(Callback):
+    """Says why a model is not learning, and on which line. It never changes the training.
+
+    It checks the first steps of a fit, then periodically, and again whenever other parameters
+    become trainable. After a suspicious step it keeps checking until it is sure either way.
+
+    Args:
+        on_finding: Each finding is a warning, and text in the loggers. ``"raise"`` raises
+            ``GradientFlowError`` instead of warning, and ``"stop"`` ends the fit as well.
+        first_n_steps: How many steps to check and trace at the start of a fit.
+        every_n_steps: The period of the later checks, or ``None`` for none.
+        patience: For how many steps in a row a fault must last if it could be innocent, as a
+            branch that is rarely taken is. A proven fault is reported sooner.
+        include: Shell-style patterns for the parameters, or modules, to report on. All by default.
+        exclude: Patterns for those that are meant to be idle.
+        trace: A traced step follows every operation, which gives findings their line. ``"auto"``
+            traces the first steps and suspicious ones, and ``"always"`` every checked step.
+        picture_every_n_steps: The least number of steps between two pictures of the gradient
+            flow. One is also drawn when the fit ends. ``None`` draws none.
+
+    Attributes:
+        findings: What the latest fit has found so far. It is the same on every rank.
+    """
+
+    def __init__(
+        self,
+        on_finding: Literal["warn", "raise", "stop"] = "warn",
+        *,
+        first_n_steps: int = 3,
+        every_n_steps: int | None = 200,
+        patience: int = 20,
+        include: Sequence[str] | None = None,
+        exclude: Sequence[str] | None = None,
+        trace: Literal["auto", "always", "never"] = "auto",
+        picture_every_n_steps: int | None = 5000,
+    ) -> None:
+        check_choice("on_finding", on_finding, ("warn", "raise", "stop"))
+        check_choice("trace", trace, ("auto", "always", "never"))
+        check_count("first_n_steps", first_n_steps)
+        check_count("patience", patience)
+        if every_n_steps is not None:
+            check_count("every_n_steps", every_n_steps)
+        if picture_every_n_steps is not None:
+            check_count("picture_every_n_steps", picture_every_n_steps)
+        self.on_finding = on_finding
+        self.first_n_steps = first_n_steps
+        self.every_n_steps = every_n_steps
+        self.patience = patience
+        self.trace = trace
+        self.picture_every_n_steps = picture_every_n_steps
+        self.findings: list[Finding] = []
+        self._filter = NameFilter(include, exclude)
+        self._run: Run | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the running fit, which holds hooks and autograd's nodes."""
+        return vars(self) | {"_run": None}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.findings, self._run = [], None
+        if _strategies.hides_gradients(trainer):
+            rank_zero_warn(
+                f"GradientFlowCheck is off: {type(trainer.strategy).__name__} does not leave "
+                "gradients on the model's parameters. Use check_gradient_flow on one device."
+            )
+            return
+        self._run = Run(trainer, self._filter, self.patience, may_trace=self.trace != "never")
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if (run := self._run) is None:
+            return
+        step = current_step(trainer)
+        if step != run.step:
+            first = step - run.first_step < self.first_n_steps
+            changed = run.trainable_set_is_new()
+            run.step, run.observer = step, None
+            if first or changed or run.judge.wants_step or fires(step, self.every_n_steps):
+                run.observe(traced=first or changed or self.trace == "always")
+        if run.observer is not None:
+            run.observer.start_batch()
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        if (run := self._run) and run.observer:
+            run.observer.note_loss(loss, ends_forward=pl_module.automatic_optimization)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not in `on_before_optimizer_step`, which a module that forgets to step never reaches.
+        if (run := self._run) and run.observer and closes_window(trainer):
+            run.observer.read_gradients(_strategies.loss_scale(trainer))
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        if (run := self._run) and run.observer:
+            run.observer.note_step(optimizer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if (run := self._run) is None or run.observer is None:
+            return
+        run.observer.close()
+        if not closes_window(trainer):
+            return
+        report = run.local_report()
+        # Shown before the ranks meet, since one with unused parameters can leave the others stuck.
+        urgent = run.unused_under_ddp(report)
+        self._warn(urgent)
+        report = _strategies.merge_over_ranks(replace(report, urgent=urgent), trainer)
+        run.keep_profile(report)
+        if (period := self.picture_every_n_steps) and report.step - run.drawn_at >= period:
+            self._draw(trainer, run)
+        self._act(trainer, run, run.judge.hear(report), warned=bool(report.urgent))
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._remove_hooks()  # a module that skips the rest of an epoch skips the batch's end too
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._remove_hooks()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None:
+            self._run.list_parameters()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._remove_hooks()
+        run, self._run = self._run, None
+        if run is None:
+            return
+        self._draw(trainer, run)
+        last = None
+        if _strategies.loss_scale(trainer) is None:
+            run.observer = None
+            last = _strategies.merge_over_ranks(run.local_report(), trainer)
+        self._act(trainer, run, run.judge.conclude(last))
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._remove_hooks()
+        run, self._run = self._run, None
+        if run is not None:  # no collective here: the other ranks may be anywhere
+            findings = run.judge.new(run.explain(exception))
+            self._record(trainer, run, findings)
+            self._warn(findings)
+
+    def _remove_hooks(self) -> None:
+        if self._run is not None and self._run.observer is not None:
+            self._run.observer.close()
+
+    def _act(
+        self, trainer: Trainer, run: Run, findings: list[Finding], warned: bool = False
+    ) -> None:
+        """Every rank comes here with the same findings."""
+        if not findings:
+            return
+        self._record(trainer, run, findings)
+        if self.on_finding == "raise":
+            self._draw(trainer, run)
+            raise GradientFlowError(findings)
+        if trainer.is_global_zero and not warned:
+            self._warn(findings)
+        if self.on_finding == "stop":
+            trainer.should_stop = True
+
+    def _record(self, trainer: Trainer, run: Run, findings: list[Finding]) -> None:
+        self.findings += findings
+        for finding in findings:
+            writer_for(trainer).text("gradient_flow/findings", finding.message, step=run.step)
+
+    def _warn(self, findings: list[Finding]) -> None:
+        for finding in findings:
+            warnings.warn(finding.message, GradientFlowWarning, stacklevel=2)
+
+    def _draw(self, trainer: Trainer, run: Run) -> None:
+        if not run.profiles or run.profiles[-1].step == run.drawn_at:
+            return
+        first, latest = run.profiles[0], run.profiles[-1]
+        run.drawn_at = latest.step
+        if not trainer.is_global_zero or not trainer.loggers or trainer.fast_dev_run:
+            return
+        writer = writer_for(trainer)
+        with writer.together():
+            writer.table("gradient_flow/layers", _picture.COLUMNS, latest.rows, step=latest.step)
+            if self.picture_every_n_steps is not None:
+                picture = _picture.draw(latest, first)
+                writer.image("gradient_flow/picture", picture, step=latest.step)

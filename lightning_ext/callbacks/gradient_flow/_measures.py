@@ -1,0 +1,62 @@
+"""Small reductions that stay on a tensor's device, and one transfer for all of them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16}
+
+
+def _values(tensor: Tensor) -> Tensor:
+    """Return the elements that this rank stores, as a plain dense tensor."""
+    tensor = tensor.detach()
+    if hasattr(tensor, "to_local"):  # a DTensor, whose module takes a second to import
+        tensor = tensor.to_local()
+    if tensor.is_sparse:
+        return tensor.coalesce().values()
+    return tensor if tensor.layout == torch.strided and not tensor.is_nested else tensor.values()
+
+
+def local_size(tensor: Tensor) -> int:
+    """Count the elements that this rank stores."""
+    return _values(tensor).numel()
+
+
+def peak(tensor: Tensor) -> Tensor:
+    """Return the largest magnitude, or NaN if there is one."""
+    values = _values(tensor)
+    if not values.numel():
+        return torch.zeros((), device=values.device)
+    low, high = torch.aminmax(torch.view_as_real(values) if values.is_complex() else values)
+    return torch.maximum(-low, high)
+
+
+def peak_and_norm(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the peak, and the 2-norm in units of it, which neither overflows nor underflows."""
+    values = _values(tensor)
+    largest = peak(values)
+    wide = torch.promote_types(values.dtype, torch.float32)
+    return largest, torch.linalg.vector_norm(values / largest, dtype=wide)
+
+
+def fingerprint(tensor: Tensor) -> Tensor:
+    """Hash a tensor's bits, which shows the smallest update without keeping a copy.
+
+    The square is there because a plain sum misses updates that cancel, as a softmax's biases' do.
+    """
+    values = _values(tensor).contiguous().view(-1)
+    bits = values.view(_INTEGER_OF_SIZE.get(values.element_size(), torch.int32)).int()
+    return (bits | 1).mul_(bits).sum(dtype=torch.int32)
+
+
+def to_host(scalars: Sequence[Tensor]) -> list[float]:
+    """Read 0-dim tensors, with one wait for each device and dtype."""
+    positions: defaultdict[object, list[int]] = defaultdict(list)
+    for position, scalar in enumerate(scalars):
+        positions[scalar.device, scalar.dtype].append(position)
+    read: dict[int, float] = {}
+    for alike in positions.values():
+        read.update(zip(alike, torch.stack([scalars[i] for i in alike]).tolist(), strict=True))
+    return [read[position] for position in range(len(scalars))]
