@@ -7,6 +7,7 @@ from lightning_ext.losses._binary import (
 )
 from lightning_ext.losses._cross_entropy import MaskedCrossEntropyLoss, masked_cross_entropy
 from lightning_ext.losses._custom import MaskedLoss
+from lightning_ext.losses._linear import masked_linear_cross_entropy
 from lightning_ext.losses._regression import (
     MaskedHuberLoss,
     MaskedL1Loss,
@@ -39,6 +40,7 @@ __all__ = [
     "masked_gaussian_nll_loss",
     "masked_huber_loss",
     "masked_l1_loss",
+    "masked_linear_cross_entropy",
     "masked_mse_loss",
     "masked_quantile_loss",
 ]

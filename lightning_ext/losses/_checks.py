@@ -4,6 +4,7 @@
 loss, some of them of size 1, or ``None`` when every element counts.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -16,13 +17,17 @@ from lightning_ext.losses._terms import at_least_float32
 Numbers = Sequence[float] | Tensor
 
 
+def transformed() -> bool:
+    """Say whether a `torch.func` transform or a trace is running: values cannot steer those."""
+    if torch.compiler.is_compiling():
+        return False
+    tracing: bool = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return tracing or torch._C._are_functorch_transforms_active()
+
+
 def on_host(tensor: Tensor) -> bool:
     """Say whether code may branch on a tensor's values. Every CPU-only path asks here."""
-    return (
-        _masks.readable(tensor)
-        and not torch.jit.is_tracing()
-        and not torch._C._are_functorch_transforms_active()
-    )
+    return _masks.readable(tensor) and not transformed()
 
 
 def widen(input: Tensor) -> Tensor:
@@ -127,4 +132,6 @@ def per_class(name: str, values: Numbers | float, classes: int, like: Tensor) ->
             f"{name} has shape {tuple(tensor.shape)}, but there are {classes} classes, so it must "
             f"have shape ({classes},). To weigh elements and not classes, pass weights."
         )
+    if (stray := first_outside(tensor, None, 0, math.inf)) is not None:
+        raise InputError(f"{name} holds {stray}, but each class's must be at least 0.")
     return tensor.to(like.device, non_blocking=tensor.is_cpu).expand(classes)

@@ -146,7 +146,12 @@ def _class_scores(
             rows = loss(input.flatten(0, -2), target.flatten(0, len(positions) - 1))
             return torch.reshape(rows, positions)
         return F.cross_entropy(
-            input, target, scale, reduction="none", label_smoothing=label_smoothing
+            input,
+            target,
+            scale,
+            ignore_index=ignore_index if indexed else -1,  # probabilities allow no real class here
+            reduction="none",
+            label_smoothing=label_smoothing,
         )
 
     shares = class_shares(scale, target, keep) if indexed else None

@@ -1,11 +1,14 @@
 """Mask an elementwise loss that the user brings."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor, nn
 
 from lightning_ext._errors import InputError
 from lightning_ext.losses._base import MaskedLossBase
 from lightning_ext.losses._checks import check_same_shape, keep_present, widen
-from lightning_ext.losses._masking import Elementwise, apply_masked
+from lightning_ext.losses._masking import apply_masked
 from lightning_ext.losses._reduction import Reduction, Scores
 
 
@@ -27,7 +30,10 @@ class MaskedLoss(MaskedLossBase):
         tensor(0.5000)
     """
 
-    def __init__(self, fn: nn.Module | Elementwise, *, reduction: Reduction = "mean") -> None:
+    # With a narrower return type, YAML would refuse every function that has no annotations.
+    def __init__(
+        self, fn: nn.Module | Callable[..., Any], *, reduction: Reduction = "mean"
+    ) -> None:
         super().__init__(reduction=reduction)
         if isinstance(fn, type) or not callable(fn):
             raise InputError(

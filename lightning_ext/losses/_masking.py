@@ -70,16 +70,21 @@ def _apply_bitwise(
     if foreign:
         first = torch.tensor(keep.numpy().argmax())  # NumPy stops at the first, torch does not
         input_fill, target_fill = _stand_ins(input, target, keep, first)
-    input = _Enter.apply(input, spread(bits, input), input_fill)
+    input = _enter(input, spread(bits, input), input_fill)
     if target.dtype == input.dtype:
-        target = _Enter.apply(target, spread(bits, target), target_fill)
+        target = _enter(target, spread(bits, target), target_fill)
     else:
         target = target.where(spread(keep, target), 0 if target_fill is None else target_fill)
     return _clear(fn(input, target), bits, lazily=not foreign)
 
 
+def _enter(values: Tensor, bits: Tensor, fill: Tensor | None) -> Tensor:
+    entered: Tensor = _Enter.apply(values, bits, fill)  # type: ignore[no-untyped-call]
+    return entered
+
+
 def _clear(values: Tensor, bits: Tensor, *, lazily: bool = False) -> Tensor:
-    cleared: Tensor = _Clear.apply(values, bits, lazily)
+    cleared: Tensor = _Clear.apply(values, bits, lazily)  # type: ignore[no-untyped-call]
     return cleared
 
 

@@ -46,7 +46,7 @@ def to_terms(scores: Scores, weights: Tensor | None, reduction: Reduction) -> Lo
     """Return the total and the count of one of the two means."""
     scores = _weigh(scores, weights)
     if reduction == "mean":
-        return LossTerms(scores.values.sum(), count(scores))
+        return LossTerms(scores.values.sum(), count(*scores))
     if reduction == "sample_mean":
         return _row_means(scores)
     raise InputError(
@@ -55,9 +55,8 @@ def to_terms(scores: Scores, weights: Tensor | None, reduction: Reduction) -> Lo
     )
 
 
-def count(scores: Scores) -> Tensor:
-    """Return the mean's divisor: summed shares, or else an exact number of elements."""
-    values, keep, shares = scores
+def count(values: Tensor, keep: Tensor | None, shares: Tensor | None) -> Tensor:
+    """Return the divisor of a mean of ``values``: summed shares, or an exact number of them."""
     if shares is not None:
         return shares.expand_as(values).sum()
     if keep is None or not values.numel():

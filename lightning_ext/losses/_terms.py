@@ -16,8 +16,8 @@ class LossTerms:
 
     Attributes:
         total: The summed loss, a 0-dim tensor.
-        count: The mean's divisor, a 0-dim tensor. The losses give ``int64`` where they count
-            elements or rows, which stays exact at any size, and a float where they sum weights.
+        count: The mean's divisor, a 0-dim tensor (a plain number becomes one). The losses count
+            elements and rows in ``int64``, which stays exact, and sum weights as floats.
 
     Example:
         >>> first = LossTerms(torch.tensor(9.0), torch.tensor(3))
@@ -28,6 +28,11 @@ class LossTerms:
 
     total: Tensor
     count: Tensor
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.count, Tensor):  # such as len(batch)
+            count = torch.full((), self.count, device=self.total.device)
+            object.__setattr__(self, "count", count)
 
     def __add__(self, other: "LossTerms") -> "LossTerms":
         if not isinstance(other, LossTerms):
