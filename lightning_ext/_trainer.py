@@ -1,6 +1,6 @@
-"""The only file that reads Lightning's private names."""
+"""The only file that reads Lightning's private names, and those that it leaves undeclared."""
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor
 from torch.optim import Optimizer
@@ -14,6 +14,21 @@ def current_step(trainer: Trainer) -> int:
 def closes_window(trainer: Trainer) -> bool:
     """Say whether the optimizer steps after the training batch that is now running."""
     return not trainer.fit_loop._should_accumulate()
+
+
+def is_trial(trainer: Trainer) -> bool:
+    """Say whether this is a ``fast_dev_run``."""
+    return bool(vars(trainer)["fast_dev_run"])  # type checkers do not see the attribute
+
+
+def logging_period(trainer: Trainer) -> int:
+    """Return how many steps lie between Lightning's writes, or 0 if it makes none."""
+    return 1 if is_trial(trainer) else int(vars(trainer)["log_every_n_steps"])
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """Return the Trainer's callbacks, in the order in which it calls them."""
+    return list(vars(trainer)["callbacks"])
 
 
 def ends_epoch(trainer: Trainer) -> bool:

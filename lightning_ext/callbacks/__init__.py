@@ -7,8 +7,10 @@ from lightning_ext.callbacks._log_file import LogFile
 from lightning_ext.callbacks._moving_average import MovingAverageSummary
 from lightning_ext.callbacks._periodic import Periodic
 from lightning_ext.callbacks._printer import ScalarPrinter
+from lightning_ext.callbacks.gradient_flow import GradientFlowCheck, check_gradient_flow
 
 __all__ = [
+    "GradientFlowCheck",
     "HistogramSummary",
     "LogFile",
     "MovingAverageSummary",
@@ -16,4 +18,5 @@ __all__ = [
     "ScalarHistory",
     "ScalarPrinter",
     "SummaryCollector",
+    "check_gradient_flow",
 ]

@@ -67,15 +67,15 @@ class AveragingCallback(Callback):
     def _refresh_if_watched(self, trainer: Trainer) -> None:
         """At the end of a step that logs nothing, keep up with a checkpoint or a scheduler."""
         watched = any(
-            trainer.global_step % period == 0 and self._may_average(name, trainer)
+            trainer.global_step % period == 0 and self._may_average(name)
             for name, period in self._monitors
         )
         if watched or fires(current_step(trainer), _MOST_STEPS_UNREAD):
             self._refresh(trainer)
 
-    def _may_average(self, name: str, trainer: Trainer) -> bool:
-        """Say whether a monitored name is one of ours. All ranks must get the same answer."""
-        return name in self._averages.series or name not in trainer.callback_metrics
+    def _may_average(self, name: str) -> bool:
+        """Say whether a monitored name may be one of ours. All ranks must get the same answer."""
+        return True
 
     def _refresh(self, trainer: Trainer) -> dict[str, float]:
         """Bring the averages up to date on all ranks, and return the scalars to log."""

@@ -126,8 +126,8 @@ class HistogramSummary(Callback):
                 ActivationTap(pl_module, self._series.admits_module) if tapped else None
             )
         if self._step.tap is not None:
-            padded = isinstance(pl_module, KnowsPadding)
-            self._step.tap.open(pl_module.padding_mask(batch) if padded else None)
+            mask = pl_module.padding_mask(batch) if isinstance(pl_module, KnowsPadding) else None
+            self._step.tap.open(mask)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer

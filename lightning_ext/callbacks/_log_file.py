@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_ext._errors import InputError
+from lightning_ext._trainer import is_trial
 from lightning_ext.writers._folder import run_folder
 
 
@@ -39,7 +40,7 @@ class LogFile(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
-        if trainer.fast_dev_run:  # which leaves no files behind
+        if is_trial(trainer):  # which leaves no files behind
             return
         folder = trainer.strategy.broadcast(run_folder(trainer) if trainer.is_global_zero else None)
         path = Path(str(folder), self.filename)

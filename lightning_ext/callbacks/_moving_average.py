@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
 from lightning_ext._errors import InputError
-from lightning_ext._trainer import closes_window, current_step, step_values
+from lightning_ext._trainer import callbacks_of, closes_window, current_step, step_values
 from lightning_ext.callbacks._averaging import AveragingCallback
 from lightning_ext.callbacks._filters import check_patterns
 from lightning_ext.callbacks._schedule import is_logging_step, is_new_run
@@ -61,7 +61,7 @@ class MovingAverageSummary(AveragingCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Two instances would both claim the loss's name, so later ones are numbered.
-        peers = [c for c in trainer.callbacks if isinstance(c, MovingAverageSummary)]
+        peers = [c for c in callbacks_of(trainer) if isinstance(c, MovingAverageSummary)]
         earlier = peers[: peers.index(self)] if self in peers else []
         for key in self._names:
             taken = sum(key in peer._names and peer.suffix == self.suffix for peer in earlier)
@@ -130,7 +130,7 @@ class MovingAverageSummary(AveragingCallback):
                 "outputs, but can average only a number, a tensor or LossTerms."
             )
 
-    def _may_average(self, name: str, trainer: Trainer) -> bool:
+    def _may_average(self, name: str) -> bool:
         return name in self._names.values()
 
     def _publish(self, trainer: Trainer) -> dict[str, float]:

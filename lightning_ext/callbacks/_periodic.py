@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 
 from lightning_ext._errors import InputError
-from lightning_ext._trainer import current_step
+from lightning_ext._trainer import current_step, is_trial
 from lightning_ext.callbacks._schedule import Schedule, fires
 
 _STEP_HOOKS = {
@@ -76,7 +76,7 @@ class Periodic(Callback):
         self.callback.setup(trainer, pl_module, stage)
 
     def _passes(self, hook: str, trainer: Trainer) -> bool:
-        if trainer.fast_dev_run or trainer.state.fn != "fit" or trainer.sanity_checking:
+        if is_trial(trainer) or trainer.state.fn != "fit" or trainer.sanity_checking:
             return True
         if hook in _STEP_HOOKS:
             return fires(current_step(trainer), self._schedule.every_n_steps or 1)

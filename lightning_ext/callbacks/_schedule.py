@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ext._errors import check_count
-from lightning_ext._trainer import current_step, ends_epoch
+from lightning_ext._trainer import current_step, ends_epoch, is_trial, logging_period
 
 
 def fires(index: int, period: int | None) -> bool:
@@ -20,7 +20,7 @@ def is_logging_step(trainer: Trainer) -> bool:
 
     Unlike Lightning's own test it ignores ``should_stop``, which ranks may disagree on.
     """
-    return bool(trainer.fast_dev_run) or fires(current_step(trainer), trainer.log_every_n_steps)
+    return fires(current_step(trainer), logging_period(trainer))
 
 
 def is_new_run(trainer: Trainer) -> bool:
@@ -46,7 +46,7 @@ class Schedule:
             return True
         if fires(trainer.current_epoch, self.every_n_epochs) and ends_epoch(trainer):
             return True
-        return bool(trainer.fast_dev_run)  # a trial run should try this code too
+        return is_trial(trainer)  # a trial run should try this code too
 
     def warn_if_never_due(self, owner: str, trainer: Trainer) -> None:
         """Warn, as training ends with nothing logged, if it was shorter than the first period."""

@@ -107,12 +107,12 @@ def measure(
         np.add.at(sums, rows, np.vstack([tally[1] for tally in tallies]))
         for name in sparse:
             row = row_of[name]
-            zero_bin = np.searchsorted(edges[row, 1:-1], 0.0, side="right")
+            zero_bin = int(np.searchsorted(edges[row, 1:-1], 0.0, side="right"))
             counts[row, [zero_bin, -1]] += samples[name].zeros
         hidden = [(row_of[name], n) for name, sample in samples.items() for n in sample.hidden]
         for (row, _), n in zip(hidden, read_numbers([n for _, n in hidden]), strict=True):
             counts[row, bins] -= int(n)
-        counts, sums = map(sum, zip(*gather((counts, sums)), strict=True))
+        counts, sums = (np.sum(ranks, 0) for ranks in zip(*gather((counts, sums)), strict=True))
     return dict(zip(row_of, _assemble(edges, counts, sums, low, high), strict=True))
 
 
