@@ -27,7 +27,7 @@ class Checkpoint:
     def title(self) -> str:
         """What to call it: only a checkpoint known to be the best is called so."""
         best = self.monitor or Path(self.file).stem == "best"
-        return "Best checkpoint" if best else "Last checkpoint"
+        return "Best checkpoint" if best else "Last saved checkpoint"
 
 
 def find_checkpoint(folder: Path, scalars: Mapping[str, Series]) -> Checkpoint | None:

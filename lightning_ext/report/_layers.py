@@ -15,7 +15,7 @@ from lightning_ext.writers._records import full_edges
 
 FLOW_TABLE = "gradient_flow/layers"
 
-_KINDS = ("weights", "gradients", "activations", "updates", "update_ratio")
+_KINDS = ("weights", "gradients", "activations", "updates")
 _TENSOR = re.compile(f"({'|'.join(_KINDS)})/([^/]+)(/.*)?")
 _QUANTILES = np.array([0, 0.05, 0.25, 0.5, 0.75, 0.95, 1])
 _MOST_BARS = 64
@@ -35,13 +35,17 @@ def layer_of(name: str) -> str | None:
 
 
 def layer_charts(
-    histograms: Mapping[str, list[Record]], scalars: Mapping[str, Series], points: int
+    histograms: Mapping[str, list[Record]],
+    scalars: Mapping[str, Series],
+    not_finite: Mapping[str, list[int]],
+    points: int,
 ) -> list[dict[str, Any]]:
     """Return each layer's charts. A histogram of the user's own stands as a layer by itself."""
     layers: dict[str, list[Chart]] = defaultdict(list)
     for name, records in histograms.items():
         if records:
-            layers[layer_of(name) or name].append(_distribution(name, records))
+            chart = _distribution(name, records) | {"bad": not_finite.get(name, [])}
+            layers[layer_of(name) or name].append(chart)
     for charts in layers.values():
         charts.sort(key=lambda chart: _order(chart["title"]))
     for name, series in scalars.items():
@@ -76,7 +80,6 @@ def _distribution(name: str, records: list[Record]) -> Chart:
         "x": [record["step"] for record in records],
         "quantiles": list(zip(*quantiles, strict=True)),
         "bars": bars,
-        "bad": [record["step"] for record in records if record["nan_count"] or record["inf_count"]],
     }
 
 
@@ -93,8 +96,8 @@ def _quantiles(record: Record, counts: Any, edges: Any) -> list[float]:
 
 
 def flow_chart(summaries: Summaries) -> Chart | None:
-    """Return gradient size by layer at the first and last check, or failing that, histogram."""
-    tables = summaries.tables.get(FLOW_TABLE) or _flow_from_histograms(summaries.histograms)
+    """Return gradient size by layer at the first and last check."""
+    tables = summaries.tables.get(FLOW_TABLE)
     if not tables or not tables[-1]["rows"]:
         return None
     names = [str(row[0]) for row in tables[-1]["rows"]]
@@ -111,23 +114,3 @@ def flow_chart(summaries: Summaries) -> Chart | None:
 
 def _number(cell: Any) -> float:
     return math.nan if cell is None else float(cell)
-
-
-def _flow_from_histograms(histograms: Mapping[str, list[Record]]) -> list[Record]:
-    gradients = {
-        match[2]: records
-        for name, records in histograms.items()
-        if records
-        and (match := _TENSOR.fullmatch(name))
-        and match[1] == "gradients"
-        and not match[3]
-    }
-    tables = []
-    for end in (0, -1) if gradients else ():
-        rows = []
-        for name, records in gradients.items():
-            record = records[end]
-            rms = math.sqrt(float(record["sum_squares"]) / (sum(record["counts"]) or math.nan))
-            rows.append([name, rms, max(-float(record["min"]), float(record["max"]))])
-        tables.append({"step": max(r[end]["step"] for r in gradients.values()), "rows": rows})
-    return tables

@@ -25,6 +25,7 @@ def render(run: Run) -> str:
     others = {name: series for name, series in run.scalars.items() if name not in of_layers}
     loss, metrics = metric_charts(others, points)
     shown, left_out = samples(run.summaries, run.folder)
+    not_finite = run.not_finite()
     charts: list[Chart] = []
 
     def chart_number(chart: Chart) -> int:
@@ -40,13 +41,13 @@ def render(run: Run) -> str:
         progress=_progress(run),
         tiles=_tiles(run),
         findings=run.summaries.texts.get(FINDINGS, []),
-        not_finite=_not_finite(run),
+        not_finite=sorted((steps[0], name) for name, steps in not_finite.items()),
         loss=loss,
         checkpoint=best,
         marker=best and {"step": best.step, "title": best.title.lower()},
         metrics=metrics,
         flow=flow_chart(run.summaries),
-        layers=layer_charts(run.summaries.histograms, of_layers, points),
+        layers=layer_charts(run.summaries.histograms, of_layers, not_finite, points),
         results=results(run.summaries),
         samples=shown,
         left_out=left_out,
@@ -106,16 +107,3 @@ def _tiles(run: Run) -> list[dict[str, Any]]:
         value = float(series.values[index])
         tiles.append({"name": name, "value": value, "note": note, "stage": stage})
     return tiles
-
-
-def _not_finite(run: Run) -> list[tuple[int, str]]:
-    """Return each series that holds a NaN or an infinity, with its first such step."""
-    found = [
-        (int(step), name)
-        for name, series in run.scalars.items()
-        for step in series.steps[~np.isfinite(series.values)][:1]
-        if not layer_of(name)  # the ratio of an update to weights that start at zero, say
-    ]
-    for name, records in run.summaries.histograms.items():
-        found += [(r["step"], name) for r in records if r["nan_count"] or r["inf_count"]][:1]
-    return sorted(found)

@@ -1,8 +1,12 @@
 """Everything that the page shows, read from one folder."""
 
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
+
+import numpy as np
 
 from lightning_ext._errors import InputError
 from lightning_ext.report._checkpoint import Checkpoint, find_checkpoint
@@ -12,6 +16,8 @@ from lightning_ext.report._summaries import Summaries, read_summaries
 from lightning_ext.writers._records import METRICS_FILE, SUMMARIES_FILE
 
 _LOG_FILES = (METRICS_FILE, CSV_FILE, SUMMARIES_FILE)
+_COUNTER = re.compile(r"(/nan_count|/inf_count|_avg_non_finite)$")
+_STATISTIC = re.compile(r"/(mean|rms|min|max|zero_share)$")
 _T = TypeVar("_T")
 
 
@@ -24,6 +30,19 @@ class Run:
     summaries: Summaries
     checkpoint: Checkpoint | None
     settings: dict[str, list[tuple[str, str]]]
+
+    def not_finite(self) -> dict[str, list[int]]:
+        """Return, for each series or tensor that held NaNs or infinities, the first such steps."""
+        found: dict[str, set[int]] = defaultdict(set)
+        for name, series in self.scalars.items():
+            if counter := _COUNTER.search(name):
+                found[name[: counter.start()]].update(series.steps[series.values > 0][:20].tolist())
+            elif not _STATISTIC.search(name):  # which is NaN for an empty tensor too
+                found[name].update(series.steps[~np.isfinite(series.values)][:20].tolist())
+        # Not a histogram's own inf_count: on a log scale, that counts zeros.
+        for name, records in self.summaries.histograms.items():
+            found[name].update(record["step"] for record in records if record["nan_count"])
+        return {name: sorted(steps)[:20] for name, steps in found.items() if steps}
 
 
 def read_run(folder: Path) -> Run:

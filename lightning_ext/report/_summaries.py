@@ -16,9 +16,9 @@ Record = dict[str, Any]
 _HISTOGRAMS_IN_ALL = 14_000
 _HISTOGRAMS_OF_ONE = 80
 # Most of the file is histograms that the page has no room for. Their start says enough to choose.
-_FINITE_HISTOGRAM = re.compile(
+_HISTOGRAM_WITH_NO_NAN = re.compile(
     rb'\{"format_version":%d,"step":(\d+),"kind":"histogram","name":("[^"\\]*"),'
-    rb'"nan_count":0,"inf_count":0,' % FORMAT_VERSION
+    rb'"nan_count":0,' % FORMAT_VERSION
 )
 
 
@@ -27,7 +27,7 @@ class Summaries:
     """Records by name, in order of step.
 
     Attributes:
-        histograms: Evenly spaced ones, and the first that holds a NaN or an infinity.
+        histograms: Evenly spaced ones, and the first that holds a NaN.
         texts: Each distinct text.
         tables: The first and the last.
         images: The last.
@@ -51,7 +51,7 @@ def read_summaries(folder: Path) -> Summaries:
         end = 0
         for line in file:
             start, end = end, end + len(line)
-            if line.endswith(b"]}\n") and (match := _FINITE_HISTOGRAM.match(line)):
+            if line.endswith(b"]}\n") and (match := _HISTOGRAM_WITH_NO_NAN.match(line)):
                 offsets[match[2]][int(match[1])] = start
                 continue
             for record in parse([line], path):
@@ -59,7 +59,7 @@ def read_summaries(folder: Path) -> Summaries:
                 if kind == "histogram":
                     key = json.dumps(name).encode()
                     offsets[key][record["step"]] = start
-                    if record["nan_count"] or record["inf_count"]:
+                    if record["nan_count"]:
                         first_bad.setdefault(key, record["step"])
                 elif kind == "text":
                     texts[name].setdefault(record["text"], record)

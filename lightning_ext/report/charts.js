@@ -19,6 +19,13 @@ const stepAxis = (options) => axis({
   showgrid: false, showline: true, exponentformat: "SI", hoverformat: ",d", nticks: 8,
   spikecolor: color("faint"), spikethickness: -2, spikedash: "dot", ...options,
 });
+function logAxis(traces) {
+  const powers = traces.flatMap(({ y }) => y).filter((value) => value > 0).map(Math.log10);
+  const decades = Math.max(...powers) - Math.min(...powers);
+  // Left alone, Plotly crowds a short log axis with every digit.
+  const dtick = decades > 3 ? Math.ceil(decades / 7) : decades > 0.9 ? "D2" : undefined;
+  return axis({ type: "log", dtick, nticks: 5, tickformat: ".3~g" });
+}
 const layout = (options) => ({
   paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
   font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: color("faint") },
@@ -37,7 +44,7 @@ function curves(chart, element) {
   const seen = {};
   const traces = chart.lines.map(({ name, role, x, y }) => {
     const repeat = (seen[role] = (seen[role] ?? -1) + 1);
-    const stroke = role === "raw" ? tint("train", 0.25) : color(role);
+    const stroke = role === "raw" ? tint("train", 0.3) : color(role);
     return {
       name: plain(name), x, y, hovertemplate: "%{y:.5~g}",
       mode: x.length <= 40 && role !== "raw" ? "lines+markers" : "lines",
@@ -63,7 +70,7 @@ function curves(chart, element) {
   return [traces, layout({
     shapes, annotations, hovermode: "x unified", showlegend: chart.lines.some((line) => line.name !== chart.title),
     xaxis: stepAxis(main ? { title: { text: "step", standoff: 4 } } : {}),
-    yaxis: axis({ type: element.dataset.scale ?? "linear", nticks: main ? 8 : 5 }),
+    yaxis: element.dataset.scale === "log" ? logAxis(traces) : axis({ type: "linear", nticks: main ? 8 : 5 }),
   })];
 }
 
@@ -126,8 +133,11 @@ function flow({ layers, checks }) {
   });
   const tickvals = x.filter((index) => index % Math.ceil(layers.length / 40) === 0);
   return [traces, layout({
-    xaxis: axis({ showgrid: false, showline: true, tickvals, ticktext: tickvals.map((index) => brief(layers[index], 28)) }),
-    yaxis: axis({ type: "log", nticks: 8, minorloglabels: "complete" }),
+    xaxis: axis({
+      showgrid: false, showline: true, range: [-0.5, layers.length - 0.5], ticklabeloverflow: "allow",
+      tickvals, ticktext: tickvals.map((index) => brief(layers[index], 28)),
+    }),
+    yaxis: logAxis(traces.slice(0, checks.length + 1)),
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
   })];
 }

@@ -7,7 +7,7 @@ const DRAWN_AT_ONCE = 12;
 async function draw(element) {
   const chart = DATA.charts[element.dataset.chart];
   const first = !element.data;
-  const config = { displayModeBar: false, responsive: true, showTips: false };
+  const config = { displayModeBar: false, responsive: true, showTips: false, typesetMath: false };
   await Plotly.react(element, ...CHART_TYPES[chart.type](chart, element), config);
   if (first && chart.type === "distribution") {
     const last = chart.x.length - 1;

@@ -62,4 +62,5 @@ def spread(found: Histogram, buckets: NDArray[np.float64]) -> NDArray[np.int64]:
     below = np.interp(buckets, edges, np.append(0, found.counts.cumsum()))
     below[buckets <= found.min] = 0
     below[buckets > found.max] = found.count
-    return np.diff(np.rint(below).astype(np.int64))
+    counts: NDArray[np.int64] = np.diff(np.rint(below).astype(np.int64))
+    return counts

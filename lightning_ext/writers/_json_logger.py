@@ -46,10 +46,14 @@ class JSONLogger(CSVLogger):
     @property
     def experiment(self) -> Any:
         """The metrics file. The first use on rank 0 claims the run's folder."""
-        if self._file is None and rank_zero_only.rank == 0:
-            get_filesystem(self.log_dir).makedirs(self.log_dir, exist_ok=True)
-            self._file = LinesFile(f"{self.log_dir}/{METRICS_FILE}")
+        if self._file is None:
+            self._open()
         return self._file
+
+    @rank_zero_only
+    def _open(self) -> None:
+        get_filesystem(self.log_dir).makedirs(self.log_dir, exist_ok=True)
+        self._file = LinesFile(f"{self.log_dir}/{METRICS_FILE}")
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:

@@ -14,6 +14,7 @@ from lightning_ext import stats
 from lightning_ext._errors import InputError
 from lightning_ext._trainer import current_step
 from lightning_ext.stats import Histogram
+from lightning_ext.stats._describe import statistics_of
 from lightning_ext.writers._adapter import Entries, LoggerAdapter, adapter_class, is_placeholder
 from lightning_ext.writers._pictures import to_png
 from lightning_ext.writers._values import (
@@ -77,13 +78,19 @@ class Writer:
     def histograms(
         self, histograms: Mapping[str, Histogram | Tensor], *, step: int | None = None
     ) -> None:
-        """Write several histograms, in one call to each backend."""
-        if histograms and self._wanted(*histograms):
-            binned = {k: v for k, v in histograms.items() if isinstance(v, Histogram)}
-            if tensors := {k: to_tensor(k, v) for k, v in histograms.items() if k not in binned}:
-                binned |= stats.histograms(tensors)
-            with self._entries(step) as entries:
-                entries.histograms.update(binned)
+        """Write several histograms, in one call to each backend.
+
+        A tensor with NaNs or infinities also gets ``<name>/nan_count`` or ``<name>/inf_count``.
+        """
+        if not histograms or not self._wanted(*histograms):
+            return
+        ready = {k: v for k, v in histograms.items() if isinstance(v, Histogram)}
+        tensors = {k: to_tensor(k, v) for k, v in histograms.items() if k not in ready}
+        binned = stats.histograms(tensors) if tensors else {}
+        with self._entries(step) as entries:
+            entries.histograms.update(ready | binned)
+            for name, found in binned.items():
+                self.scalars(statistics_of(name, found), step=step)
 
     def image(self, name: str, picture: Any, *, step: int | None = None) -> None:
         """Write a matplotlib ``Figure``, a PIL image, a PNG file's bytes, a tensor or an array.

@@ -10,7 +10,7 @@ import torch
 from lightning_ext.writers import JSONLogger, writer_for
 from tests.support.trainers import quiet_trainer
 
-MARKUP = "<img src=x onerror=document.title='ran'></script><b>x</b> &amp; %{y} $x$"
+MARKUP = "<img src=x onerror=document.title='ran'><!--<script><b>x &amp; %{y} $x$"
 
 
 def write_full_run(logger=None, text="plain", steps=40):

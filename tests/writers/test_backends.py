@@ -131,8 +131,10 @@ def test_tables_arrive_unchanged(found):
     assert [list(map(str, row)) for row in table.rows] == [[MARKUP, "1"], ["b", "2.5"]]
 
 
-def test_histograms_add_no_columns(written, backend):
-    assert len(written[0][backend].scalars) == 6
+def test_histograms_add_no_columns_but_their_non_finite_counts(written, backend, found):
+    assert found("scalars", "all_nan/nan_count") == [(7, 3)]
+    assert found("scalars", "partly_finite/inf_count") == [(7, 1)]
+    assert len(written[0][backend].scalars) == 6 + 3
 
 
 def test_writing_leaves_random_state_alone(written):

@@ -1,0 +1,284 @@
+import json
+import math
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+
+from lightning_ext._errors import InputError
+from lightning_ext.callbacks import HistogramSummary
+from lightning_ext.report import write_report
+from lightning_ext.report._curves import metric_charts
+from lightning_ext.report._run import read_run
+from lightning_ext.report._scalars import Series, read_scalars
+from lightning_ext.report._settings import read_settings
+from lightning_ext.writers import JSONLogger, writer_for
+from tests.report.runs import MARKUP, body_of, data_of, sections_of, write_full_run
+from tests.support.trainers import quiet_trainer
+
+FIXTURE = Path(__file__).parent / "fixtures" / "format_1"
+EVERY_PART = [
+    "findings",
+    "loss",
+    "metrics",
+    "gradient-flow",
+    "layers",
+    "test",
+    "samples",
+    "settings",
+]
+
+
+def page_of(folder):
+    return write_report(folder).read_text(encoding="utf-8")
+
+
+def charts_of(folder, kind):
+    return [chart for chart in data_of(page_of(folder))["charts"] if chart["type"] == kind]
+
+
+def new_run():
+    logger = JSONLogger()
+    return writer_for(quiet_trainer(logger=logger)), Path(logger.log_dir)
+
+
+def test_both_loggers_give_the_same_charts_with_or_without_a_prefix():
+    pages = []
+    for logger in (JSONLogger("a"), CSVLogger("b"), CSVLogger("c", prefix="my-run")):
+        torch.manual_seed(0)
+        pages.append(page_of(write_full_run(logger)))
+        assert sections_of(pages[-1]) == EVERY_PART
+    assert data_of(pages[0]) == data_of(pages[1]) == data_of(pages[2])
+
+
+def test_parts_with_no_data_are_left_out():
+    writer, folder = new_run()
+    writer.scalar("reward", 1.0)
+    assert sections_of(page_of(folder)) == ["metrics"]
+
+
+def test_a_run_that_has_only_started_shows_its_settings():
+    (logger := CSVLogger(".")).log_hyperparams({"width": 3})
+    page = page_of(logger.log_dir)
+    assert sections_of(page) == ["settings"]
+    assert "Nothing has been logged yet" in page
+
+
+def test_users_text_is_escaped_in_the_markup_and_whole_in_the_data():
+    page = page_of(write_full_run(text=MARKUP + "</script>"))
+    assert "<img src=x" not in page
+    assert page.count("</script>") == 4
+    assert data_of(page)["charts"][-1]["classes"] == ["a", MARKUP + "</script>"]
+
+
+@pytest.mark.parametrize("kind", [JSONLogger, CSVLogger])
+def test_a_file_cut_anywhere_gives_only_true_values(kind):
+    folder = write_full_run(kind("runs"), steps=20)
+    whole = read_run(folder)
+    files = {file: file.read_bytes() for file in folder.glob("*.*")}
+    for share in np.linspace(0, 1, 97):
+        for file, content in files.items():
+            file.write_bytes(content[: int(len(content) * share)])
+        run = read_run(folder)
+        for name, series in run.scalars.items():
+            np.testing.assert_array_equal(
+                series.steps, whole.scalars[name].steps[: len(series.steps)]
+            )
+            np.testing.assert_array_equal(
+                series.values, whole.scalars[name].values[: len(series.steps)]
+            )
+        for name, records in run.summaries.histograms.items():
+            assert records == whole.summaries.histograms[name][: len(records)]
+        if share == 0.75:
+            assert "loss" in sections_of(page_of(folder))
+
+
+def test_steps_that_a_resume_repeats_show_their_later_values():
+    writer, folder = new_run()
+    for value, steps in ((1, [0, 1, 2]), (2, [1, 2, 3])):
+        for step in steps:
+            writer.scalar("loss", value, step=step)
+            writer.histogram("h", torch.tensor([float(value)]), step=step)
+    curves, distribution = data_of(page_of(folder))["charts"]
+    assert curves["lines"][0]["x"] == distribution["x"] == [0, 1, 2, 3]
+    assert curves["lines"][0]["y"] == distribution["quantiles"][3] == [1, 2, 2, 2]
+
+
+def test_values_that_are_not_numbers_are_passed_over():
+    for logger in (JSONLogger("a"), CSVLogger("b")):
+        logger.log_metrics({"loss": 1, "note": "a,\n'b'", "many": {"x": 1}}, step=4)
+        logger.save()
+        assert list(read_scalars(Path(logger.log_dir))) == ["loss"]
+
+
+def test_the_bands_are_the_tensors_quantiles():
+    writer, folder = new_run()
+    values = torch.randn(20_000).exp()
+    writer.histogram("weights/layer.weight", values)
+    [chart] = charts_of(folder, "distribution")
+    expected = np.quantile(values, [0, 0.05, 0.25, 0.5, 0.75, 0.95, 1])
+    np.testing.assert_allclose(np.ravel(chart["quantiles"]), expected, atol=values.max() / 64)
+
+
+def test_a_long_run_is_thinned_but_keeps_its_ends_its_spike_and_its_first_nan():
+    writer, folder = new_run()
+    for step in range(400):
+        writer.histogram("h", torch.tensor([1.0, math.nan if step == 123 else 2.0]), step=step)
+    rows = (f"{ {777: 50.0, 12_345: math.nan}.get(step, 1.0) },{step}\n" for step in range(20_000))
+    (folder / "metrics.csv").write_text("loss,step\n" + "".join(rows))
+    page = page_of(folder)
+    curves, _, distribution = data_of(page)["charts"]
+    raw = curves["lines"][0]
+    assert len(raw["x"]) < 3100
+    assert (raw["x"][0], raw["x"][-1], raw["bad"]) == (0, 19_999, [12_345])
+    assert raw["y"][raw["x"].index(777)] == 50
+    assert len(distribution["x"]) < 100
+    assert (distribution["x"][0], distribution["x"][-1], distribution["bad"]) == (0, 399, [123])
+    assert "h, first at step 123" in page
+    assert "loss, first at step 12,345" in page
+
+
+@given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=200), st.integers(2, 40))
+def test_thinning_keeps_real_points_and_the_extremes(values, points):
+    values = np.array(values)
+    thin = Series(np.arange(len(values)), values).thinned(points)
+    np.testing.assert_array_equal(thin.values, values[thin.steps])
+    assert (thin.values.min(), thin.values.max()) == (values.min(), values.max())
+    assert len(thin.steps) <= points + 2
+
+
+def test_smoothing_is_a_trailing_mean_that_recovers_from_a_nan_or_a_blow_up():
+    values = np.array([2, 4, math.nan, 1e30, 1, 3, 5])
+    smooth = Series(np.arange(7), values).smoothed(2)
+    assert smooth.values.tolist() == [2, 3, 4, 1e30, 5e29, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [
+        ("train/loss", "val/loss"),
+        ("train_loss_step", "val_loss/dataloader_idx_0"),
+        ("loss", "valid_loss"),
+        ("Loss/train", "Loss/validation"),
+        ("train_ce_loss", "val_ce_loss"),
+    ],
+)
+def test_the_loss_is_found_by_any_usual_name_and_smoothed(train, val):
+    series = Series(np.arange(50), np.ones(50))
+    loss, others = metric_charts(dict.fromkeys([train, val, "train/kl_loss_weight"], series), 100)
+    roles = {line["name"]: line["role"] for line in loss["lines"]}
+    assert roles == {train: "raw", "mean of the last 5 points": "train", val: "val"}
+    assert [chart["title"] for chart in others] == ["kl_loss_weight"]
+
+
+def test_awkward_histograms_are_drawn():
+    writer, folder = new_run()
+    tensors = [[], [math.nan], [1e16] * 3, [-1.7e308, 1.7e308], [math.inf, 0]]
+    for step, values in enumerate(tensors):
+        writer.histogram("h", torch.tensor(values, dtype=torch.float64), step=step)
+    [chart] = charts_of(folder, "distribution")
+    assert chart["quantiles"][6] == [None, None, 1e16, None, 0]
+    assert chart["bad"] == [1, 4]
+
+
+def test_zeros_on_a_log_scale_are_not_taken_for_infinities():
+    model, logger = BoringModel(), JSONLogger()
+    model.idle = torch.nn.Parameter(torch.zeros(3))
+    callbacks = [HistogramSummary(every_n_steps=1, scale="log", updates=True)]
+    quiet_trainer(logger=logger, callbacks=callbacks, max_steps=2).fit(model)
+    page = page_of(logger.log_dir)
+    assert sections_of(page) == ["metrics", "layers"]
+    assert re.findall("<button aria-pressed.*?>(.*?)<", body_of(page)) == ["layer", "idle"]
+
+
+def test_of_many_classes_the_most_confused_are_shown():
+    writer, folder = new_run()
+    rows = [[f"c{i}", f"c{i}", 10] for i in range(300)] + [["c299", "c7", 4]]
+    writer.table("val/confusion", ["label", "predicted", "count"], rows)
+    [chart] = charts_of(folder, "confusion")
+    label, predicted = map(chart["classes"].index, ["c299", "c7"])
+    assert (len(chart["classes"]), chart["hidden"]) == (50, 250)
+    assert (chart["counts"][label][predicted], chart["totals"][label]) == (4, 14)
+
+
+def test_pictures_that_are_missing_or_too_many_are_named():
+    writer, folder = new_run()
+    writer.image("lost", torch.rand(4, 4))
+    shutil.rmtree(folder / "images")
+    for index in range(14):
+        writer.image(f"noise{index}", torch.rand(3, 500, 500))
+    body = body_of(page_of(folder))
+    assert "too large for this page: lost, noise" in body
+    assert "data:image/jpeg" in body
+    assert len(body) < 2_100_000
+
+
+def test_settings_are_read_without_running_them_and_hide_secrets(tmp_path):
+    (tmp_path / "config.yaml").write_text(
+        "seed: 1\nmodel: {class_path: a.B, init_args: {sizes: [1, 2], unset: null, pad_token: P}}\n"
+        "trainer: {logger: [{api_key: abc, uri: 'https://me:abc@example.invalid/x'}]}\n"
+    )
+    (tmp_path / "hparams.yaml").write_text("a: !!python/object/apply:os.mkdir [made]\nb: &b [*b]\n")
+    assert read_settings(tmp_path) == {
+        "model": [("class", "a.B"), ("sizes", "[1, 2]"), ("pad_token", "P")],
+        "trainer": [
+            ("logger.0.api_key", "(hidden)"),
+            ("logger.0.uri", "https://(hidden)@example.invalid/x"),
+        ],
+        "general": [("seed", "1")],
+        "hyperparameters": [("a", "os.mkdir")],
+    }
+    assert not Path("made").exists()
+
+
+def test_a_folder_of_format_1_still_opens(tmp_path):
+    assert sections_of(write_report(FIXTURE, tmp_path).read_text(encoding="utf-8")) == EVERY_PART
+    run = read_run(FIXTURE)
+    assert run.scalars["val/accuracy"].values.tolist() == [0.9]
+    assert sum(run.summaries.histograms["weights/head.weight"][0]["counts"]) == 500
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "summaries.jsonl"])
+def test_a_newer_format_is_refused(name, tmp_path):
+    (tmp_path / name).write_text(json.dumps({"format_version": 2}) + "\n")
+    with pytest.raises(InputError, match=f"{name} has format version 2.*Upgrade"):
+        write_report(tmp_path)
+
+
+def test_the_output_goes_where_it_is_told_and_never_over_a_log(tmp_path):
+    folder = write_full_run(steps=10)
+    assert write_report(str(folder)) == folder / "report.html"
+    assert write_report(folder, "new/page.html") == Path("new/page.html")
+    assert list(Path("new").iterdir()) == [Path("new/page.html")]
+    with pytest.raises(InputError, match=r"end in \.html"):
+        write_report(folder, folder / "metrics.jsonl")
+    with pytest.raises(InputError, match="Cannot write"):
+        write_report(folder, "new/page.html/below.html")
+
+
+def test_a_folder_that_is_not_a_run_says_what_to_pass():
+    folder = write_full_run(steps=10)
+    (board := TensorBoardLogger("board")).save()
+    board.finalize("success")
+    for wrong, message in [
+        ("nowhere", "does not exist"),
+        (folder / "metrics.jsonl", "is a file"),
+        ("runs", "such as .*version_0"),
+        (board.log_dir, "add one of them"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            write_report(wrong)
+
+
+@pytest.mark.parametrize("content", ["loss;step\n1;0\n", "loss,step\n1,0\n2\n", "loss,step\n1,x\n"])
+def test_a_csv_file_that_was_changed_is_refused_by_line(content, tmp_path):
+    (tmp_path / "metrics.csv").write_text(content)
+    with pytest.raises(InputError, match=r"Line \d of .*metrics.csv"):
+        write_report(tmp_path)
