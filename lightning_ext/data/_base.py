@@ -4,6 +4,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -67,7 +68,12 @@ class SequenceData(LightningDataModule, DescribesData):
             if source is not None:
                 self._sources[split] = list(source) if isinstance(source, Iterator) else source
         self._split: dict[str, Any] | None = None  # how validation rows were held out
+        self._shuffle_seed: int | None = None
+        self._resumed = False
         self._forget()
+        if not self.has_validation:
+            # Lightning's own method is how it is told that there is no validation loop.
+            self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
 
     def _forget(self) -> None:
         """Drop everything that was derived from the sources."""
@@ -107,6 +113,11 @@ class SequenceData(LightningDataModule, DescribesData):
         return "val" in self._sources or ("train" in self._sources and self.val_fraction > 0)
 
     def setup(self, stage: str | None = None) -> None:
+        if stage == "validate" and not self.has_validation:
+            raise InputError(
+                f"There is nothing to validate on. Give val{self._source_suffix}, or "
+                f"train{self._source_suffix} with a val_fraction above 0."
+            )
         needed: dict[str | None, list[Split]] = {
             "fit": ["train", *(split for split in _SPLITS[1:3] if split in self._sources)],
             "validate": ["val" if "val" in self._sources else "train"],
@@ -137,23 +148,20 @@ class SequenceData(LightningDataModule, DescribesData):
             self._examples("test").class_indices(self._spec().labels or ())
         if self.trainer and self.trainer.overfit_batches:
             return self._sequential(rows)  # Lightning wants the same batches in each epoch
+        if self._shuffle_seed is None or not self._resumed:
+            self._shuffle_seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # alike on all ranks
         order = BatchOrder(
             rows,
             self.batch_size,
             group_by_length=self.group_by_length,
-            seed=int(os.environ.get("PL_GLOBAL_SEED", 0)),  # seed_everything's, alike on all ranks
+            seed=self._shuffle_seed,
             **(self.trainer and self.trainer.distributed_sampler_kwargs) or {},
         )
         return TrainingLoader(rows, sampler=order, **self._loader_options())
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
-        if self._examples("val").inputs:
-            return self._sequential(self._dataset("val"))
-        if self.trainer and self.trainer.state.fn == "validate":
-            raise InputError(
-                f"No rows were held out for validation. Give val{self._source_suffix}."
-            )
-        return []  # how Lightning is told that there is no validation
+        # With one row in each class there is none to hold out, which `_hold_out` has reported.
+        return self._sequential(self._dataset("val")) if self._examples("val").inputs else []
 
     def test_dataloader(self) -> DataLoader[Any]:
         return self._sequential(self._dataset("test"))
@@ -162,19 +170,19 @@ class SequenceData(LightningDataModule, DescribesData):
         return self._sequential(self._dataset("predict"))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": _FORMAT_VERSION, "split": self._split}
+        return {"format_version": _FORMAT_VERSION, "split": self._split, "seed": self._shuffle_seed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         what = f"The checkpoint's {type(self).__name__} state"
         check_format_version(what, state_dict.get("format_version"), _FORMAT_VERSION)
+        self._shuffle_seed, self._resumed = state_dict["seed"], True
         if state_dict["split"] not in (None, self._split):
             self._split = state_dict["split"]
             self._forget()
 
     def _source(self, split: Split) -> Source:
         if split not in self._sources:
-            other = f", or val{self._source_suffix} to validate" * (split == "train")
-            raise InputError(f"There is no {split} data. Give {split}{self._source_suffix}{other}.")
+            raise InputError(f"There is no {split} data. Give {split}{self._source_suffix}.")
         return self._sources[split]
 
     def _can_read_training_rows(self) -> bool:

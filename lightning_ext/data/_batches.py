@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from lightning_ext._errors import InputError
+from lightning_ext.data._notices import shown
 
 IGNORED = -100  # torch's default ignore_index
 
@@ -99,12 +100,12 @@ def pad_collate(examples: Sequence[Any], *, per_position: bool = False) -> Batch
             f"pad_collate got examples of {sizes} items, but each must be (sequence, target), or "
             "each a sequence alone."
         )
-    sequences = [torch.as_tensor(row[0]) for row in rows]
+    sequences = [_as_tensor(row[0]) for row in rows]
     padded = _pad(sequences, 0, "sequences")
     inputs = padded, torch.tensor([len(sequence) for sequence in sequences])
     if sizes == [1]:
         return (inputs,)
-    targets = [torch.as_tensor(row[1]) for row in rows]
+    targets = [_as_tensor(row[1]) for row in rows]
     if per_position:
         for sequence, target in zip(sequences, targets, strict=True):
             if target.shape[:1] != sequence.shape[:1]:
@@ -119,14 +120,14 @@ def pad_collate(examples: Sequence[Any], *, per_position: bool = False) -> Batch
             f"The targets have shapes {shapes}, but must all have one. For a label at each step, "
             "use functools.partial(pad_collate, per_position=True)."
         )
-    return inputs, _in_usual_dtype(torch.stack(targets))
+    return inputs, torch.stack(targets)
 
 
 def _pad(tensors: list[Tensor], fill: int, what: str) -> Tensor:
     if any(tensor.ndim == 0 for tensor in tensors):
         raise InputError(f"One of the {what} is a single number, but each needs a time dimension.")
     # An empty list has neither a dtype nor a width of its own.
-    filled = [_in_usual_dtype(tensor) for tensor in tensors if len(tensor)]
+    filled = [tensor for tensor in tensors if len(tensor)]
     widths = sorted({tuple(tensor.shape[1:]) for tensor in filled})
     if len(widths) > 1:
         raise InputError(
@@ -135,15 +136,22 @@ def _pad(tensors: list[Tensor], fill: int, what: str) -> Tensor:
         )
     if not filled:
         like = max(tensors, key=Tensor.dim)
-        dtype = torch.int64 if like.ndim == 1 else _in_usual_dtype(like).dtype
+        dtype = torch.int64 if like.ndim == 1 else like.dtype
         return torch.full((len(tensors), 1, *like.shape[1:]), fill, dtype=dtype)
     dtype = next((t.dtype for t in filled if t.is_floating_point()), torch.int64)
     rows = [(tensor if len(tensor) else filled[0][:0]).to(dtype) for tensor in tensors]
     return pad_sequence(rows, batch_first=True, padding_value=fill)
 
 
-def _in_usual_dtype(tensor: Tensor) -> Tensor:
-    """Convert NumPy's float64 and int32 to what a model's weights and embeddings expect."""
+def _as_tensor(value: Any) -> Tensor:
+    """Convert NumPy's float64 and int32 too, to what a model's weights and embeddings expect."""
+    try:
+        tensor = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"pad_collate got {shown(value)}, but sequences and targets must be numbers in a "
+            "regular shape. For texts or class names, use one of the DataModules."
+        ) from None
     if tensor.is_floating_point():
         return tensor.to(torch.get_default_dtype())
     return tensor if tensor.dtype == torch.bool else tensor.long()

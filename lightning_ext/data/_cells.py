@@ -64,8 +64,8 @@ def cell_text(value: Any) -> str:
             f"a cell holds {len(text):,} characters, and the limit is {MAX_CELL_LENGTH:,}. "
             "Shorten it."
         )
-    if "\r" in text:
-        text = re.sub("\r+\n?", "\n", text)
+    if "\r" in text or "\0" in text:
+        text = re.sub("\r{0,2}\n|\r", "\n", text.replace("\0", ""))
     if not text.isascii():
         # Half of an emoji, left by cutting text in JavaScript, cannot be encoded.
         text = unicodedata.normalize("NFC", _SURROGATES.sub("\ufffd", text)).strip()

@@ -57,7 +57,7 @@ def choose_columns(
     text = text or choice.named("text_column", options.likely_text, TEXT_NAMES, label)
     if labelled:
         label = label or choice.named("label_column", options.likely_label, LABEL_NAMES, text)
-    text = text or choice.only("text_column", _could_be_text(choice.rest(label)))
+    text = text or choice.only("text_column", _could_be_text(choice.rest(label), len(used) == 2))
     if labelled:
         label = label or choice.only("label_column", _could_be_label(choice.rest(text)))
     return text, label
@@ -128,9 +128,12 @@ class _Choice:
         return candidates[0]
 
 
-def _could_be_text(columns: list[Column]) -> list[Column]:
-    """Keep the columns of words that no other clearly outdoes in variety or length."""
-    columns = [column for column in columns if column.holds_words] or columns
+def _could_be_text(columns: list[Column], only_pair: bool) -> list[Column]:
+    """Keep the columns of words that no other clearly outdoes in variety or length.
+
+    Codes and numbers are taken for the text only in a table of two columns, where nothing else is.
+    """
+    columns = [column for column in columns if column.holds_words] or (columns if only_pair else [])
     most = max((column.variety for column in columns), default=0)
     columns = [column for column in columns if column.variety > 0.7 * most]
     longest = max((column.length for column in columns), default=0)

@@ -58,9 +58,11 @@ def _find_delimiter(sample: list[str], name: str, options: TableOptions, labelle
             tight = sum(not row[1].startswith(" ") for row in split) / len(split)
             scores[delimiter] = (named, even * (1 + tight) / 2, even, tight)
     if not scores:
-        return _ONE_COLUMN
+        return "," if labelled else _ONE_COLUMN
     best = max(scores, key=scores.__getitem__)
     named, _, even, tight = scores[best]
+    if not named and even < 0.5:
+        return _ONE_COLUMN
     if not labelled:
         # A list of sentences has commas too, but on some lines only, or with a space after them.
         lone_name = fold(next(line for line in sample if line.strip())) in ANY_TEXT_NAME | names

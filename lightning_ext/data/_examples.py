@@ -1,6 +1,7 @@
 """Examples as they were read, before a model's tokenizer and labels turn them into numbers."""
 
 import re
+import unicodedata
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -93,7 +94,7 @@ class Examples:
             )
             raise InputError(
                 f"{self.source} has {counted(len(unseen), 'label')} never seen in training: "
-                f"{self._located(unseen)}. The model knows {listed(list(map(shown, names)), 10)}."
+                f"{self.located(unseen)}. The model knows {listed(list(map(shown, names)), 10)}."
                 f"{hint} Correct or remove those rows, or train with examples of them."
             )
         return indices
@@ -102,13 +103,15 @@ class Examples:
         """Warn of labels that differ only by case. They stay apart, as they may be meant to."""
         groups = defaultdict(list)
         for name in self.classes:
-            groups[name.casefold()].append(name)
+            groups[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
         twins = [name for group in groups.values() if len(group) > 1 for name in group]
         if twins:
             warn(
-                f"{self.source} has labels that differ only by case, and each is a class of its "
-                f"own: {self._located(twins)}. If they mean the same, spell them alike."
+                f"{self.source} has labels that differ only by case, width or a full stop, and "
+                f"each is a class of its own: {self.located(twins)}. If they mean the same, spell "
+                "them alike."
             )
 
-    def _located(self, names: Iterable[str]) -> str:
+    def located(self, names: Iterable[str]) -> str:
+        """Name the first few of some classes, each with where it first appears."""
         return listed([f"{shown(n)} ({self.unit} {self.classes[n]})" for n in names], most=6)

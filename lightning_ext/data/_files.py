@@ -15,6 +15,7 @@ import charset_normalizer
 
 from lightning_ext._errors import InputError
 from lightning_ext.data._limits import MAX_RECORD_LENGTH, MAX_UNPACKED_BYTES
+from lightning_ext.data._notices import inform, listed
 
 _CHUNK = 2**20
 _MARKS = {  # UTF-32 comes first, because its mark begins with UTF-16's
@@ -31,6 +32,11 @@ _FOREIGN = {
     b"\xfd7zXZ": "packed with xz",
     b"\x28\xb5\x2f\xfd": "packed with Zstandard",
 }
+_OTHER_CODE_PAGES = [
+    *(f"cp{page}" for page in (850, 874, 932, 949, 950, 1250, 1251, 1253, 1254, 1255, 1256, 1257)),
+    *("euc_jp", "gb18030", "koi8_r", "mac_roman"),
+]
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")  # rare in text, and a tenth of a binary file
 # What other code pages look like when read as Windows-1252: whole words of accented letters, a
 # symbol inside a word, or an accented capital after a small letter.
 _NOT_WESTERN = re.compile(
@@ -101,10 +107,16 @@ def decode(stream: IO[bytes], name: str, encoding: str | None) -> io.TextIOWrapp
             raise InputError(f"{name} is {what}. Save it as CSV, xlsx, JSON Lines or Parquet.")
     marked = next((codec for mark, codec in _MARKS.items() if start.startswith(mark)), None)
     codec = marked or encoding or _unmarked_unicode(start)
-    fault = _first_fault(stream, codec, name)
+    opening = start.decode(codec, "replace").rstrip("\0")
+    if len(_CONTROL.findall(opening)) > 2 + len(opening) / 20:
+        raise InputError(
+            f"{name} is not {codec} text, nor another format that can be read. Save it as CSV, "
+            "xlsx, JSON Lines or Parquet."
+        )
+    fault = _first_fault(stream, codec)
     if fault and not (marked or encoding) and codec == "utf-8":
         codec = _legacy_encoding(stream, name, fault)
-        fault = _first_fault(stream, codec, name)
+        fault = _first_fault(stream, codec)
     if fault:
         raise InputError(
             f"{name}, line {fault}: this is not {codec} text. Save the file as UTF-8, or set "
@@ -117,12 +129,15 @@ def decode(stream: IO[bytes], name: str, encoding: str | None) -> io.TextIOWrapp
 def _unmarked_unicode(start: bytes) -> str:
     """Tell UTF-16 from UTF-8 by the zero beside each ASCII character."""
     even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) <= len(start) / 100:
-        return "utf-8"
-    return "utf-16-le" if odd > even else "utf-16-be"
+    codec = "utf-16-le" if odd > even else "utf-16-be"
+    line_ends = sum(map(start.decode(codec, "replace").count, "\r\n"))
+    lopsided = max(even, odd) > max(2 * min(even, odd), 2)
+    # Text in an Asian script has few zeros, but its line ends show the encoding.
+    wide = max(even, odd) > len(start) / 4 or line_ends > sum(map(start.count, b"\r\n")) / 4
+    return codec if lopsided and wide else "utf-8"
 
 
-def _first_fault(stream: IO[bytes], codec: str, name: str) -> int | None:
+def _first_fault(stream: IO[bytes], codec: str) -> int | None:
     """Return the first line that ``codec`` cannot decode."""
     stream.seek(0)
     decoder, line = codecs.getincrementaldecoder(codec)(), 1
@@ -134,12 +149,6 @@ def _first_fault(stream: IO[bytes], codec: str, name: str) -> int | None:
             return line + error.object.count(b"\n", 0, error.start)
         except UnicodeError:  # UTF-16 was asked for, and there is no byte-order mark
             return line
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise InputError(
-                f"{name} is not text: line {line} holds a zero byte. Give a CSV, xlsx, JSON "
-                "Lines or Parquet file."
-            )
         if not chunk:
             return None
         line += text.count("\n")
@@ -163,8 +172,14 @@ def _legacy_encoding(stream: IO[bytes], name: str, fault: int) -> str:
     western = sample.decode("cp1252", "replace")
     foreign = sum(map(len, _NOT_WESTERN.findall(western))) + 3 * western.count("\ufffd")
     if foreign <= sum(byte > 127 for byte in sample) / 10:
+        # Turkish or Croatian can pass for Western, and only a reader can tell.
+        words = list(dict.fromkeys(re.findall(r"\w{0,20}[^\x00-\x7f]\w{0,20}", western)))
+        inform(
+            f"{name} is not UTF-8, so it is read as Windows-1252: {listed(words[:8], most=8)}. "
+            "If those look wrong, set encoding."
+        )
         return "cp1252"
-    guess = charset_normalizer.from_bytes(sample).best()
+    guess = charset_normalizer.from_bytes(sample, cp_isolation=_OTHER_CODE_PAGES).best()
     hint = f" It may be {guess.encoding}." if guess else ""
     raise InputError(
         f"{name} is not UTF-8 (see line {fault}), and does not read as Windows-1252.{hint} Save it "
@@ -187,5 +202,5 @@ def read_lines(text: IO[str], name: str) -> Iterator[str]:
                 f"{name}, line {number}: the line is longer than the limit of "
                 f"{MAX_RECORD_LENGTH:,} characters. Put each example on a line of its own."
             )
-        # Files that were joined end to end have byte-order marks inside.
-        yield line.rstrip("\r\n\x1a").lstrip("\ufeff") + "\n"
+        # Joined files have byte-order marks inside, and fixed-width exports pad with zeros.
+        yield line.replace("\0", "").rstrip("\r\n\x1a").lstrip("\ufeff") + "\n"

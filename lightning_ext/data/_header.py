@@ -27,7 +27,9 @@ def find_header(rows: list[list[str]], options: TableOptions) -> Header:
     top = rows[:_MOST_TITLE_ROWS]
     for index, row in enumerate(top):
         if _names_both_columns(row, options):
-            return Header(index)
+            # Sorting a sheet can carry its header down among the examples, which are no title.
+            examples = sum(_shares_a_value(above, rows[index + 1 :]) for above in rows[:index])
+            return Header(index if examples < 3 else None)
     filled = [sum(map(bool, row)) for row in rows]
     if max(filled) == 1:
         return _header_of_one_column(rows, options)
@@ -46,9 +48,12 @@ def find_header(rows: list[list[str]], options: TableOptions) -> Header:
         ):
             return Header(index)
     first = wide[0]
-    if options.header:
-        return Header(first)
-    is_header, sure = _judge(rows[first], rows[first + 1 :])
+    is_header, sure = (True, True) if options.header else _judge(rows[first], rows[first + 1 :])
+    for index in wide[1:]:
+        if _shares_a_value(rows[index - 1], rows[index:]) or not _looks_like_names(rows[index - 1]):
+            break
+        if _judge(rows[index], rows[index + 1 :]) == (True, True):
+            return Header(index, doubt=index)  # above it are details of the export: "Author, Ana"
     return Header(first if is_header else None, None if sure else first)
 
 
@@ -62,7 +67,7 @@ def _header_of_one_column(rows: list[list[str]], options: TableOptions) -> Heade
     """Take a row for the header only by its name, since each other row must get a prediction."""
     cells = ["".join(row) for row in rows]
     for index, cell in enumerate(cells[:5]):
-        if fold(cell) in options.names | (ANY_TEXT_NAME if index == 0 else {"text"}):
+        if fold(cell) in options.names | (USUAL_NAMES if index == 0 else {"text"}):
             return Header(index)
     if options.header:
         return Header(0)

@@ -160,14 +160,14 @@ def _picked(rows: Iterator[Row], table: Table, layout: Layout) -> Iterator[_Pick
 def _take_labelled(
     rows: Iterator[_Picked], examples: Examples, table: Table, layout: Layout
 ) -> None:
-    header = (layout.text.name, layout.label.name) if layout.header and layout.label else None
+    header = (layout.text.name or "text", (layout.label and layout.label.name) or "label")
     lacking: dict[str, list[int]] = {"text": [], "label": []}
     multiline = []
     for number, text, cell, cells in rows:
         if not text:
             if any(map(preview, cells)) or table.columns is not None:
                 lacking["text"].append(number)
-        elif header and text == header[0] and preview(cell) == header[1]:
+        elif text == header[0] and preview(cell) == header[1] and table.columns is None:
             continue  # files that were joined repeat their header
         elif label := examples.label(cell, number):
             examples.inputs.append(text)

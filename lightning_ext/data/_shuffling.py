@@ -79,11 +79,9 @@ class TrainingLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, int]:
         epoch, done = self._position
-        seed = self.sampler.seed
-        return {"format_version": _FORMAT_VERSION, "seed": seed, "epoch": epoch, "batches": done}
+        return {"format_version": _FORMAT_VERSION, "epoch": epoch, "batches": done}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         check_format_version("The loader's state", state.get("format_version"), _FORMAT_VERSION)
-        self.sampler.seed = state["seed"]
         self._position = (state["epoch"], state["batches"])
         self._resuming = state["batches"] < len(self)

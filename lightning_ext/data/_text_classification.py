@@ -1,5 +1,6 @@
 """The DataModule for texts that have one label each."""
 
+from collections import Counter
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from lightning_ext.data._base import DEFAULT_VAL_FRACTION, SequenceData, Split
 from lightning_ext.data._batches import FlatSequences
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._labelled_texts import read_texts
-from lightning_ext.data._notices import listed, shown
+from lightning_ext.data._notices import inform, listed, shown
 from lightning_ext.data._options import TableOptions
 from lightning_ext.data._tables import Source
 from lightning_ext.data._tokenizing import TokenizerOptions
@@ -117,6 +118,7 @@ class TextClassificationData(SequenceData):
         examples, layout = read_texts(source, name, options, labelled=split != "predict")
         if split == "train" and layout.label:
             _refuse_ids_as_labels(examples, str(layout.label))
+            _report_lone_rows(examples)
             self._trained_with = replace(
                 options, likely_text=layout.text.name, likely_label=layout.label.name
             )
@@ -145,3 +147,10 @@ def _refuse_ids_as_labels(examples: Examples, column: str) -> None:
             f"{rows:,} rows ({listed(list(map(shown, examples.classes)), most=3)}), so it looks "
             "like an id or the text. Set label_column to the column that holds the classes."
         )
+
+
+def _report_lone_rows(examples: Examples) -> None:
+    """Name the classes that are most likely a typing slip, or a spreadsheet's row of totals."""
+    lone = [name for name, rows in Counter(examples.labels).items() if rows == 1]
+    if lone:
+        inform(f"Classes with a single row, which is kept for training: {examples.located(lone)}.")

@@ -1,0 +1,250 @@
+"""What cannot be read is refused with its cause, and what is left out is reported."""
+
+import csv
+import gzip
+import random
+import sys
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from lightning_ext._errors import InputError, MissingExtraError
+from lightning_ext.data import TextClassificationData, _files, _workbooks, read_labelled_texts
+from tests.data.support import HEADER, ROWS, delimited, save, save_csv, save_parquet, save_workbook
+
+CLEAN = delimited([HEADER, *ROWS])
+
+
+def test_rows_with_no_label_or_text_are_counted_with_their_lines():
+    path = save('text,label\n"two\nlines",a\nno label,\n\n,b\nshort\nlast,b\n')
+    with pytest.warns(UserWarning, match="left out") as caught:
+        assert read_labelled_texts(path) == [("two\nlines", "a"), ("last", "b")]
+    assert [str(warning.message) for warning in caught] == [
+        "data.csv: left out 1 row with no text (line 6).",
+        "data.csv: left out 2 rows with no label (lines 4, 7).",
+    ]
+
+
+def test_missing_values_of_a_data_frame_are_reported():
+    frame = pd.DataFrame({"text": ["a", "b", "c"], "label": pd.array([1, None, 2], "Int64")})
+    with pytest.warns(UserWarning, match=r"1 row with no label \(position 1\)"):
+        assert read_labelled_texts(frame) == [("a", "1"), ("c", "2")]
+
+
+def test_labels_that_differ_only_by_case_are_reported_and_kept():
+    with pytest.warns(UserWarning, match=r"only by case.*'pos' \(line 2\), 'Pos' \(line 4\)"):
+        rows = read_labelled_texts(save("text,label\na,pos\nb,neg\nc,Pos\n"))
+    assert [label for _, label in rows] == ["pos", "neg", "Pos"]
+
+
+def test_two_stray_quotes_that_swallow_rows_are_reported():
+    with pytest.warns(UserWarning, match="line 2: a quoted text spans lines that look like rows"):
+        read_labelled_texts(save('text,label\n"so good,pos\nbad,neg\nwide 5",neg\nfine,pos\n'))
+
+
+def test_a_first_row_that_may_be_a_header_is_reported_and_the_option_settles_it():
+    path = save_csv([("What did you think of it?", "Urteil"), *ROWS])
+    with pytest.warns(
+        UserWarning, match="read as an example. If that is wrong, set header to true"
+    ):
+        assert len(read_labelled_texts(path)) == 7
+    assert read_labelled_texts(path, header=True) == ROWS
+
+
+def test_details_above_an_unusual_header_do_not_become_an_example():
+    with pytest.warns(UserWarning, match="line 2.*read as the header"):
+        assert (
+            read_labelled_texts(save_csv([("Autor", "Ana"), ("Meinung", "Urteil"), *ROWS])) == ROWS
+        )
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options"),
+    [
+        (
+            delimited([("a", "b", "label"), *((t, t.upper(), k) for t, k in ROWS)]),
+            "several columns that could be the text: 'a'.*'b'.*Set text_column",
+            {"text_column": " A"},
+        ),
+        (
+            delimited([("text", "mood", "shop"), *((*row, "x") for row in ROWS)]),
+            "several columns that could be the label: 'mood'.*'shop'.*Set label_column",
+            {"label_column": "mood"},
+        ),
+        (
+            delimited([(*HEADER, "label"), *((*row, "x") for row in ROWS)]),
+            r"'label' \(position 1\), 'label' \(position 2\)",
+            {"label_column": "1"},
+        ),
+        (delimited([HEADER, *ROWS], "~"), "set delimiter", {"delimiter": "~"}),
+    ],
+)
+def test_an_ambiguous_file_names_the_option_that_settles_it(content, message, options):
+    with pytest.raises(InputError, match=message):
+        read_labelled_texts(save(content))
+    assert read_labelled_texts("data.csv", **options) == ROWS
+
+
+def test_two_delimiters_that_fit_equally_are_not_guessed_between():
+    with pytest.raises(InputError, match=r"at commas and at semicolons\. Set delimiter"):
+        read_labelled_texts(save("a,b;x\nc,d;y\ne,f;x\n"))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Отличный фильм"),
+        ("cp932", "とても良い映画でした"),
+        ("cp1250", "obsługa była bardzo miła"),
+        ("mac_roman", "le café était très bon"),
+    ],
+)
+def test_another_code_page_is_not_misread_as_windows_1252(encoding, text):
+    path = save(f"text,label\n{text},a\n", encoding=encoding)
+    with pytest.raises(InputError, match=r"not UTF-8 \(see line 2\).*set encoding"):
+        read_labelled_texts(path)
+    assert read_labelled_texts(path, encoding=encoding) == [(text, "a")]
+
+
+def test_several_sheets_with_data_need_the_sheet_option():
+    path = save_workbook(Train=[HEADER, *ROWS[:4]], Test=[HEADER, *ROWS[4:]])
+    with pytest.raises(InputError, match="Set sheet to one of 'Train', 'Test'"):
+        read_labelled_texts(path)
+    assert read_labelled_texts(path, sheet="test") == ROWS[4:]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("\n,\n \n", "is empty"),
+        ("text,label\n", "a header but no rows"),
+        (
+            "id,text\n1,a good day\n2,a bad day\n",
+            "looks like the label. Its columns are 'id', 'text'",
+        ),
+        ("text,label\na,\nb,\n", "no row with text in 'text' and a label in 'label'"),
+        ('text,label\nok,a\n"open,b\nnext,a\n', "line 3: a quote opens and is not closed"),
+        ('text,label\nok,a\n"open,b', "line 3: a quote opens and is not closed"),
+        ('text,label\n"open,b\n"next, one",a\n', "line 2: a quote opens and is not closed"),
+        ('text,label\n"open,b\n' + "next,a\n" * 200_000, "line 2: a quote opens and is not closed"),
+        ("text,label\nok,a\nWell, fine,b\n", "line 3: there are 3 cells.*Put quotes around"),
+        ("pos,good\nneg,bad\npos,Well, fine\n", "line 3: there are 3 cells"),
+        (CLEAN.encode() + "déjà,pos\n".encode("cp1252"), "mixes encodings.*line 9"),
+        (gzip.compress(CLEAN.encode())[:-20], "damaged or cut short"),
+        (random.Random(0).randbytes(4000), "is not .* text"),
+        (b"\xd0\xcf\x11\xe0" + bytes(100), r"old \(.xls\)"),
+        ('{"text": "a", "label": 1}\n{"text": "b, "label": 2}\n', "line 2: this is not valid JSON"),
+        ('[{"text": "a", "label": 1},\n', "cut short"),
+        ('{"text": "a", "label": ["x", "y"]}\n', "line 1: a cell holds .*one value was expected"),
+        ('{"text": "a", "label": 1}\n7\n', "line 2: found 7 among records"),
+        ("text,label\n" + "x" * 1_000_001 + ",a\n", "line 2: a cell is longer than.* 1,000,000"),
+        ('{"text": "' + "x" * 1_000_001 + '", "label": 1}', "line 1: .*limit is 1,000,000"),
+        ('{"text": "a", "label": 1, "z": ' + "[" * 70 + "]" * 70 + "}", "nested deeper than.* 64"),
+        ('{"z": ' * 100_000, "nested deeper than"),
+        (delimited([HEADER, *(("a", i) for i in range(10_001))]), "more classes than.* 10,000"),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_a_faulty_file_is_refused_with_its_cause(content, message):
+    limit = csv.field_size_limit()
+    with pytest.raises(InputError, match=f"^data.csv.*{message}"):
+        read_labelled_texts(save(content))
+    assert csv.field_size_limit() == limit
+
+
+def test_a_missing_file_or_column_is_refused():
+    with pytest.raises(InputError, match=r"gone\.csv does not exist"):
+        read_labelled_texts("gone.csv")
+    with pytest.raises(InputError, match="is a folder"):
+        read_labelled_texts(".")
+    with pytest.raises(InputError, match=r"no column 'tag'\. Its columns are 'text', 'label'"):
+        read_labelled_texts(save(CLEAN), label_column="tag")
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([(text, "pos") for text, _ in ROWS], "only one class, 'pos'"),
+        (
+            [(f"text {i}", i) for i in range(20)],
+            "20 different values in 20 rows.*an id or the text",
+        ),
+        ([("ab"[i % 2], f"sentence {i % 9}") for i in range(40)], "an id or the text"),
+        ([(text, text) for text in "abab"], "an id or the text"),
+    ],
+)
+def test_labels_that_cannot_be_learnt_are_refused(rows, message):
+    with pytest.raises(InputError, match=message):
+        TextClassificationData(save_csv([HEADER, *rows])).setup("fit")
+
+
+@pytest.mark.parametrize("start", [b"text,label\n", b'{"text": "'])
+def test_an_endless_line_is_refused_in_bounded_memory(start):
+    Path("data.gz").write_bytes(gzip.compress(start) + gzip.compress(b"x" * 2**22) * 50)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="longer than the limit of 16,000,000"):
+            read_labelled_texts("data.gz")
+        assert tracemalloc.get_traced_memory()[1] < 100 * 2**20  # half of what it unpacks to
+    finally:
+        tracemalloc.stop()
+
+
+def test_what_unpacks_past_its_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(_files, "MAX_UNPACKED_BYTES", 100)
+    monkeypatch.setattr(_workbooks, "MAX_UNPACKED_BYTES", 100)
+    monkeypatch.setattr(_workbooks, "MAX_WORKBOOK_BYTES", 100)
+    for path in save(CLEAN, "data.csv.gz"), save_workbook(Sheet=ROWS), save_parquet(ROWS):
+        with pytest.raises(InputError, match=r"unpacks to .*limit"):
+            read_labelled_texts(path)
+
+
+def test_a_workbook_with_xml_entities_is_refused():
+    with (
+        zipfile.ZipFile(save_workbook(Sheet=ROWS)) as book,
+        zipfile.ZipFile("new.xlsx", "w") as new,
+    ):
+        for member in book.namelist():
+            entity = b'<!DOCTYPE a [<!ENTITY b "c">]>' * member.endswith("sheet1.xml")
+            new.writestr(member, entity + book.read(member))
+    with pytest.raises(InputError, match="not a readable workbook"):
+        read_labelled_texts("new.xlsx")
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    path = save_workbook(Sheet=ROWS)
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(MissingExtraError, match=r"lightning-ext\[tables\]"):
+        read_labelled_texts(path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: save(CLEAN),
+        lambda: save(CLEAN, encoding="utf-16"),
+        lambda: save(CLEAN, "data.csv.gz"),
+        lambda: save('[{"text": "a b", "label": 1},\n {"text": "c", "label": [2]}]', "data.json"),
+        lambda: save_workbook(Sheet=[HEADER, *ROWS]),
+        lambda: save_parquet(ROWS),
+    ],
+)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(place=st.floats(0, 1), lost=st.sampled_from([0, 1, 9, 10**6]), added=st.binary(max_size=3))
+def test_a_damaged_file_is_read_or_refused_but_never_crashes(make, place, lost, added):
+    path = Path(make())
+    data = path.read_bytes()
+    cut = int(place * len(data))
+    path.write_bytes(data[:cut] + added + data[cut + lost :])
+    try:
+        outcome = all(text and label for text, label in read_labelled_texts(path))
+    except InputError as error:
+        outcome = str(error).startswith(str(path))
+    assert outcome
