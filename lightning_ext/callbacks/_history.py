@@ -46,14 +46,17 @@ class ScalarHistory(ListeningCallback):
     @property
     def names(self) -> list[str]:
         """The scalars that have a value."""
+        self._catch_up()
         return sorted(self._series)
 
     def latest(self, name: str) -> float | None:
         """Return a scalar's last value, or ``None`` if it has not been logged yet."""
+        self._catch_up()
         return self._series[name][-1][1] if name in self._series else None
 
     def history(self, name: str) -> list[tuple[int, float]]:
         """Return a scalar's last values as ``(step, value)``, oldest first."""
+        self._catch_up()
         return list(self._series.get(name, ()))
 
     @property
@@ -61,7 +64,7 @@ class ScalarHistory(ListeningCallback):
         return self._state_key
 
     def state_dict(self) -> dict[str, Any]:
-        series = {name: list(points) for name, points in self._series.items()}
+        series = {name: self.history(name) for name in self.names}
         return {"format_version": FORMAT_VERSION, "series": series}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

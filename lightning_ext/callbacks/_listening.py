@@ -27,6 +27,7 @@ class ListeningCallback(Callback, ABC):
         self._wanted = NameFilter(include, exclude)
         self._names: dict[str, None] = {}
         self._unsettled: tuple[int, dict[str, Tensor]] | None = None
+        self._unread: list[tuple[int, Mapping[str, Tensor | float]]] = []
 
     @abstractmethod
     def _hear(self, name: str, step: int, value: float) -> None: ...
@@ -41,7 +42,7 @@ class ListeningCallback(Callback, ABC):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         writer_for(trainer).unsubscribe(self._receive)
-        self._unsettled = None
+        self._unsettled, self._unread = None, []
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._settle(trainer)
@@ -49,7 +50,7 @@ class ListeningCallback(Callback, ABC):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._settle(trainer)
+        self._set_aside(trainer)  # this step may log nothing, and then must not wait for a device
 
     def on_train_batch_end(
         self,
@@ -91,16 +92,25 @@ class ListeningCallback(Callback, ABC):
         self._unsettled = step, dict(logged_so_far(trainer))
 
     def _settle(self, trainer: Trainer) -> None:
+        self._set_aside(trainer)
+        self._catch_up()
+
+    def _set_aside(self, trainer: Trainer) -> None:
+        """Keep what Lightning has logged since ``_watch``, without reading it yet."""
         if self._unsettled is not None:
             (step, before), self._unsettled = self._unsettled, None
             now = logged_so_far(trainer).items()
-            self._receive({name: v for name, v in now if before.get(name) is not v}, step)
+            self._unread.append((step, {name: v for name, v in now if before.get(name) is not v}))
 
     def _receive(self, scalars: Mapping[str, Tensor | float], step: int) -> None:
-        self._names |= dict.fromkeys(scalars)
-        wanted = {name: value for name, value in scalars.items() if self._wanted(name)}
-        numbers = read_numbers(
-            [v.squeeze() if isinstance(v, Tensor) else v for v in wanted.values()]
-        )
-        for name, number in zip(wanted, numbers, strict=True):
-            self._hear(name, step, number)
+        self._unread.append((step, scalars))
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        unread, self._unread = self._unread, []
+        for step, scalars in unread:
+            self._names |= dict.fromkeys(scalars)
+            wanted = {name: value for name, value in scalars.items() if self._wanted(name)}
+            values = [v.squeeze() if isinstance(v, Tensor) else v for v in wanted.values()]
+            for name, number in zip(wanted, read_numbers(values), strict=True):
+                self._hear(name, step, number)

@@ -4,7 +4,7 @@ Large tensors are scaled to bin numbers and counted. Small ones are packed, so t
 many. Whatever scaling cannot count exactly is sorted, which is exact by construction.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ SMALL = 1 << 13
 
 Values = NDArray[Any]
 Rows = NDArray[np.intp]
+Scaling = Callable[[Floats], None]
 
 
 def ranges(parts: Sequence[Tensor], transform: Transform | None) -> Floats:
@@ -113,26 +114,35 @@ def _by_sorting(values: Values, bounds: Rows, edges: Floats) -> tuple[Counts, Fl
     return counts, np.column_stack([totals, np.add.reduceat(np.square(wide, wide), bounds[:-1])])
 
 
-def _exact_scaling(edges: Floats) -> tuple[float, float] | None:
-    """Return ``a, b`` such that ``int(x * a + b)`` is the bin of every float32 in range, if any.
+def _exact_scaling(edges: Floats) -> Scaling | None:
+    """Return an in-place formula whose integer part is the bin of every float32, if there is one.
 
-    The formula never decreases as ``x`` grows, so it is right everywhere if it is right for the
+    No formula here decreases as its input grows, so one is right everywhere if it is right for the
     two float32 values around each edge. The maximum may come out one past the last bin.
     """
     bins = len(edges) - 1
     if bins > np.iinfo(np.int16).max:
         return None
-    scale = bins / (edges[-1] - edges[0])
+    width = (edges[-1] - edges[0]) / bins
+
+    def by_multiplying(x: Floats) -> None:
+        x *= 1 / width
+        x += 1e-12 - edges[0] / width  # rounding can leave a value on an edge just short of it
+
+    def around_zero(x: Floats) -> None:
+        # With an edge at zero, adding first would lose the sign of the tiniest values.
+        x /= width
+        np.floor(x, out=x)
+        x -= np.rint(edges[0] / width)
+
     first = round_up(edges[:-1], np.float32)
     last = np.nextafter(first[1:], np.float32(-np.inf))
-    wanted = np.concatenate([np.arange(bins), np.arange(bins - 1), [bins]])
-    around = np.concatenate([first, last, edges[-1:]])
-    # Rounding can leave a value that lies on an edge just short of it, which the nudge mends.
-    for nudge in (0.0, 1e-12):
-        shift = nudge - edges[0] * scale
-        found = np.trunc(around * scale + shift)
-        if (found[:-1] == wanted[:-1]).all() and found[-1] <= bins:
-            return scale, shift
+    wanted = np.concatenate([np.arange(bins), np.arange(bins - 1)])
+    for scaling in (by_multiplying, around_zero):
+        probes = np.concatenate([first, last, edges[-1:]])
+        scaling(probes)
+        if (np.trunc(probes[:-1]) == wanted).all() and probes[-1] < bins + 1:
+            return scaling
     return None
 
 
@@ -154,8 +164,7 @@ def _tally_large(pieces: Iterator[Values], edges: Floats, counts: Counts, sums: 
             continue
         sums += total, wide @ wide
         counts[-1] += np.count_nonzero(values == 0)
-        wide *= scaling[0]
-        wide += scaling[1]
+        scaling(wide)
         numbers = wide.astype(np.uint8 if bins < 256 else np.int16)
         scaled += torch.bincount(torch.from_numpy(numbers), minlength=bins + 1)
     counts[:bins] += scaled.numpy()[:bins]

@@ -1,0 +1,91 @@
+"""Callbacks must not make the host wait for an accelerator on a step that logs nothing."""
+
+import contextlib
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from torch import nn
+
+from lightning_ext import (
+    HistogramSummary,
+    MovingAverageSummary,
+    ScalarHistory,
+    ScalarPrinter,
+    SummaryCollector,
+    summary,
+)
+from lightning_ext.stats import _sample
+from tests.callbacks.toys import Regressor, fit, rows
+from tests.support.devices import host_reads
+
+
+class Deep(Regressor):
+    def __init__(self, depth):
+        super().__init__()
+        self.net.extend(nn.Linear(i + 1, i + 2) for i in range(depth))
+
+    def forward(self, x):
+        for i, layer in enumerate(self.net):
+            x = layer(x)
+            summary.scalar(f"scalar {i}", x, x > 0)
+            summary.moving_average(f"average {i}", x, x > 0)
+            summary.histogram(f"histogram {i}", x, x > 0)
+            summary.statistics(f"statistics {i}", x)
+        return x[:, :1]
+
+
+class Enters(Callback):
+    """Placed first and last, two of these put each whole step inside ``context``."""
+
+    def __init__(self, stack, context=None):
+        self.stack, self.context, self.entered = stack, context, []
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        if self.context:
+            self.entered.append(self.stack.enter_context(self.context(batch_idx)))
+
+    def on_train_batch_end(self, *_):
+        if not self.context:
+            self.stack.close()
+
+
+def run_inside(context, model, **options):
+    histograms = HistogramSummary(3, activations=True, updates=True, scale="log")
+    ours = [MovingAverageSummary(keys=["loss"]), histograms, SummaryCollector(3)]
+    with contextlib.ExitStack() as stack:
+        first = Enters(stack, context)
+        callbacks = [first, ScalarHistory(), ScalarPrinter(), *ours, Enters(stack)]
+        logged = fit(model, callbacks, rows(4), log_every_n_steps=3, **options)
+    return first.entered, logged
+
+
+def test_idle_steps_read_nothing_and_logging_steps_read_the_same_at_any_depth(monkeypatch):
+    monkeypatch.setattr(_sample, "on_host", lambda tensor: False)
+    shallow, deep = (run_inside(lambda _: host_reads(), Deep(depth))[0] for depth in (1, 9))
+    assert deep[0] == deep[1] == deep[3] == [] != deep[2]
+    assert deep == shallow
+
+
+@contextlib.contextmanager
+def no_waiting_unless_logging(batch_idx):
+    torch.cuda.set_sync_debug_mode("default" if batch_idx == 2 else "error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+def test_idle_steps_never_wait_for_cuda(precision):
+    class Quiet(Deep):
+        def training_step(self, batch, batch_idx):  # `self.log` would itself wait
+            return self(batch[0]).float().square().mean()
+
+        def configure_optimizers(self):  # a scaler waits for any other kind
+            return torch.optim.Adam(self.parameters(), fused=True)
+
+    options = {"accelerator": "cuda", "precision": precision}
+    _, logged = run_inside(no_waiting_unless_logging, Quiet(2), **options)
+    assert logged.histograms["weights/net.0.weight"][2].count == 32
