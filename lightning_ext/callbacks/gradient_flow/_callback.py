@@ -82,7 +82,7 @@ class GradientFlowCheck(Callback):
         """Leave out the running fit, which holds hooks and autograd's nodes."""
         return vars(self) | {"_run": None}
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.findings, self._run = [], None
         if _strategies.hides_gradients(trainer):
             rank_zero_warn(
@@ -91,6 +91,10 @@ class GradientFlowCheck(Callback):
             )
             return
         self._run = Run(trainer, self._filter, self.patience, may_trace=self.trace != "never")
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None:
+            self._run.start()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -200,7 +204,7 @@ class GradientFlowCheck(Callback):
 
     def _warn(self, findings: list[Finding]) -> None:
         for finding in findings:
-            warnings.warn(finding.message, GradientFlowWarning, stacklevel=2)
+            warnings.warn(f"GradientFlowCheck: {finding}", GradientFlowWarning, stacklevel=2)
 
     def _draw(self, trainer: Trainer, run: Run) -> None:
         if not run.profiles or run.profiles[-1].step == run.drawn_at:

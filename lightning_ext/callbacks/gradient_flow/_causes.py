@@ -20,6 +20,7 @@ How = Literal[
     "dropped",  # the graph is whole, yet backward left no gradient
     "zeroed",  # backward turns to zero on its way to the parameter
     "zero_input",  # backward arrives, but the parameter's own operation gives zero
+    "after_cut",  # the same, behind a cut: a cast to an integer makes small values 0
     "forward",  # a non-finite value arises in the forward pass
     "backward",  # or in the backward pass
 ]
@@ -68,8 +69,9 @@ class Diagnosis:
         first = next((op for op in self._arrivals if op.reaches & bit), None)
         if first is None:
             return None
-        upstream = any(parent.reaches & bit for parent in first.parents)
-        return Cause("zeroed" if upstream else "zero_input", first.site)
+        if any(parent.reaches & bit for parent in first.parents):
+            return Cause("zeroed", first.site)
+        return Cause("after_cut" if first.after_cut else "zero_input", first.site)
 
     def non_finite(self) -> Cause | None:
         """Find where the NaN or inf that reaches the gradients is first made."""

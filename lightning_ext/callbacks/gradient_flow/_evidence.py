@@ -23,7 +23,8 @@ class History:
 
     fingerprint: float
     moved_at: tuple[int, int]  # step and epoch
-    has_learned: bool = False
+    has_moved: bool = False
+    has_learned: bool = False  # has had a gradient that is not zero
 
 
 @dataclass
@@ -71,8 +72,17 @@ class Rules:
 
     def suspicions(self) -> dict[str, Suspicion]:
         learning = {name: e for name, e in self.evidence.items() if e.peak}
-        libraries = {e.reading.library for e in learning.values()} - {None}
+        in_use = (
+            e
+            for e in self.evidence.values()
+            if e.peak is not None or (e.cause and e.cause.how in ("cut", "target", "escaped"))
+        )
+        libraries = {e.reading.library for e in in_use} - {None}
         owners = {owner(name) for name in learning}
+        vanishes = any(
+            (e.peak or 0) < (1e-6 if e.reading.dtype == "float16" else 1e-30)
+            for e in learning.values()
+        )
         leaders: dict[object, Evidence] = {}
         for e in sorted(learning.values(), key=lambda e: (len(e.reading.shape) > 1, e.peak)):
             if e.reading.group is not None:
@@ -83,11 +93,11 @@ class Rules:
             if e.reading.hidden_in and e.peak is not None:
                 found: Suspicion | None = Suspicion("unregistered_layer", 1, 1)
             elif e.peak is None:
-                found = self._no_gradient(e, library_learns=e.reading.library in libraries)
+                found = self._no_gradient(e, library_in_use=e.reading.library in libraries)
             elif not e.peak:
                 # A normalisation cancels the bias before it.
                 cancelled = "bias" in name.rpartition(".")[2] and owner(name) in owners
-                found = None if cancelled else self._zero_gradient(e)
+                found = None if cancelled else self._zero_gradient(e, vanishes)
             elif e.moved:
                 found = None
             elif e.reading.group is None:
@@ -111,10 +121,12 @@ class Rules:
         """Say whether a trace has told, or never will tell, the cause."""
         return e.cause is not None or not self.traceable or e.steps >= FEW_STEPS
 
-    def _no_gradient(self, e: Evidence, *, library_learns: bool) -> Suspicion | None:
+    def _no_gradient(self, e: Evidence, *, library_in_use: bool) -> Suspicion | None:
         how = e.cause.how if e.cause else None
-        if e.reading.group is None or e.reading.hidden_in or e.moved or how == "target":
-            return None  # a teacher, or an average of other weights
+        if e.reading.group is None or e.reading.hidden_in or how == "target":
+            return None  # a teacher
+        if e.history.has_moved and not e.history.has_learned:
+            return None  # updated by other means, as an average of other weights is
         if e.reading.stray:
             return None if e.history.has_learned else Suspicion("not_in_model", self._soon, 2)
         if how in ("cut", "escaped"):
@@ -123,17 +135,21 @@ class Rules:
             return Suspicion("no_gradient", self._soon, 1)
         if how == "no_backward":
             return Suspicion("no_gradient", self._long)
-        if self._explained(e) and (e.history.has_learned or library_learns):
+        if self._explained(e) and (e.history.has_learned or library_in_use):
             return None  # a branch not taken just now, or a library's optional part
         return Suspicion("no_gradient", self.patience)
 
-    def _zero_gradient(self, e: Evidence) -> Suspicion | None:
+    def _zero_gradient(self, e: Evidence, vanishes: bool) -> Suspicion | None:
         if e.reading.group is None or e.reading.stray:
             return None
+        if e.cause and e.cause.how == "after_cut":
+            return None  # the cut is the finding
         site = e.cause.site if e.cause else None
         operation = site.operation.rstrip("_") if site else None
         if operation in FLAT_OPERATIONS:
             return Suspicion("zero_gradient", self._soon, 3)
+        if vanishes:
+            return None  # it faded away through the layers, which the picture shows
         if operation in _SATURATING:
             return Suspicion("zero_gradient", self.patience)
         if e.history.has_learned and self._explained(e):
@@ -152,7 +168,8 @@ class Rules:
             return Suspicion("not_updating", self._soon, FEW_STEPS, "zero_lr")
         if not e.stepped and not leader.moved:  # manual accumulation can be long
             needs = self._long if self.manual else self._soon
-            return Suspicion("not_updating", needs, FEW_STEPS, "no_step")
+            at_end = needs if leader.history.has_moved else FEW_STEPS
+            return Suspicion("not_updating", needs, at_end, "no_step")
         if group.lr is not None and e.first_lr is not None and group.lr > e.first_lr:
             return None  # warming up
         reason = "zero_lr" if group.lr == 0 else "rounding"

@@ -23,6 +23,7 @@ class Operation:
         reaches: The parameters that backward can reach from its result.
         peaks: The largest magnitudes of its results, as positions in ``Graph.measures``.
         source: For a tensor from outside, what to call it.
+        after_cut: An input was cut from the graph.
     """
 
     site: Site
@@ -30,6 +31,7 @@ class Operation:
     reaches: int = 0
     peaks: list[int] = field(default_factory=list)
     source: str | None = None
+    after_cut: bool = False
 
 
 @dataclass(eq=False)
@@ -89,8 +91,11 @@ class Graph:
                 self.measures.append(peak(tensor))
         return list(range(start, len(self.measures)))
 
-    def reaches(self, tensor: Tensor, maker: Operation) -> int:
-        """Return the parameters behind ``tensor``. Nodes not met before are ``maker``'s."""
+    def reaches(self, tensor: Tensor, maker: Operation, also: int = 0) -> int:
+        """Return the parameters behind ``tensor``, counting ``also`` among them from now on.
+
+        Nodes not met before are ``maker``'s.
+        """
         if not tensor.requires_grad:
             return 0
         if tensor.grad_fn is None:
@@ -108,6 +113,7 @@ class Graph:
             else:
                 self._reaches[node] = union(self._reaches[child] for child in children)
                 self._hooks.append(node.register_hook(partial(self._on_backward, maker)))
+        self._reaches[tensor.grad_fn] |= also
         return self._reaches[tensor.grad_fn]
 
     def _on_backward(self, maker: Operation, passed_on: Any, received: Any) -> None:

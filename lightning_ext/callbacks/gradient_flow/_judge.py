@@ -100,9 +100,9 @@ class Judge:
         ready = report.traced or not self.wants_trace or len(self._non_finite) > 1
         if report.scale is not None:
             # A GradScaler finds its scale by overflowing. It is a fault if no scale would do.
-            hopeless = report.scale <= 1 or not math.isfinite(report.loss or 0)
-            self.wants_trace &= hopeless
-            ready = hopeless and len(self._non_finite) >= FEW_STEPS
+            bad_loss = not math.isfinite(report.loss or 0)
+            self.wants_trace &= bad_loss or report.scale <= 2
+            ready = (bad_loss or report.scale <= 1) and len(self._non_finite) >= FEW_STEPS
         if not ready and not self._reported_non_finite:
             return []
         findings = self._non_finite_finding()
@@ -164,6 +164,7 @@ class Judge:
             history = self._history.setdefault(name, History(reading.fingerprint, now))
             if history.fingerprint != reading.fingerprint:
                 history.fingerprint, history.moved_at = reading.fingerprint, now
+                history.has_moved = True
                 moved.add(name)
             history.has_learned |= bool(reading.peak)
 

@@ -7,9 +7,9 @@ from torch.optim import Optimizer
 
 from lightning_ext.callbacks.gradient_flow._causes import Cause, Diagnosis
 from lightning_ext.callbacks.gradient_flow._inventory import (
+    Inventory,
     groups_by_parameter,
     strays,
-    take_inventory,
 )
 from lightning_ext.callbacks.gradient_flow._measures import (
     fingerprint,
@@ -27,11 +27,13 @@ Rates = dict[tuple[int, int], float | None]
 class Observer:
     """Watches one step, which may be several batches and several backward passes."""
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], *, traced: bool) -> None:
+    def __init__(
+        self, model: nn.Module, inventory: Inventory, optimizers: Sequence[Optimizer], traced: bool
+    ) -> None:
         self._model = model
         self._optimizers = optimizers
         self._traced = traced
-        self._inventory = take_inventory(model)
+        self._inventory = inventory
         self._strays = strays(optimizers, self._inventory)
         self._parameters = self._inventory.parameters | self._strays
         # Manual optimization switches `requires_grad` off and on within a step.

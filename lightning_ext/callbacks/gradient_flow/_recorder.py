@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_ext.callbacks.gradient_flow._graph import Cut, Graph, Lineage, Operation, union
@@ -48,7 +49,7 @@ class Recorder:
 
     def note_loss(self, loss: Tensor) -> None:
         lineage = self._lineage(loss)
-        self.losses.append((lineage, self.graph.reaches(loss, lineage.operation)))
+        self.losses.append((lineage, self._reaches(loss, lineage)))
 
     def before(self, name: str, args: Any, kwargs: Any) -> tuple[list[Lineage], int, bool]:
         """Describe an operation's inputs, before it can change them in place.
@@ -63,11 +64,7 @@ class Recorder:
                 continue
             lineage = self._lineage(value)
             lineages.append(lineage)
-            reaches |= self.graph.reaches(value, lineage.operation)
-            if value.grad_fn is not None:  # a custom function has mended what its inside cut
-                reaches |= union(
-                    lost for cut, lost in lineage.lost.items() if cut.site.operation == "Function"
-                )
+            reaches |= self._reaches(value, lineage)
             has_parameter |= value.requires_grad and id(value) in self._names
         return lineages, reaches, has_parameter
 
@@ -86,9 +83,10 @@ class Recorder:
         if torch.is_grad_enabled():
             self._no_grad_block = None
         lost = self._merge(name, lineages, reaches, has_parameter)
+        operation.after_cut = bool(lost)
 
         if not results:
-            lineage = Lineage(operation, self._cut(lost, site, reaches, has_parameter))
+            lineage = Lineage(operation, self._cut(lost, site, reaches, no_target=True))
             self._escaped[id(result)] = (result, lineage)
             if direct:  # loggers and other callbacks read values all the time
                 self.escapes.append(lineage)
@@ -110,6 +108,13 @@ class Recorder:
         self.graph.release()
         self._escaped.clear()
         self._lineages = WeakIdKeyDictionary()
+
+    def _reaches(self, tensor: Tensor, lineage: Lineage) -> int:
+        """Count in what a custom function used inside, which its own backward takes care of."""
+        inside = 0
+        if isinstance(tensor.grad_fn, BackwardCFunction):
+            inside = union(v for cut, v in lineage.lost.items() if cut.site.operation == "Function")
+        return self.graph.reaches(tensor, lineage.operation, also=inside)
 
     def _merge(
         self, name: str, lineages: list[Lineage], reaches: int, has_parameter: bool
@@ -133,21 +138,24 @@ class Recorder:
         lost: dict[Cut, int],
         site: Site,
         reaches: int,
-        of_parameter: bool,
+        no_target: bool,
         is_mask: bool = False,
     ) -> dict[Cut, int]:
-        """Add to ``lost`` that the parameters in ``reaches`` end at ``site``."""
+        """Add to ``lost`` that the parameters in ``reaches`` end at ``site``.
+
+        ``no_target`` marks what cannot be a teacher's answer: `weight.data`, or a Python number.
+        """
         if not reaches:
             return lost
         if not torch.is_grad_enabled():
             if any(f.f_globals.get("__name__") == "torch.autograd.function" for f in frames()):
                 self._no_grad_block = replace(site, operation="Function")
             site = self._no_grad_block = self._no_grad_block or replace(site, operation="no_grad")
-            of_parameter = is_mask = False
+            no_target = is_mask = False
         # One line that runs in many layers is one cause.
         key = (site.operation, site.file, site.line, is_mask)
         cut = self._cuts.setdefault(key, Cut(site, len(self._cuts), is_mask))
-        cut.computed_with |= of_parameter  # `weight.data` is no teacher's answer
+        cut.computed_with |= no_target
         return {**lost, cut: lost.get(cut, 0) | reaches}
 
     def _lineage(self, tensor: Tensor) -> Lineage:

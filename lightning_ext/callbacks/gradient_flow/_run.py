@@ -9,9 +9,9 @@ from lightning_ext._trainer import current_step
 from lightning_ext.callbacks._filters import NameFilter
 from lightning_ext.callbacks.gradient_flow import _messages, _picture, _strategies
 from lightning_ext.callbacks.gradient_flow._findings import Finding
-from lightning_ext.callbacks.gradient_flow._inventory import owner
+from lightning_ext.callbacks.gradient_flow._inventory import Inventory, owner, take_inventory
 from lightning_ext.callbacks.gradient_flow._judge import Judge
-from lightning_ext.callbacks.gradient_flow._observer import Observer, learning_rates
+from lightning_ext.callbacks.gradient_flow._observer import Observer, Rates, learning_rates
 from lightning_ext.callbacks.gradient_flow._report import Report
 
 
@@ -31,23 +31,32 @@ class Run:
         self._model = model = trainer.lightning_module
         self._wanted = wanted
         self._untraceable = _strategies.why_untraceable(trainer) if may_trace else "trace='never'"
-        self._first_rates = learning_rates(trainer.optimizers)
+        self._first_rates: Rates = {}
         self._trainable_sets: set[int] = set()
         self._synchronised = {name for name, p in model.named_parameters() if p.requires_grad}
         self.judge = Judge(
             self._watches, patience, not model.automatic_optimization, self._untraceable
         )
         self.observer: Observer | None = None
-        self.first_step = current_step(trainer)
-        self.step = self.drawn_at = self.first_step - 1
+        self.first_step = self.step = self.drawn_at = -1
         self.profiles: list[_picture.Profile] = []
+        # Taken now, since gathered copies can stay in the shards' place once the model has run.
+        self._shards: Inventory | None = None
+        if _strategies.is_sharded(trainer):
+            self._shards = take_inventory(model)
         self.list_parameters()
         names = [name for name, _ in (*model.named_parameters(), *model.named_modules())]
         wanted.warn_unmatched("GradientFlowCheck", names)
 
+    def start(self) -> None:
+        """Note the first step, which a resumed fit knows only when training starts."""
+        self.first_step = current_step(self._trainer)
+        self.step = self.drawn_at = self.first_step - 1
+        self._first_rates = learning_rates(self._trainer.optimizers)
+
     def list_parameters(self) -> None:
         """Walk the model for new parameters, which is too slow to do on every step."""
-        named = dict(self._model.named_parameters())
+        named = self._shards.parameters if self._shards else dict(self._model.named_parameters())
         self._names, self._parameters = hash(tuple(named)), list(named.values())
         self._flags: list[bool] = []
 
@@ -66,11 +75,11 @@ class Run:
     def observe(self, *, traced: bool) -> None:
         """Check the step that is starting."""
         traced = (traced or self.judge.wants_trace) and self._untraceable is None
-        self.observer = Observer(self._model, self._trainer.optimizers, traced=traced)
+        self.observer = self._new_observer(traced)
 
     def local_report(self) -> Report:
         """Finish the checked step, or else read the gradients that the last step left."""
-        observer = self.observer or Observer(self._model, self._trainer.optimizers, traced=False)
+        observer = self.observer or self._new_observer(traced=False)
         self.observer = None
         return observer.report(self.step, self._trainer.current_epoch, self._first_rates)
 
@@ -105,6 +114,10 @@ class Run:
     @property
     def _why_no_line(self) -> str:
         return self._untraceable or "this step was not traced"
+
+    def _new_observer(self, traced: bool) -> Observer:
+        inventory = self._shards or take_inventory(self._model)
+        return Observer(self._model, inventory, self._trainer.optimizers, traced)
 
     def _unused(self, report: Report) -> list[Finding]:
         readings = {n: r for n, r in report.readings.items() if n in self._synchronised}

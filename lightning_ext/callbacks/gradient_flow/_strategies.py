@@ -19,11 +19,16 @@ def hides_gradients(trainer: Trainer) -> bool:
     return isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy | XLAStrategy)
 
 
+def is_sharded(trainer: Trainer) -> bool:
+    """Say whether the model swaps its parameters for gathered copies while it runs."""
+    return isinstance(trainer.strategy, ModelParallelStrategy)
+
+
 def why_untraceable(trainer: Trainer) -> str | None:
     """Say why operations cannot be followed, if they cannot."""
     if is_compiled(trainer.lightning_module):
         return "the model is compiled"
-    if isinstance(trainer.strategy, ModelParallelStrategy):
+    if is_sharded(trainer):
         return "the model is sharded"
     return None
 
