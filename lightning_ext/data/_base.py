@@ -146,7 +146,7 @@ class SequenceData(LightningDataModule, DescribesData):
         rows = self._dataset("train")
         if "test" in self._sources:  # a faulty test file is better found before training
             self._examples("test").class_indices(self._spec().labels or ())
-        if self.trainer and self.trainer.overfit_batches:
+        if self.trainer and self.trainer.overfit_batches:  # type: ignore[attr-defined]
             return self._sequential(rows)  # Lightning wants the same batches in each epoch
         if self._shuffle_seed is None or not self._resumed:
             self._shuffle_seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # alike on all ranks

@@ -98,8 +98,12 @@ class _Choice:
     def named(
         self, option: str, likely: str | None, usual: tuple[set[str], ...], taken: Column | None
     ) -> Column | None:
-        for names in ({fold(likely or "")} - {""}, *usual):
-            matches = [c for c in self.used if c is not taken and fold(c.name) in names]
+        own, others = usual
+        # A mostly empty column named "comment" holds someone's notes, not the texts.
+        full = _mostly_filled(self.used)
+        earlier = {fold(likely or "")} - {""}
+        for names, among in (earlier, self.used), (own, self.used), (others, full):
+            matches = [c for c in among if c is not taken and fold(c.name) in names]
             if matches:
                 return self.only(option, [c for c in matches if c.values] or matches[:1])
         return None
@@ -107,9 +111,8 @@ class _Choice:
     def rest(self, taken: Column | None) -> list[Column]:
         """Return the other columns, without stray ones: unnamed among named, or mostly empty."""
         rest = [column for column in self.used if column is not taken and column.values]
-        most = max((len(column.values) for column in rest), default=0)
         named = [column for column in rest if fold(column.name)]
-        return named or [column for column in rest if len(column.values) >= most / 2]
+        return _mostly_filled(named or rest)
 
     def only(self, option: str, candidates: list[Column]) -> Column:
         role = option.removesuffix("_column")
@@ -126,6 +129,11 @@ class _Choice:
                 f"{listed(described, most=30)}. Set {option} to the right one's name or position."
             )
         return candidates[0]
+
+
+def _mostly_filled(columns: list[Column]) -> list[Column]:
+    most = max((len(column.values) for column in columns), default=0)
+    return [column for column in columns if len(column.values) >= most / 2]
 
 
 def _could_be_text(columns: list[Column], only_pair: bool) -> list[Column]:

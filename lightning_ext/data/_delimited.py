@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import IO
+from typing import IO, Any
 
 from lightning_ext._errors import InputError
 from lightning_ext.data._cells import Row, Table
@@ -38,7 +38,13 @@ def delimited_table(
             declared[1] if declared else _find_delimiter(sample, name, options, labelled)
         )
         skipped = int(bool(declared))
-        rows = _split(islice(read_lines(text, name), skipped, None), skipped, delimiter, name)
+        lines = islice(read_lines(text, name), skipped, None)
+        if options.quotes is False:
+            rows: Iterator[Row] = enumerate(
+                (_split_plainly(line, delimiter) for line in lines), skipped + 1
+            )
+        else:
+            rows = _split(lines, skipped, delimiter, name)
         form = "one column" if delimiter == _ONE_COLUMN else _DELIMITERS.get(delimiter, delimiter)
         yield Table(name, rows, delimiter=delimiter, form=form)
     finally:
@@ -48,9 +54,11 @@ def delimited_table(
 def _find_delimiter(sample: list[str], name: str, options: TableOptions, labelled: bool) -> str:
     """Choose by the header's names, then by even rows, then by not looking like punctuation."""
     names = USUAL_NAMES | options.names
+    quoting: Any = csv.QUOTE_NONE if options.quotes is False else csv.QUOTE_MINIMAL
     scores = {}
     for delimiter in _DELIMITERS:
-        rows = [row for row in csv.reader(sample, delimiter=delimiter) if "".join(row).strip()]
+        reader = csv.reader(sample, delimiter=delimiter, quoting=quoting)
+        rows = [row for row in reader if "".join(row).strip()]
         split = [row for row in rows if len(row) > 1]
         if split:
             named = any(_is_header(row, names) for row in split[:_HEADER_LINES])
@@ -61,13 +69,17 @@ def _find_delimiter(sample: list[str], name: str, options: TableOptions, labelle
         return "," if labelled else _ONE_COLUMN
     best = max(scores, key=scores.__getitem__)
     named, _, even, tight = scores[best]
-    if not named and even < 0.5:
+    first_line = fold(next(line for line in sample if line.strip()))
+    if not named and first_line in ANY_TEXT_NAME | options.names and (tight < 0.8 or not labelled):
+        return _ONE_COLUMN  # its header is one name
+    # A list of sentences has commas too, but on some lines only, or with a space after them.
+    if not labelled and not named and min(even, tight) < 0.8:
         return _ONE_COLUMN
-    if not labelled:
-        # A list of sentences has commas too, but on some lines only, or with a space after them.
-        lone_name = fold(next(line for line in sample if line.strip())) in ANY_TEXT_NAME | names
-        if lone_name or (not named and (even < 0.8 or tight < 0.8)):
-            return _ONE_COLUMN
+    if not named and even < 0.5:
+        raise InputError(
+            f"{name} does not split into even columns at tabs, commas, semicolons or bars. Give "
+            "each row a text and a label, or set delimiter to the character between them."
+        )
     rivals = [_DELIMITERS[other] for other in scores if scores[other] == scores[best]]
     if len(rivals) > 1 and best != "\t":
         raise InputError(
@@ -96,10 +108,7 @@ def _split(lines: Iterable[str], skipped: int, delimiter: str, name: str) -> Ite
         except csv.Error as error:
             where = f"{name}, line {start}"
             if skipped + reader.line_num > start:
-                raise InputError(
-                    f"{where}: a quote opens and is not closed at the end of its cell. Close it, "
-                    'or put the whole cell in quotes and double each quote inside it ("").'
-                ) from None
+                raise _unclosed_quote(where) from None
             if "limit" in str(error):
                 raise InputError(
                     f"{where}: a cell is longer than the limit of {MAX_CELL_LENGTH:,} characters. "
@@ -109,6 +118,10 @@ def _split(lines: Iterable[str], skipped: int, delimiter: str, name: str) -> Ite
         if not line:
             return
         yield start, cells
+
+
+def _split_plainly(line: str, delimiter: str) -> list[str]:
+    return line.removesuffix("\n").split(delimiter) if line != "\n" else []
 
 
 def _split_loosely(line: str, delimiter: str, where: str) -> list[str]:
@@ -121,10 +134,15 @@ def _split_loosely(line: str, delimiter: str, where: str) -> list[str]:
             )
         except csv.Error:
             continue
-    cells = line.removesuffix("\n").split(delimiter)
+    cells = _split_plainly(line, delimiter)
     if delimiter in ("\t", _ONE_COLUMN) or all(cell.count('"') % 2 == 0 for cell in cells):
         return cells  # the quotes are part of the text: "Jaws" is a fine film
-    raise InputError(
-        f"{where}: a quote is not closed at the end of its cell. Put the whole cell in quotes, "
-        'and double each quote inside it ("").'
+    raise _unclosed_quote(where)
+
+
+def _unclosed_quote(where: str) -> InputError:
+    return InputError(
+        f"{where}: a quote opens and is not closed at the end of its cell. Put the whole cell in "
+        'quotes and double each quote inside it (""), or set quotes to false if every quote in '
+        "the file is part of a text."
     )

@@ -73,7 +73,7 @@ class Examples:
     def class_names(self) -> tuple[str, ...]:
         """Return the classes in a fixed order, with whole numbers by their value."""
         if len(self.classes) < 2:
-            found = f"only one class, {shown(*self.classes)}" if self.classes else "no labels"
+            found = f"only one class, {shown(min(self.classes))}" if self.classes else "no labels"
             raise InputError(
                 f"{self.source} has {found}, but training needs at least two classes. Add examples "
                 "of another, or check that the labels come from the right column."

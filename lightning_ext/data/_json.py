@@ -10,7 +10,7 @@ from lightning_ext.data._limits import MAX_JSON_DEPTH, MAX_RECORD_LENGTH
 
 _CHUNK = 2**16
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
-_OPENS_JSON = re.compile(r'\s*(\{\s*"|\[\s*(\{\s*"|\[\s*"))')
+_OPENS_JSON = re.compile(r'\s*(\{\s*"|\[[\s\[{]*")')
 _ARRAY_A_LINE = re.compile(r"\s*\[[^\r\n]*\][ \t]*[\r\n]\s*\[")
 _DECODER = json.JSONDecoder(strict=False)  # not strict: a string may hold a raw tab
 

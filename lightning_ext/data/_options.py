@@ -21,6 +21,7 @@ class TableOptions:
     delimiter: str | None = None
     encoding: str | None = None
     sheet: str | None = None
+    quotes: bool | None = None
     likely_text: str | None = None
     likely_label: str | None = None
 

@@ -48,7 +48,7 @@ class BatchOrder(DistributedSampler[int]):
         if self.group_by_length:
             self._group(order, random)
         mine = np.resize(order, self.total_size)[self.rank :: self.num_replicas]
-        return iter(mine[self.first_batch * self.batch_size :].tolist())
+        return map(int, mine[self.first_batch * self.batch_size :])
 
     def _group(self, order: NDArray[np.int64], random: np.random.Generator) -> None:
         """Sort the full batches' rows within pools, then shuffle those batches, in place."""

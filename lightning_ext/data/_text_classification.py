@@ -45,6 +45,7 @@ class TextClassificationData(SequenceData):
         delimiter: The character between cells, or ``tab``. Found automatically if left out.
         encoding: Needed only if it is not UTF-8, UTF-16 or Windows-1252.
         sheet: The sheet to read, if several in a workbook hold data.
+        quotes: ``False`` if quotes never enclose a cell, and are always part of a text.
         group_by_length: Whether a training batch holds rows of like length, to save padding.
         num_workers: Loader processes. Batches are cheap to make, so 0 is usually fastest.
 
@@ -75,6 +76,7 @@ class TextClassificationData(SequenceData):
         delimiter: str | None = None,
         encoding: str | None = None,
         sheet: str | None = None,
+        quotes: bool | None = None,
         group_by_length: bool = True,
         num_workers: int = 0,
     ) -> None:
@@ -87,7 +89,9 @@ class TextClassificationData(SequenceData):
             num_workers=num_workers,
         )
         self._tokenizing = TokenizerOptions(max_length, max_vocab_size, min_frequency, lowercase)
-        self._given = TableOptions(text_column, label_column, header, delimiter, encoding, sheet)
+        self._given = TableOptions(
+            text_column, label_column, header, delimiter, encoding, sheet, quotes
+        )
         self._trained_with = TableOptions()  # how the training file was read, here or earlier
 
     @property

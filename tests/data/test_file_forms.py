@@ -77,6 +77,10 @@ FORMS = {
     "title and unusual names": "Reviews\n\n" + delimited([("Meinung", "Urteil"), *ROWS]),
     "empty rows": "\n\n" + delimited([HEADER, (), *ROWS[:3], ("", ""), (" ",), *ROWS[3:], ()]),
     "stray columns": delimited([("", *HEADER, "", ""), *(("", *row, "", "x") for row in ROWS)]),
+    "notes past the header": delimited(
+        [HEADER, (*ROWS[0], "check"), (*ROWS[1], "", "x"), *ROWS[2:]]
+    ),
+    "title that is a usual name": "Review\n\n" + delimited([("Meinung", "Urteil"), *ROWS]),
     "trailing delimiters": delimited([HEADER, *((*row, "") for row in ROWS)]),
     "pandas index": pd.DataFrame(ROWS, columns=["Meinung", "Urteil"]).to_csv(),
     "pandas default names": pd.DataFrame(ROWS).to_csv(index=False),
@@ -88,6 +92,9 @@ FORMS = {
     "case and spaces": delimited([(" TEXT ", "Label "), *ROWS]),
     "other usual names": delimited([("Review", "Sentiment"), *ROWS]),
     "more columns": delimited([("id", *HEADER, "day"), *((7, *row, "2020-01-02") for row in ROWS)]),
+    "a column of notes": delimited(
+        [("Meinung", "label", "Comment"), (*ROWS[0], "check"), *ROWS[1:]]
+    ),
     "spaces around cells": "".join(
         '"{}" , {} \n'.format(text.replace('"', '""').replace("\n", " "), label)
         for text, label in [HEADER, *ROWS[:2]]
@@ -171,6 +178,11 @@ def test_one_number_in_any_spelling_is_one_class():
 )
 def test_quotes_that_are_part_of_a_text_are_kept(line, text):
     assert read_labelled_texts(save(f"text,label\n{line}\nok,neg\n"))[0] == (text, "pos")
+
+
+def test_quotes_can_be_declared_part_of_the_texts():
+    path = save('text\tlabel\n" So good\tpos\n\n"bad"\tneg\n')
+    assert read_labelled_texts(path, quotes=False) == [('" So good', "pos"), ('"bad"', "neg")]
 
 
 def test_json_records_are_whole_across_the_readers_buffer():

@@ -1,4 +1,5 @@
 import json
+import pickle
 from collections import Counter
 from pathlib import Path
 
@@ -243,3 +244,11 @@ def test_arguments_can_be_written_in_yaml():
     config = parser.parse_string(f"data: {{predict_file: {path}, text_column: 1, header: false}}")
     data = TextClassificationData(**parser.parse_string(parser.dump(config)).data.as_dict())
     assert data.predict_texts == [text for text, _ in ROWS]
+
+
+def test_it_can_be_sent_to_a_spawned_process():
+    data = TextClassificationData(iter(ROWS), predict_file=["a film"], val_fraction=0)
+    batch = next(iter(data.predict_dataloader()))
+    torch.testing.assert_close(
+        next(iter(pickle.loads(pickle.dumps(data)).predict_dataloader())), batch
+    )
