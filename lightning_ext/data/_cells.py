@@ -18,7 +18,8 @@ Row = tuple[int, Sequence[Any]]
 SAMPLE_ROWS = 1000  # how many rows the layout of a table is judged by
 
 _SURROGATES = re.compile("[\ud800-\udfff]")
-_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]00?")  # not three zeros, which may be a thousand
+# Three zeros after the mark may be a thousand. The exponent is how NumPy saves a number.
+_WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]00?|(\.0+)?[eE]\+00)")
 _INVISIBLE = "\u200b\u200e\u200f\u2060\ufeff"
 
 

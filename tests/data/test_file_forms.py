@@ -158,10 +158,10 @@ def test_words_for_missing_stay_as_typed(form):
 
 
 def test_one_number_in_any_spelling_is_one_class():
-    labels = [1, 1.0, "1.0", " 1 ", "1,0", 2.5, "01", "1.000"]
+    labels = [1, 1.0, "1.000e+00", "1.0", " 1 ", "1,0", 2.5, "01", "1.000"]
     rows = [HEADER, *(("some text", label) for label in labels)]
     for path in save_csv(rows), save_workbook(Sheet=rows):
-        assert [label for _, label in read_labelled_texts(path)] == ["1"] * 5 + [
+        assert [label for _, label in read_labelled_texts(path)] == ["1"] * 6 + [
             "2.5",
             "01",
             "1.000",
