@@ -39,9 +39,10 @@ def numbers(values: Iterable[float]) -> list[float | None]:
 
 
 def line(name: str, series: Series, points: int, role: str = "") -> dict[str, Any]:
-    """Return one curve. ``bad`` holds the first steps at which it was NaN or infinite."""
+    """Return one curve. ``bad`` holds the first steps at which it turned NaN or infinite."""
     shown = series.thinned(points)
-    bad = series.steps[~np.isfinite(series.values)]
+    finite = np.isfinite(series.values)
+    bad = series.steps[~finite & np.append(True, finite[:-1])]
     return {
         "name": name,
         "role": role,
@@ -86,5 +87,5 @@ def _chart(metric: str, group: dict[str, Series], points: int, smooth: bool = Fa
         if per_step and own_average:
             window = min(max(len(series.steps) // 40, 5), 500)
             label = f"mean of the last {window} points"
-            lines.append(line(label, series.smoothed(window), points, "train"))
-    return {"type": "curves", "title": metric, "lines": lines}
+            lines.append(line(label, series.smoothed(window), points, "train") | {"bad": []})
+    return {"type": "curves", "title": metric if lines[1:] else lines[0]["name"], "lines": lines}

@@ -42,13 +42,17 @@ def layer_charts(
 ) -> list[dict[str, Any]]:
     """Return each layer's charts. A histogram of the user's own stands as a layer by itself."""
     layers: dict[str, list[Chart]] = defaultdict(list)
-    for name, records in histograms.items():
-        if records:
+    # Activations come in the order of the forward pass, and weights leave out no layer.
+    first = {"activations": 0, "weights": 1}
+    for name in sorted(histograms, key=lambda name: first.get(name.partition("/")[0], 2)):
+        if records := histograms[name]:
             chart = _distribution(name, records) | {"bad": not_finite.get(name, [])}
             layers[layer_of(name) or name].append(chart)
     for charts in layers.values():
         charts.sort(key=lambda chart: _order(chart["title"]))
     for name, series in scalars.items():
+        if name.endswith(("/nan_count", "/inf_count")) and name.rpartition("/")[0] in histograms:
+            continue  # marked on the histogram
         lines = [line(name, series, points, "train")]
         layers[layer_of(name) or name].append({"type": "curves", "title": name, "lines": lines})
     return [
@@ -102,7 +106,7 @@ def flow_chart(summaries: Summaries) -> Chart | None:
         return None
     names = [str(row[0]) for row in tables[-1]["rows"]]
     checks = []
-    for table in {table["step"]: table for table in tables}.values():
+    for table in {table["step"]: table for table in (tables[0], tables[-1])}.values():
         rows = {str(row[0]): row for row in table["rows"]}
         rms, peak = (
             numbers(_number(rows[name][column]) if name in rows else math.nan for name in names)

@@ -39,6 +39,7 @@ def render(run: Run) -> str:
     return environment.from_string(_asset("page.html")).render(
         title="/".join(run.folder.resolve().parts[-2:]),
         progress=_progress(run),
+        cut_short=run.cut_short(),
         tiles=_tiles(run),
         findings=run.summaries.texts.get(FINDINGS, []),
         not_finite=sorted((steps[0], name) for name, steps in not_finite.items()),
@@ -48,7 +49,7 @@ def render(run: Run) -> str:
         metrics=metrics,
         flow=flow_chart(run.summaries),
         layers=layer_charts(run.summaries.histograms, of_layers, not_finite, points),
-        results=results(run.summaries),
+        results=results(run.summaries, best.step if best else None),
         samples=shown,
         left_out=left_out,
         settings=run.settings,

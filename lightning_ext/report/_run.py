@@ -31,6 +31,16 @@ class Run:
     checkpoint: Checkpoint | None
     settings: dict[str, list[tuple[str, str]]]
 
+    def cut_short(self) -> list[str]:
+        """Return the files whose last line has no end."""
+        names = []
+        for path in (self.folder / name for name in _LOG_FILES):
+            if path.is_file() and (size := path.stat().st_size):
+                with path.open("rb") as file:
+                    file.seek(size - 1)
+                    names += [] if file.read(1) in b"\r\n" else [path.name]
+        return names
+
     def not_finite(self) -> dict[str, list[int]]:
         """Return, for each series or tensor that held NaNs or infinities, the first such steps."""
         found: dict[str, set[int]] = defaultdict(set)
@@ -48,11 +58,13 @@ class Run:
 def read_run(folder: Path) -> Run:
     """Read a run that has finished, is still going, or was killed."""
     _check_is_run(folder)
-    scalars, summaries = read_scalars(folder), read_summaries(folder)
+    scalars = read_scalars(folder)
     prefix = _prefix(list(scalars))
     scalars = _without(prefix, scalars)
+    checkpoint = find_checkpoint(folder, scalars)
+    summaries = read_summaries(folder, checkpoint.step if checkpoint else None)
     summaries = Summaries(*(_without(prefix, kind) for kind in vars(summaries).values()))
-    return Run(folder, scalars, summaries, find_checkpoint(folder, scalars), read_settings(folder))
+    return Run(folder, scalars, summaries, checkpoint, read_settings(folder))
 
 
 def _check_is_run(folder: Path) -> None:

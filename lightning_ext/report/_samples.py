@@ -20,15 +20,22 @@ _DRAWN_ELSEWHERE = {FINDINGS, FLOW_TABLE, "gradient_flow/picture"} | {
 _MOST_CLASSES = 50
 _MOST_ROWS = 200
 _MOST_TEXTS = 5
-_SAMPLE_CHARACTERS = 2_000_000
+_SAMPLE_CHARACTERS = 1_500_000
 
 
-def results(summaries: Summaries) -> list[dict[str, Any]]:
-    """Return the latest confusion matrix, scores by class and mistakes of each stage."""
+def results(summaries: Summaries, marked_step: int | None) -> list[dict[str, Any]]:
+    """Return each stage's confusion matrix, scores by class and mistakes.
+
+    Validation's are those of the marked checkpoint if it has any, as the headline figures are.
+    """
     stages = []
     for stage, title in _STAGES.items():
-        tables = (summaries.tables.get(f"{stage}/{name}") for name in _RESULTS[:3])
-        confusion, per_class, mistakes = (t[-1] if t and t[-1]["rows"] else None for t in tables)
+        confusion, per_class, mistakes = (
+            _at(
+                summaries.tables.get(f"{stage}/{name}", []), marked_step if stage == "val" else None
+            )
+            for name in _RESULTS[:3]
+        )
         if newest := confusion or per_class or mistakes:
             classes = [str(row[0]) for row in per_class["rows"]] if per_class else []
             stages.append(
@@ -41,6 +48,12 @@ def results(summaries: Summaries) -> list[dict[str, Any]]:
                 }
             )
     return stages
+
+
+def _at(tables: list[Record], step: int | None) -> Record | None:
+    """Return the table of ``step``, or else the last one, unless it is empty."""
+    matching = [table for table in tables if table["step"] == step] or tables
+    return matching[-1] if matching and matching[-1]["rows"] else None
 
 
 def _confusion_chart(rows: list[list[Any]], classes: list[str]) -> Chart:

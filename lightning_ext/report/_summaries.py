@@ -13,7 +13,7 @@ from lightning_ext.writers._records import FORMAT_VERSION, SUMMARIES_FILE, parse
 
 Record = dict[str, Any]
 
-_HISTOGRAMS_IN_ALL = 14_000
+_HISTOGRAMS_IN_ALL = 10_000
 _HISTOGRAMS_OF_ONE = 80
 # Most of the file is histograms that the page has no room for. Their start says enough to choose.
 _HISTOGRAM_WITH_NO_NAN = re.compile(
@@ -29,7 +29,7 @@ class Summaries:
     Attributes:
         histograms: Evenly spaced ones, and the first that holds a NaN.
         texts: Each distinct text.
-        tables: The first and the last.
+        tables: The first, the one at the step asked for, and the last.
         images: The last.
     """
 
@@ -39,8 +39,8 @@ class Summaries:
     images: dict[str, list[Record]] = field(default_factory=dict)
 
 
-def read_summaries(folder: Path) -> Summaries:
-    """Read the side file, if there is one."""
+def read_summaries(folder: Path, keep_step: int | None = None) -> Summaries:
+    """Read the side file, if there is one, keeping the tables of ``keep_step`` too."""
     path, found = folder / SUMMARIES_FILE, Summaries()
     if not path.is_file():
         return found
@@ -64,7 +64,9 @@ def read_summaries(folder: Path) -> Summaries:
                 elif kind == "text":
                     texts[name].setdefault(record["text"], record)
                 elif kind == "table":
-                    found.tables[name] = [*found.tables.get(name, [])[:1], record]
+                    earlier = found.tables.get(name, [])
+                    kept = [table for table in earlier[1:] if table["step"] == keep_step]
+                    found.tables[name] = [*earlier[:1], *kept[-1:], record]
                 elif kind == "image":
                     found.images[name] = [record]
         each = int(np.clip(_HISTOGRAMS_IN_ALL // max(len(offsets), 1), 2, _HISTOGRAMS_OF_ONE))

@@ -44,9 +44,9 @@ function curves(chart, element) {
   const seen = {};
   const traces = chart.lines.map(({ name, role, x, y }) => {
     const repeat = (seen[role] = (seen[role] ?? -1) + 1);
-    const stroke = role === "raw" ? tint("train", 0.3) : color(role);
+    const stroke = color(role === "raw" ? "train" : role);
     return {
-      name: plain(name), x, y, hovertemplate: "%{y:.5~g}",
+      name: plain(name), x, y, hovertemplate: "%{y:.5~g}", opacity: role === "raw" ? 0.3 : 1,
       mode: x.length <= 40 && role !== "raw" ? "lines+markers" : "lines",
       marker: { size: 5, color: stroke },
       line: {
@@ -68,11 +68,13 @@ function curves(chart, element) {
     });
   }
   return [traces, layout({
-    shapes, annotations, hovermode: "x unified", showlegend: chart.lines.some((line) => line.name !== chart.title),
+    shapes, annotations, hovermode: "x unified", showlegend: chart.lines.length > 1,
     xaxis: stepAxis(main ? { title: { text: "step", standoff: 4 } } : {}),
     yaxis: element.dataset.scale === "log" ? logAxis(traces) : axis({ type: "linear", nticks: main ? 8 : 5 }),
   })];
 }
+
+const lastFinite = (chart) => Math.max(0, chart.quantiles[3].findLastIndex((median) => median !== null));
 
 function bars(chart, index) {
   const [low, high, heights] = chart.bars[index];
@@ -96,13 +98,13 @@ function distribution(chart) {
   };
   const side = {
     type: "bar", orientation: "h", xaxis: "x2", hoverinfo: "skip",
-    marker: { color: tint(hue, 0.75), line: { width: 0 } }, ...bars(chart, chart.x.length - 1),
+    marker: { color: tint(hue, 0.75), line: { width: 0 } }, ...bars(chart, lastFinite(chart)),
   };
   const values = [...level(0), ...level(6)].filter((value) => value !== null);
   const [low, high] = values.length ? [Math.min(...values), Math.max(...values)] : [0, 0];
   const pad = (high - low) * 0.05 || Math.abs(high) * 0.1 || 1;
   return [[side, ...band(0), ...band(1), ...band(2), median], layout({
-    showlegend: false, hovermode: "x", shapes: faults(chart.bad),
+    showlegend: false, hovermode: "x", shapes: faults(chart.bad.slice(0, 1)),
     xaxis: stepAxis({ domain: [0, 0.83], nticks: 5, ...(single && { tickvals: chart.x }) }),
     xaxis2: { domain: [0.85, 1], visible: false, fixedrange: true, range: [0, 100] },
     yaxis: axis({ nticks: 5, range: [low - pad, high + pad] }),
@@ -147,7 +149,7 @@ function confusion({ classes, counts, totals }) {
   const shares = counts.map((row, label) => row.map((count) => count / (totals[label] || 1)));
   const named = (text) => axis({
     showgrid: false, tickvals: ticks, ticktext: classes.map((name) => brief(name, 22)),
-    title: { text, standoff: 8 }, ticks: "",
+    title: { text, standoff: 8 }, ticks: "", tickfont: { size: classes.length > 25 ? 10 : 12 },
   });
   // Right answers are above zero and mistakes below. The root keeps rare mistakes visible.
   const z = shares.map((row, label) => row.map((share, guess) => Math.sqrt(share) * (label === guess ? 1 : -1)));

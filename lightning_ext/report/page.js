@@ -10,9 +10,9 @@ async function draw(element) {
   const config = { displayModeBar: false, responsive: true, showTips: false, typesetMath: false };
   await Plotly.react(element, ...CHART_TYPES[chart.type](chart, element), config);
   if (first && chart.type === "distribution") {
-    const last = chart.x.length - 1;
+    const last = lastFinite(chart);
     const show = (index) => {
-      const { x, y, width } = bars(chart, Math.min(index, last));
+      const { x, y, width } = bars(chart, Math.min(index, chart.x.length - 1));
       Plotly.restyle(element, { x: [x], y: [y], width }, 0);
     };
     element.on("plotly_hover", ({ points }) => show(points[0].pointIndex));

@@ -25,6 +25,7 @@ def write_full_run(logger=None, text="plain", steps=40):
         writer.scalars(scalars | {"epoch": step // 10}, step=step)
         if step % 10 == 9:
             scalars = {"val/loss": loss + 0.1, "val/accuracy": step / steps, f"val/{text}": step}
+            scalars[f"train/{text}"] = step + 1
             writer.scalars(scalars, step=step)
             names = [f"{kind}/{text}.weight" for kind in ("weights", "gradients")]
             names += [f"activations/{text}", "weights/head.weight"]

@@ -10,14 +10,15 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_ext.report import write_report
 from lightning_ext.report._run import read_run
-from lightning_ext.writers import JSONLogger
-from tests.report.runs import data_of
+from lightning_ext.writers import JSONLogger, writer_for
+from tests.report.runs import body_of, data_of
 from tests.support.trainers import quiet_trainer
 
 
 class BestInTheMiddle(BoringModel):
     def on_validation_epoch_end(self):
         self.log("val_loss", [3.0, 1.0, 2.0][self.current_epoch])
+        writer_for(self.trainer).table("val/mistakes", ["input"], [[f"epoch {self.current_epoch}"]])
 
     def on_train_batch_end(self, outputs, batch, index):
         self.log("wobble", float(abs(self.global_step - 5)))
@@ -74,6 +75,12 @@ def test_the_mark_is_on_the_monitored_curves_best_point_even_after_a_move(saving
     assert saver.best_model_path.endswith(str(Path(run.checkpoint.file)))
     marker = data_of(write_report("moved").read_text(encoding="utf-8"))["checkpoint"]
     assert marker == {"step": run.checkpoint.step, "title": "best checkpoint"}
+
+
+def test_validation_results_are_those_of_the_best_checkpoint():
+    body = body_of(write_report(fit(ModelCheckpoint(monitor="val_loss"))).read_text("utf-8"))
+    assert "<span>val_loss</span><b>1</b>" in body
+    assert [f"epoch {epoch}</td>" in body for epoch in range(3)] == [False, True, False]
 
 
 def test_a_checkpoint_chosen_by_no_metric_is_not_called_the_best():

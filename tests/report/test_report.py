@@ -97,7 +97,10 @@ def test_a_file_cut_anywhere_gives_only_true_values(kind):
         for name, records in run.summaries.histograms.items():
             assert records == whole.summaries.histograms[name][: len(records)]
         if share == 0.75:
-            assert "loss" in sections_of(page_of(folder))
+            page = page_of(folder)
+            assert "loss" in sections_of(page)
+            assert "The last line of summaries.jsonl is unfinished" in page
+    assert "is unfinished" not in body_of(page_of(folder))
 
 
 def test_steps_that_a_resume_repeats_show_their_later_values():
@@ -175,7 +178,7 @@ def test_the_loss_is_found_by_any_usual_name_and_smoothed(train, val):
     loss, others = metric_charts(dict.fromkeys([train, val, "train/kl_loss_weight"], series), 100)
     roles = {line["name"]: line["role"] for line in loss["lines"]}
     assert roles == {train: "raw", "mean of the last 5 points": "train", val: "val"}
-    assert [chart["title"] for chart in others] == ["kl_loss_weight"]
+    assert [chart["title"] for chart in others] == ["train/kl_loss_weight"]
 
 
 def test_awkward_histograms_are_drawn():
@@ -195,7 +198,7 @@ def test_zeros_on_a_log_scale_are_not_taken_for_infinities():
     quiet_trainer(logger=logger, callbacks=callbacks, max_steps=2).fit(model)
     page = page_of(logger.log_dir)
     assert sections_of(page) == ["metrics", "layers"]
-    assert re.findall("<button aria-pressed.*?>(.*?)<", body_of(page)) == ["layer", "idle"]
+    assert re.findall("<button aria-pressed.*?>(.*?)<", body_of(page)) == ["idle", "layer"]
 
 
 def test_of_many_classes_the_most_confused_are_shown():
