@@ -22,6 +22,7 @@ from lightning_ext.callbacks.gradient_flow._findings import (
 )
 from lightning_ext.callbacks.gradient_flow._run import Run
 from lightning_ext.writers import writer_for
+from lightning_ext.writers._adapter import is_placeholder
 
 
 class GradientFlowCheck(Callback):
@@ -211,7 +212,7 @@ class GradientFlowCheck(Callback):
             return
         first, latest = run.profiles[0], run.profiles[-1]
         run.drawn_at = latest.step
-        if not trainer.is_global_zero or not trainer.loggers or trainer.fast_dev_run:
+        if not trainer.is_global_zero or all(map(is_placeholder, trainer.loggers)):
             return
         writer = writer_for(trainer)
         with writer.together():

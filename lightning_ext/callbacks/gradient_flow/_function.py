@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
@@ -109,7 +109,7 @@ class _WithLoss(LightningModule):
         plain = {name: v for name, v in vars(inner).items() if isinstance(v, list | tuple | dict)}
         vars(self).update({name: v for name, v in plain.items() if name not in vars(self)})
         self._modules, self._parameters = inner._modules, inner._parameters
-        self._loss = lambda batch: loss_fn(inner, batch)
+        self._loss: Callable[[Any], Tensor] = lambda batch: loss_fn(inner, batch)
 
     def training_step(self, batch: Any) -> Tensor:
         return self._loss(batch)

@@ -3,6 +3,7 @@
 import linecache
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from lightning_ext.callbacks.gradient_flow._causes import Cause
 from lightning_ext.callbacks.gradient_flow._evidence import FLAT_OPERATIONS, Evidence, Suspicion
@@ -76,7 +77,7 @@ def unused_under_ddp(readings: Mapping[str, Reading], why: str | None) -> list[F
     """Describe every missing gradient at once: DDP allows none, whatever the reason."""
     causes = {name: r.cause for name, r in readings.items() if r.peak is None}
     return [
-        Finding(**vars(finding) | {"message": f"{finding.message}\n  DDP: {DDP_NOTE}"})
+        replace(finding, message=f"{finding.message}\n  DDP: {DDP_NOTE}")
         for finding in no_gradient(causes, readings, "", why)
     ]
 
@@ -103,7 +104,7 @@ def non_finite(
 def _zero_gradient(zero: Mapping[str, Evidence], why: str | None) -> list[Finding]:
     zeroed = [e.cause for e in zero.values() if e.cause and e.cause.how == "zeroed"]
     groups: defaultdict[object, dict[str, Evidence]] = defaultdict(dict)
-    causes = {}
+    causes: dict[object, Cause | None] = {}
     for name, e in zero.items():
         cause = zeroed[0] if zeroed and e.cause not in zeroed else e.cause
         groups[_key(cause)][name] = e

@@ -46,7 +46,8 @@ def draw(latest: Profile, first: Profile) -> "Figure":
     names = [name for name, _, _ in latest.rows]
     rows = np.arange(len(names))
     earlier = {name: rms for name, rms, _ in first.rows}
-    rms, top = (_decades([row[column] for row in latest.rows]) for column in (1, 2))
+    peaks = [peak for _, _, peak in latest.rows]
+    rms, top = _decades([rms for _, rms, _ in latest.rows]), _decades(peaks)
     before = _decades([earlier.get(name) for name in names])
 
     stride = math.ceil(len(names) / _MOST_LABELS)
@@ -66,15 +67,15 @@ def draw(latest: Profile, first: Profile) -> "Figure":
         axes.plot(before, rows, "o", ms=size, color="0.7", label=f"RMS at step {first.step}")
     axes.plot(rms, rows, "o", ms=size, color="#08519c", label="RMS")
     axes.plot(top, rows, "|", ms=size * 1.5, color="#3182bd", label="max")
-    peaks = [peak for _, _, peak in latest.rows]
+    at_edge = axes.get_yaxis_transform()
     for label, marker, color, edge, marked in (
         ("none", "x", "#cb181d", 0.02, [peak is None for peak in peaks]),
         ("zero", "s", "#f16913", 0.02, [peak == 0 for peak in peaks]),
         ("NaN or inf", "D", "#6a51a3", 0.98, [not math.isfinite(peak or 0) for peak in peaks]),
     ):
         if (at := rows[marked]).size:
-            style = {"color": color, "label": label, "transform": axes.get_yaxis_transform()}
-            axes.plot(np.full(at.size, edge), at, marker, ms=size + 1, **style)
+            x = np.full(at.size, edge)
+            axes.plot(x, at, marker, ms=size + 1, color=color, label=label, transform=at_edge)
 
     # Plain text on a linear axis of exponents: a log axis would load the slow math typesetter.
     shown = np.concatenate([rms, top, before])

@@ -5,8 +5,8 @@ from lightning.pytorch.strategies import (
     DeepSpeedStrategy,
     FSDPStrategy,
     ModelParallelStrategy,
-    XLAStrategy,
 )
+from lightning.pytorch.strategies.xla import XLAStrategy
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 

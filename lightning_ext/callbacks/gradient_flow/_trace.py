@@ -58,6 +58,8 @@ class Trace(TorchFunctionMode):
 
     def stop_forward(self) -> None:
         """Stop watching operations. Backward through those seen so far is still watched."""
+        if self._stepped_aside_for is not None:  # interrupted inside such a module
+            self._step_back_in()
         self._undo.close()
 
     def stop(self) -> None:
@@ -107,6 +109,10 @@ class Trace(TorchFunctionMode):
         finally:
             self._busy = busy
 
+    def _step_back_in(self) -> None:
+        self._stepped_aside_for = None
+        torch.overrides._push_mode(self)
+
     def _ignores_modules(self) -> bool:
         return torch.compiler.is_compiling() or self._busy or threading.get_ident() != self._thread
 
@@ -119,7 +125,7 @@ class Trace(TorchFunctionMode):
             learns = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
             if not learns and torch.overrides._get_current_function_mode() is self:
                 self._stepped_aside_for = module
-                self.__exit__(None, None, None)
+                torch.overrides._pop_mode()
 
     def _leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._ignores_modules():
@@ -128,8 +134,7 @@ class Trace(TorchFunctionMode):
             name = type(module).__name__
             inputs = self._record(self.recorder.before, name, (args, *module.parameters()), {})
             self._record(self.recorder.after, name, inputs, output)
-            self._stepped_aside_for = None
-            self.__enter__()
+            self._step_back_in()
         if self._stepped_aside_for is None and len(self.recorder.modules) > 1:
             self.recorder.modules.pop()
 

@@ -1,4 +1,5 @@
 import pickle
+import signal
 
 import pytest
 import torch
@@ -115,6 +116,19 @@ def test_a_trace_that_fails_costs_only_the_line(monkeypatch):
 def test_an_error_in_a_traced_step_leaves_no_hook():
     with pytest.raises(ZeroDivisionError):
         fit(Net("transformer", neck=lambda x: 1 / 0))
+    assert_no_hooks()
+
+
+def test_an_interrupt_inside_a_frozen_transformer_leaves_no_hook():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = Net("transformer")
+    model.body.requires_grad_(False).eval().norm1.register_forward_hook(interrupt)
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(SystemExit):
+        fit(model)
+    signal.signal(signal.SIGINT, handler)  # Lightning ignores further interrupts
     assert_no_hooks()
 
 
