@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_ext import HistogramSummary, MovingAverageSummary
+from lightning_ext import HistogramSummary, MovingAverageSummary, SequenceClassifier, encoders
 from lightning_ext._errors import InputError
 from lightning_ext._masks import KnowsPadding
 from tests.callbacks.toys import Regressor, TwoOptimizers, assert_histogram_of, fit, rows
@@ -158,6 +158,22 @@ def test_a_module_that_calls_no_child_is_innermost_and_padding_is_left_out():
     assert len(logged) == 5
     assert logged["activations/attention"][0].count == (rows().dataset[:4][0] > 0).sum()
     assert logged["activations/net.0"][0].count == 4 * 8
+
+
+@pytest.mark.parametrize("encoder", ["RNNEncoder", "TransformerEncoder"])
+def test_a_classifiers_activations_do_not_depend_on_its_padding(encoder):
+    def logged(width):
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 9, "num_classes": 2, "dropout": 0.0}
+        model = SequenceClassifier(getattr(encoders, encoder)(dropout=0.0), **sizes)
+        tokens = F.pad(torch.tensor([[3, 4, 5], [6, 0, 0]]), (0, width - 3))
+        batch = (tokens, torch.tensor([3, 1])), torch.tensor([0, 1])
+        callback = HistogramSummary(1, **ONLY_ACTIVATIONS)
+        found = fit(model, [callback], DataLoader([batch], batch_size=None)).histograms
+        return {name: series[0].count for name, series in found.items()}
+
+    assert logged(3) == logged(11)
+    assert any(name.startswith("activations/encoder") for name in logged(3))
 
 
 def test_a_container_is_logged_when_named_in_full():

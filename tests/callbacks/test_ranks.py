@@ -18,7 +18,7 @@ from lightning_ext.stats import histogram
 from tests.callbacks.test_lifecycle import all_callbacks, outcome
 from tests.callbacks.toys import Regressor, Scripted, fit, rows
 from tests.support.backends import make_logger, read_back
-from tests.support.trainers import run_on_ranks, run_python
+from tests.support.trainers import quiet_trainer, run_on_ranks, run_python
 
 TWO = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
 
@@ -71,7 +71,7 @@ def on_each_rank():
     results["fsdp2"] = watched(model, halves, max_epochs=2, **TWO | {"strategy": strategy})
     if rank == 0:  # alone, so a collective call would hang
         with pytest.raises(InputError, match="full_tensor"):
-            histogram(model.net[0].weight)
+            histogram(strategy.optimizers[0].param_groups[0]["params"][0])
     return results
 
 
@@ -132,9 +132,10 @@ def test_histograms_are_those_of_one_process_with_the_whole_batch(ranks, strateg
 
 
 def spawn():
-    model, logger = Regressor(), make_logger("json", ".", version=0)
-    fit(model, all_callbacks(), logger=logger, devices=2, strategy="ddp_spawn")
-    print("average", model.trainer.callback_metrics["train/loss_avg"].item())
+    options = {"logger": make_logger("json", ".", version=0), "log_every_n_steps": 1}
+    trainer = quiet_trainer(callbacks=all_callbacks(), devices=2, strategy="ddp_spawn", **options)
+    trainer.fit(Regressor(), rows())
+    print("average", trainer.callback_metrics["train/loss_avg"].item())
 
 
 def test_every_callback_runs_under_ddp_spawn():
