@@ -1,7 +1,8 @@
 """The only file that reads Lightning's private names, and those that it leaves undeclared."""
 
+from typing import Any
+
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -66,10 +67,11 @@ def logged_so_far(trainer: Trainer) -> dict[str, Tensor]:
 
 def step_monitors(trainer: Trainer) -> list[tuple[str, int]]:
     """Return the metrics that are read in mid-epoch, each with its period in optimizer steps."""
+    savers: list[Any] = trainer.checkpoint_callbacks
     monitors = [
         (callback.monitor, 1 if callback._train_time_interval else callback._every_n_train_steps)
-        for callback in trainer.checkpoint_callbacks
-        if isinstance(callback, ModelCheckpoint)
+        for callback in savers
+        if hasattr(callback, "_every_n_train_steps")  # a ModelCheckpoint of either namespace
     ]
     monitors += [(c.monitor, 1) for c in trainer.lr_scheduler_configs if c.interval == "step"]
     return [(name, period) for name, period in monitors if name and period]

@@ -1,6 +1,7 @@
 """A plain table of scalars after each epoch, for jobs whose output goes to a file."""
 
 from lightning.pytorch import LightningModule, Trainer
+from tqdm import tqdm
 
 from lightning_ext._trainer import current_step
 from lightning_ext.callbacks._listening import ListeningCallback
@@ -58,8 +59,5 @@ class ScalarPrinter(ListeningCallback):
         width = max(map(len, latest))
         rows = [f"  {name:<{width}}  {latest[name]:>12.6g}" for name in sorted(latest)]
         table = "\n".join(["Epoch {}, step {}".format(*self._ended), *rows])
-        bar = trainer.progress_bar_callback
-        if bar is not None and getattr(bar, "is_enabled", False):
-            bar.print(table)
-        else:
+        with tqdm.external_write_mode():  # a bar's own `print` is silent once the bar has closed
             print(table, flush=True)

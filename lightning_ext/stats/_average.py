@@ -33,19 +33,21 @@ class MovingAverage:
         self.last_step = -1
         self.non_finite = 0
         # A total and a count for each step in the window, or one decayed pair.
-        self.terms: deque[list[float]] = deque(maxlen=window or 1)
+        self.terms: deque[tuple[float, float]] = deque(maxlen=window or 1)
 
     def add(self, step: int, total: float, count: float) -> None:
         """Add to a step. A NaN or an infinity is counted, and otherwise left out."""
         if not math.isfinite(total + count):
             self.non_finite += 1
             return
-        if step != self.last_step:
-            self.last_step = step
-            fresh = self.window or not self.terms
-            self.terms.append([0.0, 0.0] if fresh else [self.decay * x for x in self.terms[-1]])
-        self.terms[-1][0] += total
-        self.terms[-1][1] += count
+        if step == self.last_step:
+            past_total, past_count = self.terms.pop()
+            total, count = past_total + total, past_count + count
+        elif self.terms and not self.window:
+            past_total, past_count = self.terms.pop()
+            total, count = self.decay * past_total + total, self.decay * past_count + count
+        self.terms.append((total, count))
+        self.last_step = step
 
     @property
     def value(self) -> float:
@@ -104,7 +106,7 @@ class Averages:
         for name, stored in state.items():
             average = self.series[name] = MovingAverage(self.decay, self.window)
             average.last_step, average.non_finite = stored["last_step"], stored["non_finite"]
-            average.terms.extend(list(pair) for pair in stored["terms"])
+            average.terms.extend((total, count) for total, count in stored["terms"])
 
 
 def total_and_count(value: Number, mask: Tensor | None = None) -> tuple[Number, Number]:
@@ -113,7 +115,7 @@ def total_and_count(value: Number, mask: Tensor | None = None) -> tuple[Number, 
         if mask is None and isinstance(value, int | float):
             return float(value), 1
         value = torch.as_tensor(value)
-    values = own_part(value).detach()
+    values = own_part(value.detach() if value.requires_grad else value)
     if mask is None and values.ndim == 0 and not values.is_complex():
         return values.clone(), 1  # the caller may go on to change it in place
     values = real(values.to_dense())  # a sum in half precision would round or overflow

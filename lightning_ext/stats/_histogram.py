@@ -114,4 +114,7 @@ def round_up(edges: Floats, dtype: Any) -> NDArray[Any]:
         return np.clip(np.ceil(edges), limits.min, np.nextafter(limits.max, 0)).astype(dtype)
     with np.errstate(over="ignore"):
         nearest = edges.astype(dtype)
-        return np.where(nearest < edges, np.nextafter(nearest, np.array(np.inf, dtype)), nearest)
+    # A float's bits count its distance from zero. This is `nextafter`, several times faster.
+    bits = nearest.view(f"i{nearest.itemsize}")
+    bits += (nearest < edges) * np.where(bits < 0, np.int8(-1), np.int8(1))
+    return nearest

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_ext._errors import InputError, check_count
@@ -97,23 +98,28 @@ def measure(
 
     rows = np.array([row_of[name] for name in owners], np.intp)
     host_rows, device_rows = rows[: len(on_host)], rows[len(on_host) :]
-    counts, sums = np.zeros((len(row_of), bins + 3), np.int64), np.zeros((len(row_of), 2))
     tallies = (
         _host.tally(host_parts, edges[host_rows], transform),
         _device.tally(device_parts, edges[device_rows], peaks[device_rows], transform),
     )
-    with np.errstate(over="ignore", invalid="ignore"):
-        np.add.at(counts, rows, np.vstack([tally[0] for tally in tallies]))
-        np.add.at(sums, rows, np.vstack([tally[1] for tally in tallies]))
-        for name in sparse:
-            row = row_of[name]
-            zero_bin = int(np.searchsorted(edges[row, 1:-1], 0.0, side="right"))
-            counts[row, [zero_bin, -1]] += samples[name].zeros
-        hidden = [(row_of[name], n) for name, sample in samples.items() for n in sample.hidden]
-        for (row, _), n in zip(hidden, read_numbers([n for _, n in hidden]), strict=True):
-            counts[row, bins] -= int(n)
-        counts, sums = (np.sum(ranks, 0) for ranks in zip(*gather((counts, sums)), strict=True))
+    counts, sums = (_add_rows(rows, np.vstack(t), len(row_of)) for t in zip(*tallies, strict=True))
+    for name in sparse:
+        row = row_of[name]
+        zero_bin = int(np.searchsorted(edges[row, 1:-1], 0.0, side="right"))
+        counts[row, [zero_bin, -1]] += samples[name].zeros
+    hidden = [(row_of[name], n) for name, sample in samples.items() for n in sample.hidden]
+    for (row, _), n in zip(hidden, read_numbers([n for _, n in hidden]), strict=True):
+        counts[row, bins] -= int(n)
+
+    counts, sums = (np.sum(ranks, 0) for ranks in zip(*gather((counts, sums)), strict=True))
     return dict(zip(row_of, _assemble(edges, counts, sums, low, high), strict=True))
+
+
+def _add_rows(rows: NDArray[np.intp], values: NDArray[Any], height: int) -> NDArray[Any]:
+    """Add each row of ``values`` into the row that ``rows`` names. NumPy's own way is slow."""
+    totals = np.zeros((height, values.shape[1]), values.dtype)
+    torch.from_numpy(totals).index_add_(0, torch.from_numpy(rows), torch.from_numpy(values))
+    return totals
 
 
 def _join_ranges(

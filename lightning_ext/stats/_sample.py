@@ -64,7 +64,7 @@ class Sample:
                 "The tensor is a DTensor, of which this rank may hold only a part. Call "
                 "full_tensor() on every rank, and pass the result."
             )
-        values = tensor.detach()
+        values = tensor.detach() if tensor.requires_grad else tensor
         if values.is_quantized:
             values = values.dequantize()
         if mask is not None:

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+import pytorch_lightning
 import torch
 import yaml
 from jsonargparse import ArgumentParser
@@ -113,6 +114,21 @@ def test_all_together_with_several_loggers_change_nothing(tmp_path):
     assert outcome(all_callbacks(), logger=loggers) == outcome([])
     assert loggers[0].scalars == loggers[1].scalars
     assert {"train/loss_avg", "output/mean", "gradients/global_norm"} <= set(loggers[0].scalars)
+
+
+def test_all_run_in_a_trainer_of_the_pytorch_lightning_namespace():
+    class Twin(pytorch_lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.lr = Regressor().net, 0.1
+
+        forward, training_step = Regressor.forward, Regressor.training_step
+        configure_optimizers = Regressor.configure_optimizers
+
+    callbacks, options = all_callbacks(), {"accelerator": "cpu", "devices": 1, "logger": False}
+    trainer = pytorch_lightning.Trainer(callbacks=callbacks, max_epochs=1, **options)
+    trainer.fit(Twin(), rows())
+    assert trainer.callback_metrics["train/loss_avg"] > 0
 
 
 def test_a_frozen_transformer_keeps_its_fused_path(callback):

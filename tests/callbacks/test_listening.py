@@ -1,5 +1,5 @@
 import pytest
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, RichProgressBar, TQDMProgressBar
 
 from lightning_ext import MovingAverageSummary, ScalarHistory, ScalarPrinter
 from tests.callbacks.toys import Regressor, fit, rows
@@ -62,10 +62,11 @@ def test_the_history_is_bounded_and_filtered_and_hears_tests():
     assert history.latest("test/score") == 3
 
 
-@pytest.mark.parametrize("bar", [False, True])
+@pytest.mark.parametrize("bar", [None, TQDMProgressBar, RichProgressBar])
 def test_each_table_holds_its_epochs_last_values(bar, capsys):
     printer = ScalarPrinter(include=["index*", "last_word"], exclude=["*_step"])
-    fit(Talkative(), [printer], enable_progress_bar=bar, **OPTIONS)
+    callbacks = [bar(), printer] if bar else [printer]
+    fit(Talkative(), callbacks, enable_progress_bar=bool(bar), **OPTIONS)
     printed = capsys.readouterr().out
     for epoch, step in [(0, 5), (1, 11)]:
         rows = f"  index_epoch           2.5\n  last_word             {epoch}.5\n"
