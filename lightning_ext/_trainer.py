@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
+from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -86,3 +89,66 @@ def gradient_scale(trainer: Trainer, optimizer: Optimizer) -> float:
     if scaler is None or not getattr(optimizer, "_step_supports_amp_scaling", False):
         return 1.0
     return float(scaler.get_scale())
+
+
+class SeesBatchesMove(LightningModule):
+    """A module with a hook that runs before each batch leaves the CPU.
+
+    The public transfer hooks will not do: a DataModule's replace them, and Lightning warns when a
+    module has one beside any DataModule.
+    """
+
+    def _before_move(self, batch: Any, device: torch.device) -> Any:
+        """Return the batch that is to be moved to an accelerator."""
+        return batch
+
+    def _apply_batch_transfer_handler(
+        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> Any:
+        if (target := device or self.device).type != "cpu":
+            batch = self._before_move(batch, target)
+        return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
+
+
+def attached_trainer(module: LightningModule) -> Trainer | None:
+    """Return the module's Trainer. The public property raises if there is none."""
+    return module._trainer
+
+
+def position_in_window(trainer: Trainer) -> int:
+    """Return how many micro-batches of its accumulation window came before the running one."""
+    return trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches
+
+
+def running_loaders(trainer: Trainer) -> list[Any]:
+    """Return the loaders of the running validation, test or prediction, by ``dataloader_idx``."""
+    loop: Any = trainer._active_loop
+    return list(loop._combined_loader.flattened)
+
+
+def unwrap_batch_sampler(batch_sampler: Any) -> Any:
+    """Return the user's batch sampler, which Lightning wraps for prediction."""
+    is_wrapped = isinstance(batch_sampler, _IndexBatchSamplerWrapper)
+    return batch_sampler._batch_sampler if is_wrapped else batch_sampler
+
+
+def cli_arguments(cls: type) -> dict[str, Any]:
+    """Return the configuration of the ``cls`` that LightningCLI is making now, if it is."""
+    given = _given_hyperparameters.get() or {}
+    is_for_cls = given.get("_class_path", cls.__name__).rpartition(".")[2] == cls.__name__
+    return given if is_for_cls else {}
+
+
+def datamodule_of(trainer: Trainer) -> object:
+    """Return the Trainer's DataModule, or ``None``."""
+    return vars(trainer).get("datamodule")
+
+
+def logger_prefix(logger: object) -> str | None:
+    """Return what a logger puts before the names that go through ``log_metrics``."""
+    return vars(logger).get("_prefix")
+
+
+def stored_step(checkpoint: dict[str, Any]) -> int:
+    """Return `current_step` as it was when a checkpoint was saved."""
+    return int(checkpoint["loops"]["fit_loop"]["epoch_loop.state_dict"]["_batches_that_stepped"])

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from lightning.pytorch import LightningDataModule
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ext._errors import InputError, check_count, check_format_version, check_fraction
 from lightning_ext.data._batches import FlatSequences, already_padded
@@ -167,7 +167,13 @@ class SequenceData(LightningDataModule, DescribesData):
         return self._sequential(self._dataset("test"))
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        return self._sequential(self._dataset("predict"))
+        rows = self._dataset("predict")
+        ranks = self.trainer and self.trainer.distributed_sampler_kwargs
+        if not ranks or len(rows) >= ranks["num_replicas"]:
+            return self._sequential(rows)
+        # Lightning's sampler fails when a rank gets no row. This one repeats a row instead.
+        sampler: DistributedSampler[Any] = DistributedSampler(rows, shuffle=False, **ranks)
+        return DataLoader(rows, sampler=sampler, **self._loader_options())
 
     def state_dict(self) -> dict[str, Any]:
         return {"format_version": _FORMAT_VERSION, "split": self._split, "seed": self._shuffle_seed}

@@ -3,7 +3,7 @@
 import csv
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from lightning_ext._errors import InputError
@@ -18,10 +18,18 @@ def write_predictions(
     labels: Sequence[str],
     probabilities: Sequence[float],
 ) -> None:
-    """Write ``text,label,probability`` so that a spreadsheet shows each as it is.
+    """Write ``text,label,probability`` so that a spreadsheet shows each as it is."""
+    rows = (
+        (_inert(text), label if _NUMBER.fullmatch(label) else _inert(label), round(float(share), 6))
+        for text, label, share in zip(texts, labels, probabilities, strict=True)
+    )
+    write_rows(path, ["text", "label", "probability"], rows)
 
-    An earlier file at ``path`` stays whole until the new one is complete.
-    """
+
+def write_rows(
+    path: str | os.PathLike[str], columns: Sequence[str], rows: Iterable[Iterable[object]]
+) -> None:
+    """Write a CSV file. An earlier one at ``path`` stays whole until the new one is complete."""
     path = Path(path)
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
@@ -29,11 +37,8 @@ def write_predictions(
         # Without the byte-order mark, Excel reads UTF-8 as the local code page.
         with partial.open("w", encoding="utf-8-sig", newline="") as file:
             # Quoting every text keeps it one cell where Excel splits at semicolons.
-            file.write("text,label,probability\r\n")
-            writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-            for text, label, probability in zip(texts, labels, probabilities, strict=True):
-                label_cell = label if _NUMBER.fullmatch(label) else _inert(label)
-                writer.writerow([_inert(text), label_cell, round(float(probability), 6)])
+            file.write(",".join(columns) + "\r\n")
+            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
         partial.replace(path)
     except OSError as error:
         raise InputError(

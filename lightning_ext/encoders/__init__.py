@@ -1,1 +1,17 @@
-"""The encoders layer."""
+"""Padded sequences to features. No encoder lets padding reach a real position."""
+
+from lightning_ext.encoders._bag import BagEncoder
+from lightning_ext.encoders._base import Encoder
+from lightning_ext.encoders._cnn import CNNEncoder
+from lightning_ext.encoders._pretrained import PretrainedEncoder
+from lightning_ext.encoders._rnn import RNNEncoder
+from lightning_ext.encoders._transformer import TransformerEncoder
+
+__all__ = [
+    "BagEncoder",
+    "CNNEncoder",
+    "Encoder",
+    "PretrainedEncoder",
+    "RNNEncoder",
+    "TransformerEncoder",
+]

@@ -14,6 +14,7 @@ from lightning_ext.losses._checks import (
     per_class,
     widen,
 )
+from lightning_ext.losses._cross_entropy import check_smoothing
 from lightning_ext.losses._masking import apply_masked
 from lightning_ext.losses._reduction import Reduction, Scores, reduce
 
@@ -25,6 +26,7 @@ def masked_binary_cross_entropy_with_logits(
     *,
     weight: Numbers | None = None,
     pos_weight: float | Numbers | None = None,
+    label_smoothing: float = 0.0,
     weights: Tensor | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
@@ -37,6 +39,7 @@ def masked_binary_cross_entropy_with_logits(
             every element counts unless its target is NaN.
         weight: A factor for each class. As in torch, it leaves a mean's divisor alone.
         pos_weight: A factor for positive targets: one number, or one for each class.
+        label_smoothing: The share of each target that is spread evenly over yes and no.
         weights: A weight for each element, lined up like the mask.
         reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
 
@@ -45,7 +48,9 @@ def masked_binary_cross_entropy_with_logits(
         >>> masked_binary_cross_entropy_with_logits(torch.tensor([0.0, 9.0]), target)
         tensor(0.6931)
     """
-    return reduce(_binary_scores(input, target, mask, weight, pos_weight), weights, reduction)
+    check_smoothing(label_smoothing)
+    scores = _binary_scores(input, target, mask, weight, pos_weight, label_smoothing)
+    return reduce(scores, weights, reduction)
 
 
 class MaskedBCEWithLogitsLoss(MaskedLossBase):
@@ -54,6 +59,7 @@ class MaskedBCEWithLogitsLoss(MaskedLossBase):
     Args:
         weight: A factor for each class. As in torch, it leaves a mean's divisor alone.
         pos_weight: A factor for positive targets: one number, or one for each class.
+        label_smoothing: The share of each target that is spread evenly over yes and no.
         reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
     """
 
@@ -65,9 +71,12 @@ class MaskedBCEWithLogitsLoss(MaskedLossBase):
         weight: Numbers | None = None,
         *,
         pos_weight: float | Numbers | None = None,
+        label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
     ) -> None:
         super().__init__(reduction=reduction)
+        check_smoothing(label_smoothing)
+        self.label_smoothing = label_smoothing
         self.register_buffer("weight", class_values("weight", weight), persistent=False)
         self.register_buffer("pos_weight", class_values("pos_weight", pos_weight), persistent=False)
 
@@ -75,7 +84,9 @@ class MaskedBCEWithLogitsLoss(MaskedLossBase):
         check_probabilities(target, keep_present(target, mask))
 
     def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
-        return _binary_scores(input, target, mask, self.weight, self.pos_weight)
+        return _binary_scores(
+            input, target, mask, self.weight, self.pos_weight, self.label_smoothing
+        )
 
 
 def _binary_scores(
@@ -84,6 +95,7 @@ def _binary_scores(
     mask: Tensor | None,
     weight: Numbers | None,
     pos_weight: float | Numbers | None,
+    label_smoothing: float,
 ) -> Scores:
     check_same_shape(input, target)
     input, keep = widen(input), keep_present(target, mask)
@@ -94,6 +106,8 @@ def _binary_scores(
     )
 
     def loss(input: Tensor, target: Tensor) -> Tensor:
+        if label_smoothing:
+            target = target * (1 - label_smoothing) + label_smoothing / 2
         return F.binary_cross_entropy_with_logits(
             input, target, scale, pos_weight=positive_scale, reduction="none"
         )

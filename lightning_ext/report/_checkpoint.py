@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_ext._trainer import stored_step
 from lightning_ext.report._scalars import Series
 
 _MOST_OPENED = 8
@@ -72,7 +73,7 @@ def _load(file: Path) -> dict[str, Any]:
 
 def _steps_done(file: Path, content: dict[str, Any]) -> int | None:
     try:
-        return int(content["loops"]["fit_loop"]["epoch_loop.state_dict"]["_batches_that_stepped"])
+        return stored_step(content)
     except KeyError:
         match = re.search(r"step=(\d+)", file.name)
         return int(match[1]) if match else None

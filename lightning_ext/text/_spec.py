@@ -1,7 +1,8 @@
 """What a DataModule and a model tell each other."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from lightning_ext.text._tokenizer import Tokenizer
 
@@ -21,6 +22,19 @@ class DataSpec:
     tokenizer: Tokenizer | None = None
     feature_mean: tuple[float, ...] | None = None
     feature_std: tuple[float, ...] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what is known, in a form that JSON can hold."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "DataSpec":
+        """Undo `to_dict`."""
+        values: dict[str, Any] = {
+            name: Tokenizer(**value) if name == "tokenizer" else tuple(value)
+            for name, value in stored.items()
+        }
+        return cls(**values)
 
 
 class DescribesData(ABC):

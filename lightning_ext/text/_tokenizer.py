@@ -1,8 +1,9 @@
 """Text to token ids, through Hugging Face ``tokenizers``."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,14 @@ class EncodedTexts:
     num_cut: int
     words: NDArray[np.int32] | None = None
 
+    def word_positions(self) -> list[dict[int, int]]:
+        """Return for each text where each of its words starts, if the word has any token."""
+        assert self.words is not None
+        rows = (self.words[start:stop].tolist() for start, stop in pairwise(self.offsets))
+        return [{word: at for at, word in enumerate(row) if word >= 0} for row in rows]
 
+
+@dataclass(frozen=True)
 class Tokenizer:
     """A tokenizer, with the length at which it cuts.
 
@@ -41,12 +49,15 @@ class Tokenizer:
         max_length: The most tokens in one text, special ones included.
     """
 
-    def __init__(self, definition: str, max_length: int) -> None:
-        self.definition = definition
-        self.max_length = max_length
-        self._backend = tokenizers.Tokenizer.from_str(definition)
-        self._backend.no_padding()
-        self._backend.no_truncation()
+    definition: str = field(repr=False)
+    max_length: int
+
+    @cached_property
+    def _backend(self) -> Any:
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
 
     @classmethod
     def train(
@@ -84,6 +95,15 @@ class Tokenizer:
         """The number of token ids."""
         return int(self._backend.get_vocab_size())
 
+    def words(self) -> dict[str, int]:
+        """Return the ids of the tokens that start a word, by their spelling."""
+        vocabulary = self._backend.get_vocab().items()
+        return {token[1:]: i for token, i in vocabulary if token[0] == _WORD_START and token[1:]}
+
+    def normalise(self, word: str) -> str:
+        """Spell a word as the vocabulary would."""
+        return str(self._backend.normalizer.normalize_str(word)).strip()
+
     def encode(self, texts: Sequence[str]) -> EncodedTexts:
         """Encode texts, cutting each at ``max_length`` tokens."""
         return self._encode(texts, as_words=False)
@@ -92,9 +112,10 @@ class Tokenizer:
         """Encode sentences that are split into words already, and note where each word starts."""
         return self._encode(sentences, as_words=True)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Return the text as the model saw it."""
-        return str(self._backend.decode(list(ids)))
+    def decode(self, ids: list[int], mark: int | None = None) -> str:
+        """Return the text as the model saw it, with an arrow before the token at index ``mark``."""
+        parts = [ids] if mark is None else [ids[:mark], ids[mark:]]
+        return " → ".join(self._backend.decode(part) for part in parts).strip()
 
     def _encode(self, texts: Sequence[Any], *, as_words: bool) -> EncodedTexts:
         room = self.max_length - self._backend.num_special_tokens_to_add(False)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_ext._trainer import logger_prefix
 from lightning_ext.stats import Histogram
 from lightning_ext.writers._values import Cell
 
@@ -92,7 +93,7 @@ class LoggerAdapter:
 
     def _prefixed(self, name: str, separator: str = "-") -> str:
         """Apply the logger's ``prefix``, which calls on its ``experiment`` go round."""
-        prefix = vars(self.logger).get("_prefix")
+        prefix = logger_prefix(self.logger)
         return f"{prefix}{separator}{name}" if prefix else name
 
     def _leave_out(self, kind: str) -> None:

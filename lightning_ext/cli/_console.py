@@ -1,0 +1,47 @@
+"""What the command prints: our notices, and only those warnings that a user can act on."""
+
+import contextlib
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+_NOT_ACTIONABLE = (
+    ".*does not have many workers",  # our batches are cut from one array: workers only slow that
+    ".*is smaller than the logging interval",  # the interval counts across epochs
+    ".*LeafSpec.* is deprecated",  # Lightning's own use of torch
+    ".*instantiate_classes.*",  # Lightning's own use of jsonargparse
+    "You defined a `validation_step` but have no",  # the user has asked for no validation
+    "LightningCLI's args parameter",
+    "Checkpoint directory .* exists and is not empty",  # a resumed run carries on in its folder
+    "Experiment logs directory .* exists",
+)
+# Advertisements, and lists of the accelerators that were not found.
+_CHATTY = ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.seed")
+
+
+@contextlib.contextmanager
+def plain_messages() -> Iterator[None]:
+    """Print notices and warnings as plain lines, and put everything back afterwards."""
+    ours, handler = logging.getLogger("lightning_ext"), logging.StreamHandler(sys.stdout)
+    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
+        for message in _NOT_ACTIONABLE:
+            warnings.filterwarnings("ignore", message)
+        warnings.showwarning = _show_warning
+        stack.callback(ours.setLevel, ours.level)
+        stack.callback(ours.removeHandler, handler)
+        ours.setLevel(logging.INFO)
+        ours.addHandler(handler)
+        for logger in map(logging.getLogger, _CHATTY):
+            logger.addFilter(_above_info)
+            stack.callback(logger.removeFilter, _above_info)
+        yield
+
+
+def _above_info(record: logging.LogRecord) -> bool:
+    return record.levelno > logging.INFO
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"Warning: {message}", file=sys.stderr)

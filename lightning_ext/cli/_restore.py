@@ -1,0 +1,75 @@
+"""With ``--ckpt_path``, the model and the kind of data come from the checkpoint."""
+
+import argparse
+import warnings
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentParser, Namespace
+
+from lightning_ext import data
+from lightning_ext.modules import MaskedLossModule
+from lightning_ext.modules._restorable import SECTION, read_checkpoint
+from lightning_ext.modules._serialise import rebuild_arguments
+
+DEFAULT_MODEL = {"class_path": "lightning_ext.SequenceClassifier"}
+
+
+def peek(arguments: list[str]) -> dict[str, Any]:
+    """Return the checkpoint that the arguments name, if any, before they can be parsed in full."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--ckpt_path", nargs="?")
+    path = parser.parse_known_args(arguments)[0].ckpt_path
+    return read_checkpoint(path) if path and path != "null" else {}
+
+
+def data_class(checkpoint: dict[str, Any]) -> str:
+    """Return the DataModule to assume: the one that the checkpoint was trained with, if ours."""
+    name = next((name for name in data.__all__ if name in checkpoint), "TextClassificationData")
+    return f"lightning_ext.data.{name}"
+
+
+def restore_model(checkpoint: dict[str, Any], config: Namespace) -> MaskedLossModule:
+    """Load the model, and warn about each setting that the checkpoint overrules.
+
+    Args:
+        checkpoint: What was read from ``--ckpt_path``.
+        config: The parsed ``--model`` arguments.
+    """
+    parser = ArgumentParser()
+    parser.add_argument("--model", type=MaskedLossModule, default=DEFAULT_MODEL)
+    changed = yaml.safe_load(parser.dump(Namespace(model=config), skip_default=True))
+    given = changed.get("model", {})
+    stored, left_out = checkpoint["hyper_parameters"], checkpoint[SECTION]["left_out"]
+    arguments = given.get("init_args", {})
+    ignored = [
+        f"--model.{name}"
+        for name, value in arguments.items()
+        if name not in left_out and not _agrees(value, stored.get(name))
+    ]
+    if not _agrees(given, {**given, "class_path": checkpoint[SECTION]["class_path"]}):
+        ignored.insert(0, "--model")
+    if ignored:
+        warnings.warn(
+            f"Ignoring {', '.join(ignored)}: the model comes from the checkpoint.", stacklevel=1
+        )
+    passed_again = {name: arguments[name] for name in left_out if name in arguments}
+    return MaskedLossModule._from_checkpoint(
+        checkpoint, rebuild_arguments(MaskedLossModule, passed_again)
+    )
+
+
+def _agrees(given: Any, stored: Any) -> bool:
+    """Say whether all that is given is also stored. A class may go by several paths."""
+    if isinstance(given, dict) and isinstance(stored, dict):
+        return all(
+            _class_name(value) == _class_name(stored.get(key))
+            if key == "class_path"
+            else _agrees(value, stored.get(key))
+            for key, value in given.items()
+        )
+    return given is None or bool(given == (list(stored) if isinstance(stored, tuple) else stored))
+
+
+def _class_name(path: object) -> str:
+    return str(path).rpartition(".")[2]

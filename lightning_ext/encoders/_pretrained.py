@@ -1,0 +1,87 @@
+"""Hugging Face encoders."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ext._errors import InputError, check_count, require
+from lightning_ext._masks import length_mask
+from lightning_ext.encoders._base import Encoder
+from lightning_ext.encoders._padding import attended
+
+
+class PretrainedEncoder(Encoder):
+    """A Hugging Face model with its tokenizer. It takes token ids, so it needs no embedding.
+
+    Args:
+        name: A model's name on the Hub, or a folder.
+        learning_rate: For the pretrained weights, which want a lower one than the head's.
+        max_length: Texts are cut at this many tokens, or at the model's own limit.
+        freeze: Train the head alone.
+        architecture: Set by checkpoints: the model's configuration as JSON. With it nothing is
+            downloaded, and the weights and the tokenizer come from the checkpoint.
+
+    Attributes:
+        model: The ``transformers`` model.
+    """
+
+    default_pooling = "mean"
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        learning_rate: float = 1e-4,
+        max_length: int = 256,
+        freeze: bool = False,
+        architecture: str | None = None,
+    ) -> None:
+        super().__init__()
+        check_count("max_length", max_length)
+        transformers = require("transformers", extra="transformers", purpose="PretrainedEncoder")
+        self.learning_rate = learning_rate
+        self.max_length = max_length
+        self._tokenizer_definition: str | None = None
+        if architecture is None:
+            model = self._download(transformers, str(name))
+        else:
+            config = transformers.AutoConfig.for_model(**json.loads(architecture))
+            model = transformers.AutoModel.from_config(config, trust_remote_code=False).float()
+        self._arguments["architecture"] = model.config.to_json_string(use_diff=False)
+
+        if model.config.is_encoder_decoder:
+            model = model.get_encoder()
+        if getattr(model, "pooler", None) is not None:
+            model.pooler = None  # it would get no gradient, which DDP refuses
+        # transformers hands models over in eval mode, and Lightning leaves modes as they are.
+        self.model = model.train().requires_grad_(not freeze)
+        self.output_size = model.config.hidden_size
+        self._vocab_size: int = model.get_input_embeddings().num_embeddings
+        self._pad_id: int = getattr(model.config, "pad_token_id", None) or 0
+
+    def _download(self, transformers: Any, name: str) -> Any:
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"The pretrained model {name!r} cannot be loaded: {error}") from error
+        if not tokenizer.is_fast:
+            raise InputError(
+                f"{name!r} has no tokenizer.json, which checkpoints need. Choose another model."
+            )
+        self._tokenizer_definition = tokenizer.backend_tokenizer.to_str()
+        positions = getattr(model.config, "max_position_embeddings", self.max_length)
+        self.max_length = min(self.max_length, tokenizer.model_max_length, positions)
+        return model.float()
+
+    def build(self, input_size: int) -> None:
+        """Do nothing: the layers are made already."""
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        """Encode token ids, ``[batch, time]``."""
+        ids = torch.where(length_mask(lengths, x), x, self._pad_id)
+        outputs = self.model(input_ids=ids, attention_mask=attended(lengths, x).long())
+        features: Tensor = outputs[0]
+        return features

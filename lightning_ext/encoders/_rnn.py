@@ -1,0 +1,65 @@
+"""LSTM and GRU encoders."""
+
+from typing import Literal
+
+from torch import Tensor, nn
+
+from lightning_ext._errors import check_choice, check_count, check_fraction
+from lightning_ext.encoders._base import Encoder
+from lightning_ext.encoders._padding import check_lengths, clear_padding, host_lengths
+from lightning_ext.encoders._recurrence import run_grouped, run_packed
+
+_CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}
+
+
+class RNNEncoder(Encoder):
+    """A recurrent network whose features equal torch's on packed sequences.
+
+    Args:
+        cell: ``"lstm"`` or ``"gru"``.
+        hidden_size: The width of one direction.
+        num_layers: How many layers are stacked.
+        bidirectional: Whether to read backwards too, which doubles the output's width.
+        dropout: Dropout between layers.
+
+    Attributes:
+        rnn: The ``nn.LSTM`` or ``nn.GRU`` that holds the weights.
+    """
+
+    def __init__(
+        self,
+        cell: Literal["lstm", "gru"] = "lstm",
+        hidden_size: int = 128,
+        num_layers: int = 1,
+        bidirectional: bool = True,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        check_choice("cell", cell, _CELLS)
+        check_count("hidden_size", hidden_size)
+        check_count("num_layers", num_layers)
+        check_fraction("dropout", dropout)
+        self.cell = cell
+        self.hidden_size = hidden_size
+        self.num_layers = num_layers
+        self.bidirectional = bidirectional
+        self.dropout = dropout
+        self.output_size = hidden_size * (2 if bidirectional else 1)
+
+    def build(self, input_size: int) -> None:
+        self.rnn: nn.RNNBase = _CELLS[self.cell](
+            input_size,
+            self.hidden_size,
+            self.num_layers,
+            batch_first=True,
+            dropout=self.dropout if self.num_layers > 1 else 0.0,
+            bidirectional=self.bidirectional,
+        )
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        on_host = host_lengths(lengths)
+        check_lengths(on_host, x)
+        # cuDNN is at its best on packed sequences. A CPU has a fast kernel for padded ones only.
+        run = run_grouped if x.is_cpu else run_packed
+        # An empty row runs for one step, on zeros.
+        return run(self.rnn, clear_padding(x, lengths), on_host.long().clamp(min=1))

@@ -1,0 +1,69 @@
+"""Self-attention, trained from scratch."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from lightning_ext._errors import InputError, check_count, check_fraction
+from lightning_ext.encoders._base import Encoder
+from lightning_ext.encoders._padding import attended, clear_padding
+
+
+class TransformerEncoder(Encoder):
+    """Pre-norm Transformer layers with sinusoidal positions, so no length is too long.
+
+    Args:
+        hidden_size: The width of the layers. Their feed-forward part is four times as wide.
+        num_layers: How many are stacked.
+        num_heads: Attention heads. It must divide ``hidden_size``.
+        dropout: Dropout inside the layers.
+    """
+
+    default_pooling = "mean"
+
+    def __init__(
+        self, hidden_size: int = 128, num_layers: int = 2, num_heads: int = 4, dropout: float = 0.1
+    ) -> None:
+        super().__init__()
+        check_count("hidden_size", hidden_size)
+        check_count("num_layers", num_layers)
+        check_count("num_heads", num_heads)
+        check_fraction("dropout", dropout)
+        if hidden_size % num_heads:
+            raise InputError(
+                f"hidden_size is {hidden_size}, but must be a multiple of num_heads, {num_heads}."
+            )
+        self.output_size = hidden_size
+        self.num_layers = num_layers
+        self.num_heads = num_heads
+        self.dropout = dropout
+
+    def build(self, input_size: int) -> None:
+        width = self.output_size
+        # Normalised, so that small embeddings are not drowned by the positions.
+        self.projection = nn.Sequential(nn.Linear(input_size, width), nn.LayerNorm(width))
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(
+                width, self.num_heads, 4 * width, self.dropout, batch_first=True, norm_first=True
+            )
+            for _ in range(self.num_layers)
+        )
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        x = self.projection(clear_padding(x, lengths))
+        x = x + _positions(x)
+        padding = ~attended(lengths, x)
+        for layer in self.layers:
+            x = layer(x, src_key_padding_mask=padding)
+        x = self.norm(x)
+        return x
+
+
+def _positions(x: Tensor) -> Tensor:
+    _, time, width = x.shape
+    channel = torch.arange(width, device=x.device)
+    frequency = 10_000 ** (-2 * (channel // 2) / width)
+    angle = torch.arange(time, device=x.device).unsqueeze(1) * frequency
+    return torch.sin(angle + channel % 2 * (math.pi / 2)).to(x.dtype)

@@ -1,0 +1,113 @@
+"""One label, or several, for a whole sequence."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from torch import Tensor, nn
+
+from lightning_ext._errors import InputError, check_choice
+from lightning_ext.encoders import Encoder, RNNEncoder
+from lightning_ext.encoders._base import Pooling
+from lightning_ext.encoders._pooling import Pool
+from lightning_ext.losses import MaskedBCEWithLogitsLoss, MaskedLossBase
+from lightning_ext.modules._class_evaluation import MultilabelEvaluation
+from lightning_ext.modules._classifier import Classifier
+from lightning_ext.modules._evaluation import Evaluation
+from lightning_ext.modules._inference import logits_by_row
+from lightning_ext.modules._ngrams import NGramScores
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a classifier makes of one text.
+
+    Attributes:
+        label: The likeliest class.
+        probability: That class's.
+        probabilities: Every class's, by name. With ``task="multilabel"`` each stands alone.
+    """
+
+    label: str
+    probability: float
+    probabilities: dict[str, float] = field(repr=False)
+
+
+class SequenceClassifier(Classifier):
+    """Embedding, encoder, pooling and a linear head. Batches are ``((inputs, lengths), targets)``.
+
+    Args:
+        encoder: An `Encoder`, or any module with its interface. By default, a `CNNEncoder`.
+        pooling: By default the encoder's choice, which is ``"max"`` or ``"mean"``.
+        task: ``"multiclass"`` takes a class index for each row, also for two classes.
+            ``"multilabel"`` takes a 0 or 1 for each class, with NaN or a mask where it is unknown.
+        ngrams: Add a linear model of tokens and token pairs to the logits. By default it is on
+            for token ids with the default encoder, and off with any encoder that you pass.
+        **kwargs: Sizes, dropout, class weights, optimizer and the rest: see `Classifier`.
+
+    Example:
+        >>> import torch
+        >>> model = SequenceClassifier(vocab_size=100, num_classes=3)
+        >>> model(torch.tensor([[5, 8, 2], [7, 0, 0]]), torch.tensor([3, 1])).shape
+        torch.Size([2, 3])
+    """
+
+    def __init__(
+        self,
+        encoder: nn.Module | None = None,
+        *,
+        pooling: Pooling | None = None,
+        task: Literal["multiclass", "multilabel"] = "multiclass",
+        ngrams: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        check_choice("pooling", pooling, (*get_args(Pooling), None))
+        check_choice("task", task, ("multiclass", "multilabel"))
+        self.task = task
+        self._pooling = pooling
+        self._wants_ngrams = encoder is None if ngrams is None else ngrams
+        super().__init__(encoder, **kwargs)
+
+    def forward(self, inputs: Tensor, lengths: Tensor) -> Tensor:
+        """Return logits, ``[batch, num_classes]``. The arguments are `encode`'s."""
+        features = self.encode(inputs, lengths)
+        logits: Tensor = self._check_built()(self.dropout(self.pool(features, lengths)))
+        return logits if self.ngrams is None else logits + self.ngrams(inputs, lengths)
+
+    def classify(self, texts: Iterable[str], batch_size: int = 64) -> list[Prediction]:
+        """Return a prediction for each text, in order."""
+        if isinstance(texts, str):
+            raise InputError("texts is one string, but must be a list of them: pass [text].")
+        listed = list(texts)
+        for index, text in enumerate(listed):
+            if not isinstance(text, str):
+                raise InputError(f"texts[{index}] is {text!r}, but must be a string.")
+        rows = logits_by_row(self, self._tokenizer().encode(listed), batch_size)
+        predictions = []
+        for logits in rows:
+            values = dict(zip(self.labels, self._probabilities(logits).tolist(), strict=True))
+            label = self.labels[int(logits.argmax())]
+            predictions.append(Prediction(label, values[label], values))
+        return predictions
+
+    def _default_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
+        if self.task == "multiclass":
+            return super()._default_loss(weight, smoothing)
+        return MaskedBCEWithLogitsLoss(weight=weight, label_smoothing=smoothing)
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.task == "multilabel" else logits.softmax(-1)
+
+    def _build_head(self, width: int, num_classes: int) -> None:
+        encoder = self.encoder
+        default = encoder.default_pooling if isinstance(encoder, Encoder) else "max"
+        both_ways = isinstance(encoder, RNNEncoder) and encoder.bidirectional
+        self.pool = Pool(self._pooling or default, width, bidirectional=both_ways)
+        super()._build_head(width, num_classes)
+        has_tokens = self._sizes.vocab_size is not None
+        self.ngrams = NGramScores(num_classes) if self._wants_ngrams and has_tokens else None
+
+    def _new_evaluation(self) -> Evaluation:
+        if self.task == "multiclass":
+            return super()._new_evaluation()
+        return MultilabelEvaluation(self._metrics, self.device, self.labels, self._name_input)
