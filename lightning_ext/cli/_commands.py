@@ -77,6 +77,8 @@ class _Commands(LightningCLI):
         settings, command = self._settings, self.config.subcommand
         settings.ckpt_path = self._checkpoint
         self._saved_settings = yaml.safe_load(self.parser.dump(self.config))[command]
+        if command != "fit":
+            settings.ckpt_path = None  # the Trainer would miss the callbacks of the fit
         if self._checkpoint is not None:
             self._stored = self._stored or read_checkpoint(self._checkpoint)
             self._restored = restore_model(self._stored, settings.model)
@@ -88,12 +90,12 @@ class _Commands(LightningCLI):
     def after_instantiate_classes(self) -> None:
         if self._restored is not None:
             self.model = self._restored
-        if isinstance(data := self.datamodule, SequenceData):
+        data, stored, self._stored = self.datamodule, self._stored, {}
+        if state := stored.get(type(data).__qualname__):
+            data.load_state_dict(state)
+        if isinstance(data, SequenceData):
             # Read now, so that a bad file is refused before any rank starts or any folder is made.
-            if state := self._stored.get(type(data).__qualname__):
-                data.load_state_dict(state)
             data.setup(self.config.subcommand)
-        self._stored = {}  # the Trainer reads its own copy
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         command = self.config.subcommand
@@ -120,7 +122,8 @@ class _Commands(LightningCLI):
         return output
 
     def predict(self, **kwargs: Any) -> None:
-        self.trainer.predict(**kwargs | {"return_predictions": False})
+        kwargs["return_predictions"] = False
+        self.trainer.predict(**kwargs)
 
     def after_fit(self) -> None:
         trainer = self.trainer
@@ -140,7 +143,7 @@ class _Commands(LightningCLI):
                 "predict" if isinstance(self.datamodule, FeatureSequenceData) else "predict_file"
             )
             command = f"lightning-ext predict --ckpt_path {shlex.quote(_short(path))}"
-            if type(self.datamodule).__module__.startswith("lightning_ext."):
+            if isinstance(self.datamodule, SequenceData):
                 print(f"{'Next:':<14}{command} --data.{source} YOUR_FILE")
             else:
                 print(f"{'Next:':<14}{command} --config {_short(run_folder(trainer))}/config.yaml")

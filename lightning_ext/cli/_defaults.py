@@ -12,7 +12,7 @@ from lightning_ext.callbacks import GradientFlowCheck, HistogramSummary, MovingA
 from lightning_ext.writers import JSONLogger
 from lightning_ext.writers._records import METRICS_FILE
 
-TRAINER_DEFAULTS = {"max_epochs": 15, "log_every_n_steps": 20, "enable_model_summary": False}
+TRAINER_DEFAULTS = {"max_epochs": 10, "log_every_n_steps": 20, "enable_model_summary": False}
 
 
 def with_default_loggers(given: Any, root: str | None, resumed: Path | None) -> list[Logger]:
@@ -30,7 +30,7 @@ def with_default_loggers(given: Any, root: str | None, resumed: Path | None) -> 
         if folder and not root and (folder / METRICS_FILE).exists():
             file_logger = JSONLogger(folder.parent, name="", version=folder.name)
         else:
-            file_logger = JSONLogger(root or ".")
+            file_logger = JSONLogger(root or Path.cwd())
     loggers = [file_logger, *(logger for logger in loggers if logger is not file_logger)]
     has_tensorboard = any(isinstance(logger, TensorBoardLogger) for logger in loggers)
     if given is not False and not has_tensorboard and find_spec("tensorboard"):

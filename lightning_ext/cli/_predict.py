@@ -56,8 +56,8 @@ class PredictionFile(BasePredictionWriter):
             return
         rows = [merged[key] for key in sorted(merged)]
         if _gives_labels(trainer):
-            answers = list(_answers(pl_module, datamodule_of(trainer), rows))
-            write_predictions(self.path, *([answer[i] for answer in answers] for i in range(3)))
+            answers = _answers(pl_module, datamodule_of(trainer), rows)
+            write_predictions(self.path, *zip(*answers, strict=True))
         else:
             width = max(map(len, rows), default=0)
             write_rows(self.path, [f"output_{column}" for column in range(width)], rows)

@@ -31,7 +31,7 @@ def run_grouped(rnn: nn.RNNBase, x: Tensor, lengths: Tensor) -> Tensor:
     """Run through the padding, in a few groups of like length so that there is little of it."""
     sorted_lengths, order = lengths.sort(descending=True)
     longest = sorted_lengths.tolist()
-    weights = sum(p.numel() for layer in rnn.all_weights for p in layer)  # type: ignore[attr-defined]
+    weights = sum(p.numel() for layer in rnn.all_weights for p in layer)
     bounds = _group_bounds(longest, _POSITIONS_PER_CALL + _WEIGHTS_PER_CALL / weights)
     if len(bounds) == 2:
         return _run_padded(rnn, x.transpose(0, 1), lengths).transpose(0, 1)

@@ -57,8 +57,8 @@ class TransformerEncoder(Encoder):
         padding = ~attended(lengths, x)
         for layer in self.layers:
             x = layer(x, src_key_padding_mask=padding)
-        x = self.norm(x)
-        return x
+        features: Tensor = self.norm(x)
+        return features
 
 
 def _positions(x: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         embedding_dim: int | None = None,
         word_vectors: str | os.PathLike[str] | None = None,
         freeze_embedding: bool = False,
-        token_dropout: float = 0.1,
+        token_dropout: float = 0.05,
         dropout: float = 0.4,
         class_weights: Sequence[float] | None = None,
         label_smoothing: float = 0.0,

@@ -22,7 +22,7 @@ def draw_confusion(counts: NDArray[np.int64], labels: Sequence[str]) -> Any:
         shown = np.sort(np.argsort(-errors, kind="stable")[:_MAX_CLASSES])
         title += f". The {_MAX_CLASSES} most confused of {len(labels):,} classes"
     counts, shares = counts[np.ix_(shown, shown)], shares[np.ix_(shown, shown)]
-    names = [_shorten(labels[index]) for index in shown]
+    names = [_shorten(labels[index]) for index in shown.tolist()]
 
     cell = 0.55 if len(shown) <= 12 else 0.2  # inches
     font = 10 if len(shown) <= 12 else 7

@@ -54,7 +54,7 @@ class TokenEmbedding(nn.Embedding):
 
 
 class Standardise(nn.Module):
-    """Give features the training rows' mean of 0 and standard deviation of 1, once those are set."""
+    """Centre and scale features by the training rows' statistics, once those are set."""
 
     mean: Tensor
     std: Tensor

@@ -8,7 +8,7 @@ from lightning_ext._masks import length_mask
 
 _MAX_ROWS, _MAX_WEIGHTS = 32_749, 1_500_000
 # Adam moves each weight by about the learning rate, and a rare pair is seen only a few times.
-_GAIN = 10.0
+_GAIN = 5.0
 
 
 class NGramScores(nn.Module):

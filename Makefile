@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Development pins torch. The package itself takes any release that pyproject.toml allows.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint test-lowest test-install
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The suite on the oldest torch, Lightning and torchmetrics that pyproject.toml allows.
+test-lowest:
+	$(MAKE) test VENV=.venv-lowest TORCH="torch==2.6.0 lightning==2.6.0 torchmetrics==1.6.0"
+
+# A wheel and a git URL, each installed without extras into a new environment, must train.
+test-install: $(VENV)/.dev
+	$(BIN)/python tests/check_install.py "$(TORCH)" $(DATA)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[tensorboard]"
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	touch $@

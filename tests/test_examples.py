@@ -1,0 +1,55 @@
+"""The examples and the benchmarks run, each in a process of its own."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import labelled_texts, save_tiny_bert, write_csv
+from tests.support.trainers import ROOT, run_python
+
+
+def output_of(*arguments):
+    done = run_python(*arguments)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+def test_the_demo_ends_by_classifying_sentences():
+    last_lines = output_of(ROOT / "examples/demo.py", "--quick").splitlines()[-5:]
+    assert all(re.match(r" *[a-z]+ +\d+%  \w", line) for line in last_lines)
+
+
+def test_the_forecast_beats_the_last_reading():
+    printed = output_of(ROOT / "examples/forecast.py", "--quick")
+    forecast, last_reading = (float(line.split()[-1]) for line in printed.splitlines()[-2:])
+    assert "synthetic" in printed
+    assert forecast < last_reading
+
+
+def test_the_planted_fault_is_shown_on_its_line():
+    done = run_python(ROOT / "examples/planted_fault.py", "--quick")
+    assert done.returncode == 0
+    assert re.search(r'planted_fault\.py", line \d+', done.stdout + done.stderr)
+
+
+@pytest.mark.parametrize("name", ["classic_lstm", "own_model", "pretrained", "tagging", "features"])
+def test_a_configuration_learns_its_synthetic_data(name):
+    arguments = ["fit", "--config", ROOT / f"examples/{name}.yaml", "--trainer.max_epochs=4"]
+    if name == "pretrained":
+        train_file = write_csv("rows.csv", labelled_texts(600))
+        arguments += [
+            f"--model.encoder.name={save_tiny_bert('bert')}",
+            f"--data.train_file={train_file}",
+        ]
+    printed = output_of("-m", "lightning_ext", *arguments, "--trainer.devices=1")
+    lines = Path("lightning_logs/version_0/metrics.jsonl").read_text().splitlines()
+    losses = [json.loads(line)["scalars"]["val/loss"] for line in lines if "val/loss" in line]
+    assert ("synthetic" in printed) == (name != "pretrained")
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("name", ["losses", "models", "reading", "report", "summaries"])
+def test_a_benchmark_checks_its_results_and_prints_a_table(name):
+    assert "|" in output_of(ROOT / f"benchmarks/{name}.py", "--quick")
