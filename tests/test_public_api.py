@@ -68,7 +68,7 @@ assert "lightning" not in sys.modules
 import lightning.pytorch.cli, torch._dynamo
 def state():
     seeds = random.getstate(), torch.get_rng_state().tolist()
-    return dict(os.environ), list(logging.root.handlers), list(warnings.filters), seeds, os.listdir()
+    return dict(os.environ), logging.root.handlers[:], warnings.filters[:], seeds, os.listdir()
 before, loaded = state(), set(sys.modules)
 from lightning_ext import *
 import {", ".join(f"lightning_ext.{name}" for name in PACKAGES)}

@@ -14,7 +14,12 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_ext._errors import InputError
 from lightning_ext._trainer import is_trial
-from lightning_ext.cli._defaults import TRAINER_DEFAULTS, default_callbacks, with_default_loggers
+from lightning_ext.cli._defaults import (
+    TRAINER_DEFAULTS,
+    default_callbacks,
+    default_epochs,
+    with_default_loggers,
+)
 from lightning_ext.cli._predict import PredictionFile
 from lightning_ext.cli._restore import DEFAULT_MODEL, data_class, peek, restore_model
 from lightning_ext.data import FeatureSequenceData
@@ -105,9 +110,15 @@ class _Commands(LightningCLI):
         if command == "predict":
             writer = PredictionFile(self._output())
             return super().instantiate_trainer(callbacks=[*callbacks, writer], logger=False)
-        if command == "fit" and self._settings.default_callbacks:
-            checkpointing = options.enable_checkpointing is not False
-            callbacks = callbacks + default_callbacks(callbacks, checkpointing=checkpointing)
+        if command == "fit":
+            if options.max_epochs is None and options.max_steps == -1:
+                options.max_epochs = default_epochs(self.datamodule)
+            if self._settings.default_callbacks:
+                callbacks = callbacks + default_callbacks(
+                    callbacks,
+                    epochs=options.max_epochs or 0,
+                    checkpointing=options.enable_checkpointing is not False,
+                )
         resumed = Path(self._checkpoint) if command == "fit" and self._checkpoint else None
         return super().instantiate_trainer(
             callbacks=[*callbacks, _SaveSettings(self._saved_settings)],

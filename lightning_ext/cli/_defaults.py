@@ -1,5 +1,6 @@
 """The loggers and callbacks that a run gets unasked."""
 
+import math
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,20 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from lightning_ext.callbacks import GradientFlowCheck, HistogramSummary, MovingAverageSummary
+from lightning_ext.data._base import SequenceData
 from lightning_ext.writers import JSONLogger
 from lightning_ext.writers._records import METRICS_FILE
 
-TRAINER_DEFAULTS = {"max_epochs": 10, "log_every_n_steps": 20, "enable_model_summary": False}
+TRAINER_DEFAULTS = {"log_every_n_steps": 20, "enable_model_summary": False}
+_MIN_EPOCHS, _MAX_EPOCHS, _ENOUGH_STEPS = 10, 50, 1000
+
+
+def default_epochs(data: object) -> int:
+    """Return how long to train: a small data set needs more passes to get enough steps."""
+    if not isinstance(data, SequenceData):
+        return _MIN_EPOCHS
+    steps_per_epoch = math.ceil(len(data._examples("train").inputs) / data.batch_size)
+    return min(max(math.ceil(_ENOUGH_STEPS / steps_per_epoch), _MIN_EPOCHS), _MAX_EPOCHS)
 
 
 def with_default_loggers(given: Any, root: str | None, resumed: Path | None) -> list[Logger]:
@@ -39,14 +50,14 @@ def with_default_loggers(given: Any, root: str | None, resumed: Path | None) -> 
     return loggers
 
 
-def default_callbacks(given: list[Callback], *, checkpointing: bool) -> list[Callback]:
+def default_callbacks(given: list[Callback], *, epochs: int, checkpointing: bool) -> list[Callback]:
     """Return the callbacks for ``fit``, less those of a class that the user has given."""
     defaults = [
         MovingAverageSummary(),
         HistogramSummary(every_n_steps=1000, every_n_epochs=1),
         GradientFlowCheck(),
         # Both act after validation only, so a run without any needs no other set-up.
-        EarlyStopping("val/loss", patience=5, check_on_train_epoch_end=False),
+        EarlyStopping("val/loss", patience=max(5, epochs // 4), check_on_train_epoch_end=False),
     ]
     if checkpointing:
         named: dict[str, Any] = {"enable_version_counter": False}

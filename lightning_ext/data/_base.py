@@ -71,7 +71,7 @@ class SequenceData(LightningDataModule, DescribesData):
         self._shuffle_seed: int | None = None
         self._resumed = False
         self._forget()
-        if not self.has_validation:
+        if not self._has_validation:
             # Lightning's own method is how it is told that there is no validation loop.
             self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
 
@@ -108,12 +108,12 @@ class SequenceData(LightningDataModule, DescribesData):
         return np.fromiter(map(indices.__getitem__, examples.labels), np.int32)
 
     @property
-    def has_validation(self) -> bool:
+    def _has_validation(self) -> bool:
         """Whether validation rows are given, or are to be held out of the training rows."""
         return "val" in self._sources or ("train" in self._sources and self.val_fraction > 0)
 
     def setup(self, stage: str | None = None) -> None:
-        if stage == "validate" and not self.has_validation:
+        if stage == "validate" and not self._has_validation:
             raise InputError(
                 f"There is nothing to validate on. Give val{self._source_suffix}, or "
                 f"train{self._source_suffix} with a val_fraction above 0."

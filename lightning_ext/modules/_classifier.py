@@ -15,11 +15,12 @@ from lightning_ext._errors import InputError, check_fraction
 from lightning_ext._masks import length_mask
 from lightning_ext._trainer import attached_trainer, datamodule_of
 from lightning_ext.encoders import CNNEncoder, PretrainedEncoder
-from lightning_ext.encoders._padding import check_lengths, move_lengths
+from lightning_ext.encoders._padding import move_lengths
 from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedLossBase
 from lightning_ext.modules._class_evaluation import ClassEvaluation
-from lightning_ext.modules._embedding import Standardise, TokenEmbedding, check_ids
+from lightning_ext.modules._embedding import Standardise, TokenEmbedding
 from lightning_ext.modules._evaluation import Evaluation, Metrics
+from lightning_ext.modules._inputs import check_inputs, padded_sequences
 from lightning_ext.modules._masked import MaskedLossModule
 from lightning_ext.modules._optimisation import warm_up_and_decay
 from lightning_ext.modules._sizes import Sizes
@@ -44,7 +45,8 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         token_dropout: The share of tokens to blank in training.
         dropout: Dropout before the head.
         class_weights: A weight for each class, in the order of ``labels``.
-        label_smoothing: The share of each target to spread over all classes.
+        label_smoothing: The share of each target to spread over all classes. By default 0.1 for
+            a multi-class `SequenceClassifier` with the default encoder, and otherwise 0.
         loss: A masked loss in place of the one that the last two arguments describe.
         metrics: torchmetrics to log beside accuracy and macro F1.
         learning_rate: The peak rate of the default optimizer, AdamW with warm-up and linear decay.
@@ -70,7 +72,7 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         token_dropout: float = 0.05,
         dropout: float = 0.4,
         class_weights: Sequence[float] | None = None,
-        label_smoothing: float = 0.0,
+        label_smoothing: float | None = None,
         loss: MaskedLossBase | None = None,
         metrics: Metrics | None = None,
         learning_rate: float = 1e-3,
@@ -81,7 +83,7 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         if loss is not None and (class_weights is not None or label_smoothing):
             raise InputError("With a loss of your own, give class weights and smoothing to it.")
         super().__init__(
-            loss or self._default_loss(class_weights, label_smoothing),
+            loss or self._default_loss(class_weights, label_smoothing or 0.0),
             metrics=metrics,
             learning_rate=learning_rate,
             optimizer=optimizer,
@@ -156,7 +158,8 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
                 on the right with anything.
             lengths: ``[batch]``.
         """
-        self._check_inputs(inputs, lengths)
+        self._check_built()
+        check_inputs(inputs, lengths, self._sizes)
         if inputs.shape[1] == 0:
             inputs = F.pad(inputs, (0, 0) * (inputs.ndim - 2) + (0, 1))
         x = inputs if self.embedding is None else self.embedding(inputs, lengths)
@@ -274,33 +277,12 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
             )
         return self.head
 
-    def _check_inputs(self, inputs: Tensor, lengths: Tensor) -> None:
-        self._check_built()
-        vocab_size, width = self._sizes.vocab_size, self._sizes.input_size
-        expected = (
-            f"floats of shape [batch, time, {width}]" if width else "ids of shape [batch, time]"
-        )
-        if not isinstance(inputs, Tensor):
-            raise InputError(f"inputs is a {type(inputs).__name__}, but must hold {expected}.")
-        trailing = (width,) if width else ()
-        if (
-            inputs.ndim < 2
-            or inputs.shape[2:] != trailing
-            or inputs.is_floating_point() != bool(width)
-        ):
-            raise InputError(
-                f"inputs has shape {tuple(inputs.shape)} and dtype {inputs.dtype}, but must hold "
-                f"{expected}."
-            )
-        check_lengths(lengths, inputs)
-        if vocab_size:
-            check_ids(inputs, lengths, vocab_size)
-
     def _before_move(self, batch: Any, device: torch.device) -> Any:
         sequences = padded_sequences(batch)
         if sequences is None or not self._has_standard_batches():
             return batch
-        self._check_inputs(*sequences)
+        self._check_built()
+        check_inputs(*sequences, self._sizes)
         inputs, lengths = sequences
         _, *rest = super()._before_move(batch, device)
         return ((inputs, move_lengths(lengths, device)), *rest)
@@ -329,11 +311,3 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         known = set(pretrained)
         new = [parameter for parameter in self.parameters() if parameter not in known]
         return [{"params": new}, {"params": pretrained, "lr": self.encoder.learning_rate}]
-
-
-def padded_sequences(batch: Any) -> tuple[Tensor, Tensor] | None:
-    """Return ``(inputs, lengths)`` if the batch starts with them."""
-    match batch:
-        case [[Tensor() as inputs, Tensor() as lengths], *_]:
-            return inputs, lengths
-    return None

@@ -7,25 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lightning_ext._errors import InputError
-from lightning_ext._masks import length_mask, readable
+from lightning_ext._masks import length_mask
 from lightning_ext.encoders._padding import clear_padding
 
 _INITIAL_STD = 0.1  # torch's 1.0 leaves a rare word mostly noise for the whole of a short run
-
-
-def check_ids(ids: Tensor, lengths: Tensor, vocab_size: int) -> None:
-    """Refuse a token id outside the vocabulary. Any id may stand in the padding."""
-    if not readable(ids) or not ids.numel():
-        return
-    lowest, highest = map(int, ids.aminmax())
-    if lowest < 0 or highest >= vocab_size:
-        real = ids[length_mask(lengths, ids)].long()
-        if len(stray := real[(real < 0) | (real >= vocab_size)]):
-            raise InputError(
-                f"inputs holds the token id {int(stray[0])}, but vocab_size is {vocab_size}, so "
-                f"ids must be from 0 to {vocab_size - 1}."
-            )
 
 
 class TokenEmbedding(nn.Embedding):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from lightning_ext._masks import length_mask
 
-_MAX_ROWS, _MAX_WEIGHTS = 32_749, 1_500_000
+_ROWS_PER_TOKEN, _MAX_WEIGHTS = 8, 1_500_000
 # Adam moves each weight by about the learning rate, and a rare pair is seen only a few times.
 _GAIN = 5.0
 
@@ -14,13 +14,13 @@ _GAIN = 5.0
 class NGramScores(nn.Module):
     """Sums hashed rows, one for each token and one for each pair of neighbours.
 
-    With a few thousand examples a network alone loses to such a model, and the two together beat
-    both. Its size is capped, because the optimizer visits every row on every step.
+    With a few thousand examples it adds about a point of accuracy to a network. Its size is capped,
+    because the optimizer visits every row on every step.
     """
 
-    def __init__(self, num_classes: int) -> None:
+    def __init__(self, vocab_size: int, num_classes: int) -> None:
         super().__init__()
-        rows = min(_MAX_ROWS, _MAX_WEIGHTS // num_classes) | 1
+        rows = min(_ROWS_PER_TOKEN * vocab_size, _MAX_WEIGHTS // num_classes) | 1
         self.weight = nn.Parameter(torch.zeros(rows, num_classes))
 
     def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:

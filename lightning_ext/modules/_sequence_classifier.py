@@ -17,6 +17,8 @@ from lightning_ext.modules._evaluation import Evaluation
 from lightning_ext.modules._inference import logits_by_row
 from lightning_ext.modules._ngrams import NGramScores
 
+_DEFAULT_SMOOTHING = 0.1
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -66,6 +68,9 @@ class SequenceClassifier(Classifier):
         self.task = task
         self._pooling = pooling
         self._wants_ngrams = encoder is None if ngrams is None else ngrams
+        choices = encoder, kwargs.get("loss"), kwargs.get("label_smoothing")
+        if task == "multiclass" and choices == (None, None, None):
+            kwargs["label_smoothing"] = _DEFAULT_SMOOTHING
         super().__init__(encoder, **kwargs)
 
     def forward(self, inputs: Tensor, lengths: Tensor) -> Tensor:
@@ -104,8 +109,8 @@ class SequenceClassifier(Classifier):
         both_ways = isinstance(encoder, RNNEncoder) and encoder.bidirectional
         self.pool = Pool(self._pooling or default, width, bidirectional=both_ways)
         super()._build_head(width, num_classes)
-        has_tokens = self._sizes.vocab_size is not None
-        self.ngrams = NGramScores(num_classes) if self._wants_ngrams and has_tokens else None
+        tokens = self._sizes.vocab_size
+        self.ngrams = NGramScores(tokens, num_classes) if self._wants_ngrams and tokens else None
 
     def _new_evaluation(self) -> Evaluation:
         if self.task == "multiclass":

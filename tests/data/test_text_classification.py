@@ -117,7 +117,7 @@ def test_nothing_is_validated_with_a_fraction_of_zero():
         model = fitted(data, Recorder())
     with pytest.raises(InputError, match="nothing to validate on"):
         quiet_trainer().validate(model, data)
-    assert (len(model.targets("train")), model.rows("val"), data.has_validation) == (30, [], False)
+    assert (len(model.targets("train")), model.rows("val"), data._has_validation) == (30, [], False)
 
 
 def test_a_test_label_never_seen_is_refused_before_training():

@@ -93,7 +93,7 @@ def test_scores_and_predictions_depend_on_neither_batch_size_nor_ranks(ranks, tm
     inputs, labels = pad_collate(sequences)
     logits = classifier(*inputs).detach()
     expected = regression_scores(rows()) | {
-        "test/loss": torch.nn.functional.cross_entropy(logits, labels).item(),
+        "test/loss": torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1).item(),
         "test/accuracy": accuracy_score(labels, logits.argmax(1)),
         "test/macro_f1": f1_score(labels, logits.argmax(1), average="macro"),
     }

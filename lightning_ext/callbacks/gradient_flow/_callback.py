@@ -24,6 +24,8 @@ from lightning_ext.callbacks.gradient_flow._run import Run
 from lightning_ext.writers import writer_for
 from lightning_ext.writers._adapter import is_placeholder
 
+_LAYERS = "gradient_flow/layers"
+
 
 class GradientFlowCheck(Callback):
     """Says why a model is not learning, and on which line. It never changes the training.
@@ -142,7 +144,11 @@ class GradientFlowCheck(Callback):
         urgent = run.unused_under_ddp(report)
         self._warn(urgent)
         report = _strategies.merge_over_ranks(replace(report, urgent=urgent), trainer)
+        had_profile = bool(run.profiles)
         run.keep_profile(report)
+        if run.profiles and not had_profile:  # at once, so that a run that is killed has one
+            first = run.profiles[0]
+            writer_for(trainer).table(_LAYERS, _picture.COLUMNS, first.rows, step=first.step)
         if (period := self.picture_every_n_steps) and report.step - run.drawn_at >= period:
             self._draw(trainer, run)
         self._act(trainer, run, run.judge.hear(report), warned=bool(report.urgent))
@@ -216,7 +222,8 @@ class GradientFlowCheck(Callback):
             return
         writer = writer_for(trainer)
         with writer.together():
-            writer.table("gradient_flow/layers", _picture.COLUMNS, latest.rows, step=latest.step)
+            if latest is not first:
+                writer.table(_LAYERS, _picture.COLUMNS, latest.rows, step=latest.step)
             if self.picture_every_n_steps is not None:
                 picture = _picture.draw(latest, first)
                 writer.image("gradient_flow/picture", picture, step=latest.step)
