@@ -62,6 +62,11 @@ def align_mask(mask: Tensor, shape: torch.Size, *, to: str) -> Tensor:
     return align(mask.bool(), shape, name="mask", to=to)
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor, without waiting where that is safe: to CUDA, but not to MPS or the host."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def length_mask(lengths: Tensor, padded: Tensor) -> Tensor:
     """Return ``[batch, time]`` on ``padded``'s device, true at each sequence's real positions.
 
@@ -71,4 +76,4 @@ def length_mask(lengths: Tensor, padded: Tensor) -> Tensor:
                 [False, False, False]])
     """
     positions = torch.arange(padded.shape[1], device=padded.device)
-    return positions < lengths.to(padded.device, non_blocking=True).unsqueeze(1)
+    return positions < send(lengths, padded.device).unsqueeze(1)

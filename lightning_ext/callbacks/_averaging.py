@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ext._errors import check_format_version
+from lightning_ext._masks import send
 from lightning_ext._trainer import current_step, step_monitors
 from lightning_ext.callbacks._ranks import gather_for
 from lightning_ext.callbacks._schedule import fires, is_new_run
@@ -101,6 +102,6 @@ class AveragingCallback(Callback):
         if values:
             # On the device, because EarlyStopping and ModelCheckpoint share decisions from there.
             tensor = torch.tensor(list(values.values()), dtype=torch.float32)
-            tensor = tensor.to(trainer.strategy.root_device, non_blocking=True)
+            tensor = send(tensor, trainer.strategy.root_device)
             trainer.callback_metrics.update(zip(values, tensor.unbind(), strict=True))
         return values

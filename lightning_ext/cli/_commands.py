@@ -1,19 +1,17 @@
 """``fit``, ``validate``, ``test`` and ``predict``, on LightningCLI."""
 
 import os
-import shlex
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import Namespace
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from jsonargparse import ArgumentError, Namespace
+from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_ext._errors import InputError
-from lightning_ext._trainer import is_trial
 from lightning_ext.cli._defaults import (
     TRAINER_DEFAULTS,
     default_callbacks,
@@ -21,13 +19,19 @@ from lightning_ext.cli._defaults import (
     with_default_loggers,
 )
 from lightning_ext.cli._predict import PredictionFile
+from lightning_ext.cli._record import RunRecord, print_outcome, print_report
 from lightning_ext.cli._restore import DEFAULT_MODEL, data_class, peek, restore_model
-from lightning_ext.data import FeatureSequenceData
 from lightning_ext.data._base import SequenceData
 from lightning_ext.modules import MaskedLossModule
-from lightning_ext.modules._restorable import SECTION, read_checkpoint
-from lightning_ext.report import write_report
-from lightning_ext.writers._folder import run_folder
+from lightning_ext.modules._restorable import read_checkpoint
+
+_ALL_OPTIONS = "lightning-ext fit --print_config"
+_DESCRIPTIONS = {
+    "fit": f"Train: fit --data.train_file train.csv. For all options: {_ALL_OPTIONS}",
+    "validate": "Score the validation rows: validate --ckpt_path FILE --data.val_file val.csv",
+    "test": "Score test rows: test --ckpt_path FILE --data.test_file test.csv",
+    "predict": "Classify new rows: predict --ckpt_path FILE --data.predict_file new.csv",
+}
 
 
 def run(arguments: list[str]) -> None:
@@ -52,6 +56,11 @@ class _Commands(LightningCLI):
                 "prog": "lightning-ext",
                 "description": "Train, evaluate and run sequence models.",
                 "epilog": "To show a run as one HTML page: lightning-ext report RUN_FOLDER",
+                "exit_on_error": False,
+                **{
+                    command: {"exit_on_error": False, "description": description}
+                    for command, description in _DESCRIPTIONS.items()
+                },
             },
             args=arguments,
         )
@@ -74,7 +83,10 @@ class _Commands(LightningCLI):
         )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        super().parse_arguments(parser, args)
+        try:
+            super().parse_arguments(parser, args)
+        except ArgumentError as error:
+            raise InputError(f"{_essence(error)}\nFor all options: {_ALL_OPTIONS}") from None
         # Hidden for now, or LightningCLI would build whatever classes the checkpoint names.
         self._checkpoint, self._settings.ckpt_path = self._settings.ckpt_path, None
 
@@ -121,7 +133,7 @@ class _Commands(LightningCLI):
                 )
         resumed = Path(self._checkpoint) if command == "fit" and self._checkpoint else None
         return super().instantiate_trainer(
-            callbacks=[*callbacks, _SaveSettings(self._saved_settings)],
+            callbacks=[*callbacks, RunRecord(self._saved_settings)],
             logger=with_default_loggers(options.logger, options.default_root_dir, resumed),
         )
 
@@ -137,53 +149,18 @@ class _Commands(LightningCLI):
         self.trainer.predict(**kwargs)
 
     def after_fit(self) -> None:
-        trainer = self.trainer
-        if is_trial(trainer) or not trainer.is_global_zero:
-            return
-        savers = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint)]
-        path = next((saver.best_model_path for saver in savers if saver.best_model_path), None)
-        print()
-        if path is not None:
-            checkpoint = read_checkpoint(path)
-            for name, score in checkpoint[SECTION]["validation_scores"].items():
-                print(f"{name + ':':<14}{score:.4f}")
-            print(f"{'Checkpoint:':<14}{_short(path)} (epoch {checkpoint['epoch'] + 1})")
-        self._print_report()
-        if path is not None:
-            source = (
-                "predict" if isinstance(self.datamodule, FeatureSequenceData) else "predict_file"
-            )
-            command = f"lightning-ext predict --ckpt_path {shlex.quote(_short(path))}"
-            if isinstance(self.datamodule, SequenceData):
-                print(f"{'Next:':<14}{command} --data.{source} YOUR_FILE")
-            else:
-                print(f"{'Next:':<14}{command} --config {_short(run_folder(trainer))}/config.yaml")
+        print_outcome(self.trainer)
 
-    def _print_report(self) -> None:
-        if self.trainer.is_global_zero and not is_trial(self.trainer):
-            print(f"{'Report:':<14}{_short(write_report(run_folder(self.trainer)))}")
+    def after_validate(self) -> None:
+        print_report(self.trainer)
 
-    after_validate = after_test = _print_report
+    after_test = after_validate
 
 
-class _SaveSettings(Callback):
-    """Writes ``config.yaml`` once the data has been read, so that a refused run leaves nothing."""
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self._settings = settings
-
-    def _save(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._settings and trainer.is_global_zero and not is_trial(trainer):
-            folder = run_folder(trainer)
-            folder.mkdir(parents=True, exist_ok=True)
-            name = "config_resumed.yaml" if (folder / "config.yaml").exists() else "config.yaml"
-            (folder / name).write_text(yaml.safe_dump(self._settings, sort_keys=False), "utf-8")
-        self._settings = {}
-
-    on_train_start = on_validation_start = on_test_start = _save
-
-
-def _short(path: str | Path) -> str:
-    if "://" not in str(path) and (full := Path(path).absolute()).is_relative_to(Path.cwd()):
-        return str(full.relative_to(Path.cwd()))
-    return str(path)
+def _essence(error: ArgumentError) -> str:
+    """Return a parser's message without its list of the types that it tried."""
+    noise = re.compile(
+        r"Does not validate|Subtypes:|Errors:|Given value|.*'NoneType'>$|Problem with"
+    )
+    lines = (line.strip(" -") for line in str(error).splitlines())
+    return " ".join(dict.fromkeys(line for line in lines if line and not noise.match(line)))

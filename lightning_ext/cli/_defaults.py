@@ -1,6 +1,7 @@
 """The loggers and callbacks that a run gets unasked."""
 
 import math
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,36 @@ from lightning_ext.data._base import SequenceData
 from lightning_ext.writers import JSONLogger
 from lightning_ext.writers._records import METRICS_FILE
 
-TRAINER_DEFAULTS = {"log_every_n_steps": 20, "enable_model_summary": False}
+TRAINER_DEFAULTS = {
+    "log_every_n_steps": 20,
+    "enable_model_summary": False,
+    "enable_autolog_hparams": False,
+}
 _MIN_EPOCHS, _MAX_EPOCHS, _ENOUGH_STEPS = 10, 50, 1000
+
+
+class RunCheckpoint(ModelCheckpoint):
+    """Remembers its best score in a run folder that was moved, or is spelt another way.
+
+    Lightning would forget it, and then overwrite the best checkpoint with a worse one.
+    """
+
+    @property
+    def state_key(self) -> str:
+        return super().state_key.replace(type(self).__name__, ModelCheckpoint.__name__)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        def here(path: str) -> str:
+            return path and os.path.join(str(self.dirpath), Path(path).name)  # noqa: PTH118
+
+        if Path(here(state_dict["best_model_path"])).is_file():
+            paths = ("best_model_path", "kth_best_model_path")
+            state_dict = state_dict | {name: here(state_dict[name]) for name in paths}
+            state_dict["best_k_models"] = {
+                here(p): s for p, s in state_dict["best_k_models"].items()
+            }
+            state_dict["dirpath"] = self.dirpath
+        super().load_state_dict(state_dict)
 
 
 def default_epochs(data: object) -> int:
@@ -38,10 +67,11 @@ def with_default_loggers(given: Any, root: str | None, resumed: Path | None) -> 
     file_logger = next((logger for logger in loggers if isinstance(logger, CSVLogger)), None)
     if file_logger is None:
         folder = resumed.resolve().parent.parent if resumed else None
-        if folder and not root and (folder / METRICS_FILE).exists():
+        in_root = folder and folder.is_relative_to(Path(root or folder).resolve())
+        if folder and in_root and (folder / METRICS_FILE).exists():
             file_logger = JSONLogger(folder.parent, name="", version=folder.name)
         else:
-            file_logger = JSONLogger(root or Path.cwd())
+            file_logger = JSONLogger(root or ".")
     loggers = [file_logger, *(logger for logger in loggers if logger is not file_logger)]
     has_tensorboard = any(isinstance(logger, TensorBoardLogger) for logger in loggers)
     if given is not False and not has_tensorboard and find_spec("tensorboard"):
@@ -62,11 +92,16 @@ def default_callbacks(given: list[Callback], *, epochs: int, checkpointing: bool
     if checkpointing:
         named: dict[str, Any] = {"enable_version_counter": False}
         defaults += [
-            ModelCheckpoint(
+            RunCheckpoint(
                 filename="best", monitor="val/loss", save_on_train_epoch_end=False, **named
             ),
-            ModelCheckpoint(filename="last", save_on_train_epoch_end=True, **named),
+            RunCheckpoint(filename="last", save_on_train_epoch_end=True, **named),
         ]
     # Periodic stands for the callback that it wraps.
     own = [getattr(callback, "callback", callback) for callback in given]
-    return [d for d in defaults if not any(isinstance(callback, type(d)) for callback in own)]
+    kinds = (ModelCheckpoint if isinstance(d, RunCheckpoint) else type(d) for d in defaults)
+    return [
+        default
+        for default, kind in zip(defaults, kinds, strict=True)
+        if not any(isinstance(callback, kind) for callback in own)
+    ]

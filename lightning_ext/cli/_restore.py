@@ -2,15 +2,17 @@
 
 import argparse
 import warnings
+from pathlib import Path
 from typing import Any
 
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
 from lightning_ext import data
+from lightning_ext._errors import InputError
 from lightning_ext.modules import MaskedLossModule
 from lightning_ext.modules._restorable import SECTION, read_checkpoint
-from lightning_ext.modules._serialise import rebuild_arguments
+from lightning_ext.modules._serialise import find_class
 
 DEFAULT_MODEL = {"class_path": "lightning_ext.SequenceClassifier"}
 
@@ -20,6 +22,8 @@ def peek(arguments: list[str]) -> dict[str, Any]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--ckpt_path", nargs="?")
     path = parser.parse_known_args(arguments)[0].ckpt_path
+    if path in ("best", "last") and not Path(path).exists():
+        raise InputError(f"--ckpt_path needs a path, such as RUN_FOLDER/checkpoints/{path}.ckpt.")
     return read_checkpoint(path) if path and path != "null" else {}
 
 
@@ -53,10 +57,13 @@ def restore_model(checkpoint: dict[str, Any], config: Namespace) -> MaskedLossMo
         warnings.warn(
             f"Ignoring {', '.join(ignored)}: the model comes from the checkpoint.", stacklevel=1
         )
-    passed_again = {name: arguments[name] for name in left_out if name in arguments}
-    return MaskedLossModule._from_checkpoint(
-        checkpoint, rebuild_arguments(MaskedLossModule, passed_again)
-    )
+    again = Namespace({name: config.init_args[name] for name in left_out if name in arguments})
+    if again:
+        parser = ArgumentParser()
+        cls = find_class(config.class_path)
+        parser.add_class_arguments(cls, "model", instantiate=False, fail_untyped=False)
+        again = parser.instantiate_classes(Namespace(model=again)).model
+    return MaskedLossModule._from_checkpoint(checkpoint, vars(again))
 
 
 def _agrees(given: Any, stored: Any) -> bool:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_ext._errors import InputError
-from lightning_ext._masks import length_mask, readable
+from lightning_ext._masks import length_mask, readable, send
 
 _HOST_COPY = "_lightning_ext_host_copy"
 
@@ -44,7 +44,7 @@ def move_lengths(lengths: Tensor, device: torch.device) -> Tensor:
 
     The host's copy rides on the moved tensor, because DDP moves every tensor in a batch.
     """
-    moved = lengths.to(device, non_blocking=True)
+    moved = send(lengths, device)
     if moved is not lengths:
         setattr(moved, _HOST_COPY, lengths)
     return moved

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from lightning_ext._masks import length_mask
+from lightning_ext._masks import length_mask, send
 from lightning_ext.encoders._base import Pooling
 from lightning_ext.encoders._padding import attended, clear_padding
 
@@ -31,7 +31,7 @@ class Pool(nn.Module):
         return self.kind
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
-        lengths = lengths.to(features.device, torch.int64, non_blocking=True)
+        lengths = send(lengths, features.device).long()
         return self._pool(features, lengths).where(lengths.unsqueeze(1) > 0, 0)
 
     def _pool(self, features: Tensor, lengths: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from lightning_ext._masks import send
+
 _MAX_GROUPS = 4
 # What a further group costs, in units of one padded position.
 _ROWS_PER_STEP = 3  # each time step costs as much as this many more rows
@@ -20,7 +22,7 @@ _POSITIONS_PER_CALL = 60  # plus laying the weights out for the kernel
 def run_packed(rnn: nn.RNNBase, x: Tensor, lengths: Tensor) -> Tensor:
     """Run on a packed sequence. Sorting here, not in torch, saves reading the order back."""
     lengths, order = lengths.sort(descending=True)
-    order, restore = torch.stack([order, order.argsort()]).to(x.device, non_blocking=True)
+    order, restore = send(torch.stack([order, order.argsort()]), x.device)
     packed = pack_padded_sequence(x.index_select(0, order), lengths, batch_first=True)
     features, _ = pad_packed_sequence(rnn(packed)[0], batch_first=True, total_length=x.shape[1])
     return features.index_select(0, restore)

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
 from lightning_ext._errors import check_choice, check_count, check_fraction
@@ -59,7 +60,8 @@ class RNNEncoder(Encoder):
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         on_host = host_lengths(lengths)
         check_lengths(on_host, x)
-        # cuDNN is at its best on packed sequences. A CPU has a fast kernel for padded ones only.
-        run = run_grouped if x.is_cpu else run_packed
+        # cuDNN is at its best on packed sequences. A CPU has a fast kernel for padded ones only,
+        # and that fails under autocast on processors without bfloat16.
+        run = run_grouped if x.is_cpu and not torch.is_autocast_enabled("cpu") else run_packed
         # An empty row runs for one step, on zeros.
         return run(self.rnn, clear_padding(x, lengths), on_host.long().clamp(min=1))

@@ -63,7 +63,7 @@ class TransformerEncoder(Encoder):
 
 def _positions(x: Tensor) -> Tensor:
     _, time, width = x.shape
-    channel = torch.arange(width, device=x.device)
+    channel = torch.arange(width, device=x.device, dtype=torch.float32)
     frequency = 10_000 ** (-2 * (channel // 2) / width)
     angle = torch.arange(time, device=x.device).unsqueeze(1) * frequency
     return torch.sin(angle + channel % 2 * (math.pi / 2)).to(x.dtype)

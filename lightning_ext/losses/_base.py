@@ -68,6 +68,10 @@ class MaskedLossBase(nn.Module, ABC):
     def extra_repr(self) -> str:
         return f"reduction={self.reduction!r}"
 
+    def _predictions(self, input: Tensor) -> Tensor:
+        """Return a model's output as metrics take it: probabilities in place of logits."""
+        return input
+
     @abstractmethod
     def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
         """Return the loss of each element."""

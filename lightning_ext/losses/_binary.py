@@ -83,6 +83,9 @@ class MaskedBCEWithLogitsLoss(MaskedLossBase):
     def check(self, target: Tensor, mask: Tensor | None = None) -> None:
         check_probabilities(target, keep_present(target, mask))
 
+    def _predictions(self, input: Tensor) -> Tensor:
+        return input.sigmoid()
+
     def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
         return _binary_scores(
             input, target, mask, self.weight, self.pos_weight, self.label_smoothing

@@ -134,4 +134,4 @@ def per_class(name: str, values: Numbers | float, classes: int, like: Tensor) ->
         )
     if (stray := first_outside(tensor, None, 0, math.inf)) is not None:
         raise InputError(f"{name} holds {stray}, but each class's must be at least 0.")
-    return tensor.to(like.device, non_blocking=tensor.is_cpu).expand(classes)
+    return _masks.send(tensor, like.device).expand(classes)

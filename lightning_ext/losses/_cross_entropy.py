@@ -97,6 +97,9 @@ class MaskedCrossEntropyLoss(MaskedLossBase):
         elif target.ndim > 1:  # a flat one is refused, or checked, when it meets its input
             check_probabilities(target, keep_distributions(target, mask, self.ignore_index))
 
+    def _predictions(self, input: Tensor) -> Tensor:
+        return input.softmax(-1)
+
     def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
         return _class_scores(
             input, target, mask, self.weight, self.ignore_index, self.label_smoothing

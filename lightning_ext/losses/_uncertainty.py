@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_ext._errors import InputError
+from lightning_ext._masks import send
 from lightning_ext.losses._base import MaskedLossBase
 from lightning_ext.losses._checks import (
     check_last_dimension,
@@ -151,7 +152,7 @@ def _quantile_scores(
 ) -> Scores:
     check_last_dimension(input, target, len(quantiles), "a prediction for each quantile")
     input, keep = widen(input), keep_present(target, mask)
-    levels = torch.tensor(quantiles, dtype=input.dtype).to(input.device, non_blocking=True)
+    levels = send(torch.tensor(quantiles, dtype=input.dtype), input.device)
 
     def loss(input: Tensor, target: Tensor) -> Tensor:
         error = target.unsqueeze(-1) - input

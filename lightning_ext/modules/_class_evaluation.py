@@ -67,9 +67,10 @@ class ClassEvaluation(Evaluation):
         if counted.any():
             logits, label = output[counted].float(), target[counted]
             label = label.float().argmax(1) if label.ndim > 1 else label.long()
-            self._update(logits, label)
-            self._counts.update(logits, label)
-            confidence, predicted = logits.softmax(1).max(1)
+            probabilities = logits.softmax(1)
+            self._update(probabilities, label)
+            self._counts.update(probabilities, label)
+            confidence, predicted = probabilities.max(1)
             self._keep_mistakes(
                 batch,
                 confidence.where(predicted != label, 0),

@@ -49,7 +49,7 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
             a multi-class `SequenceClassifier` with the default encoder, and otherwise 0.
         loss: A masked loss in place of the one that the last two arguments describe.
         metrics: torchmetrics to log beside accuracy and macro F1.
-        learning_rate: The peak rate of the default optimizer, AdamW with warm-up and linear decay.
+        learning_rate: By default the optimizer's own: for AdamW with the default schedule, 0.001.
         optimizer: Makes another optimizer from the parameters. It turns the default schedule off.
         lr_scheduler: Makes a scheduler from the optimizer.
         lr_scheduler_interval: When that is stepped.
@@ -75,7 +75,7 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         label_smoothing: float | None = None,
         loss: MaskedLossBase | None = None,
         metrics: Metrics | None = None,
-        learning_rate: float = 1e-3,
+        learning_rate: float | None = None,
         optimizer: OptimizerCallable | None = None,
         lr_scheduler: LRSchedulerCallable | None = None,
         lr_scheduler_interval: Literal["epoch", "step"] = "epoch",
@@ -119,7 +119,8 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
             if encoder._tokenizer_definition is not None:
                 tokenizer = Tokenizer(encoder._tokenizer_definition, encoder.max_length)
                 self._spec = replace(self._spec, tokenizer=tokenizer)
-        self._sizes = Sizes(num_classes, vocab_size, input_size, embedding_dim)
+        self._sizes = self._given_sizes = Sizes(num_classes, vocab_size, input_size, embedding_dim)
+        self._given_labels = self._spec.labels
         self._adopt(self._spec)
 
     @property
@@ -187,7 +188,15 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
 
     def set_extra_state(self, state: Tensor) -> None:
         stored = json.loads(state.cpu().numpy().tobytes())
-        sizes, self._spec = Sizes(**stored["sizes"]), DataSpec.from_dict(stored["data"])
+        sizes, spec = Sizes(**stored["sizes"]), DataSpec.from_dict(stored["data"])
+        given = asdict(self._given_sizes) | {"labels": self._given_labels}
+        for name, value in (asdict(sizes) | {"labels": spec.labels}).items():
+            if value is not None and given[name] not in (None, value):
+                raise InputError(
+                    f"{name} is {given[name]}, but the weights were trained with {value}. To reuse "
+                    "a part of them, load it into a new model: new.encoder.load_state_dict(...)."
+                )
+        self._spec = replace(spec, labels=spec.labels or self._given_labels)
         if sizes.complete and (self.head is None or sizes != self._sizes):
             self._sizes = sizes
             self._build()
@@ -281,8 +290,9 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         sequences = padded_sequences(batch)
         if sequences is None or not self._has_standard_batches():
             return batch
-        self._check_built()
-        check_inputs(*sequences, self._sizes)
+        if type(self).forward.__module__.startswith("lightning_ext."):  # or it may take others
+            self._check_built()
+            check_inputs(*sequences, self._sizes)
         inputs, lengths = sequences
         _, *rest = super()._before_move(batch, device)
         return ((inputs, move_lengths(lengths, device)), *rest)

@@ -44,12 +44,28 @@ class Report:
 
 
 class Evaluation:
-    """Collects a loader's batches on one rank, and combines the ranks at the end."""
+    """Collects a loader's batches on one rank, and combines the ranks at the end.
 
-    def __init__(self, metrics: Mapping[str, Metric], device: torch.device) -> None:
+    Args:
+        metrics: Copied, not changed.
+        device: Where the batches are.
+        to_predictions: Turns outputs into what metrics take. Left to itself, torchmetrics guesses
+            for each batch whether it holds logits, so a score would depend on the batch size.
+    """
+
+    def __init__(
+        self,
+        metrics: Mapping[str, Metric],
+        device: torch.device,
+        to_predictions: Callable[[Tensor], Tensor] = torch.clone,
+    ) -> None:
+        self._to_predictions = to_predictions
         self.metrics = {name: metric.clone().to(device) for name, metric in metrics.items()}
         for metric in self.metrics.values():
             metric.reset()
+            for part in metric.modules():
+                if isinstance(part, Metric) and part.dist_sync_fn is None:
+                    part.dist_sync_fn = _gather_state
         self._terms: list[LossTerms] = []
 
     def add_loss(self, terms: LossTerms) -> None:
@@ -62,7 +78,7 @@ class Evaluation:
             self._update(output[counted], target[counted])
 
     def _update(self, output: Tensor, target: Tensor) -> None:
-        output = output.to(at_least_float32(output.dtype))
+        output = self._to_predictions(output.to(at_least_float32(output.dtype)))
         for metric in self.metrics.values():
             metric.update(output, target)
 
@@ -105,9 +121,17 @@ def compute(metric: Metric) -> Tensor:
 
 def gather(value: object, trainer: Trainer) -> list[Any]:
     """Return every rank's ``value``."""
-    if trainer.world_size == 1:
-        return [value]
-    values = [None] * trainer.world_size
+    return [value] if trainer.world_size == 1 else _gather_objects(value, None)
+
+
+def _gather_objects(value: object, group: Any) -> list[Any]:
+    values = [None] * torch.distributed.get_world_size(group)
     with torch.inference_mode(False):
-        torch.distributed.all_gather_object(values, value)
+        torch.distributed.all_gather_object(values, value, group)
     return values
+
+
+def _gather_state(state: Tensor, group: Any = None) -> list[Tensor]:
+    """Gather a metric's state. torchmetrics' own way aborts if a rank's list is still empty."""
+    parts = _gather_objects(state.cpu(), group)
+    return [part.to(state.device) for part in [p for p in parts if p.numel()] or parts]

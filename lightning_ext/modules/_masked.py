@@ -24,6 +24,7 @@ from lightning_ext.modules._evaluator import Evaluator
 from lightning_ext.modules._normaliser import Normaliser, check_exactness
 from lightning_ext.modules._repeats import without_repeats
 from lightning_ext.modules._restorable import SECTION, Restorable
+from lightning_ext.modules._serialise import describe
 from lightning_ext.modules._training_log import TrainingLog
 
 # Hooks that people override without calling super(), because Lightning's own are empty.
@@ -50,7 +51,7 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
     Args:
         loss: A masked loss, with the reduction ``"mean"`` or ``"sample_mean"``.
         metrics: torchmetrics for validation and test. They see the counted elements only.
-        learning_rate: For the default optimizer, AdamW.
+        learning_rate: By default the optimizer's own, which for the default AdamW is 0.001.
         optimizer: Makes another optimizer from the parameters, as ``partial(SGD, lr=0.1)`` does.
         lr_scheduler: Makes a scheduler from the optimizer. ``ReduceLROnPlateau`` is stepped with
             ``val/loss`` after each validation run.
@@ -62,7 +63,7 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
         loss: MaskedLossBase,
         *,
         metrics: Metrics | None = None,
-        learning_rate: float = 1e-3,
+        learning_rate: float | None = None,
         optimizer: OptimizerCallable | None = None,
         lr_scheduler: LRSchedulerCallable | None = None,
         lr_scheduler_interval: Literal["epoch", "step"] = "epoch",
@@ -79,7 +80,7 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
             if factory is not None and not callable(factory):
                 raise InputError(f"{name} is {factory!r}, but must be a class or a partial of one.")
         self.loss = loss
-        self.learning_rate = learning_rate
+        self.learning_rate = self._first_rate = learning_rate
         self._make_optimizer = optimizer
         self._make_scheduler = lr_scheduler
         self._scheduler_interval = lr_scheduler_interval
@@ -93,7 +94,8 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
         """Run our hook before a subclass's own. Each of ours can be run twice."""
         super().__init_subclass__(**kwargs)
         for name in _KEPT_HOOKS:
-            if name in vars(cls) and not _is_ours(cls):
+            owner = next(base for base in cls.__mro__ if name in vars(base))  # it may be a mixin
+            if not _is_ours(owner) and (owner is cls or not issubclass(owner, MaskedLossModule)):
                 setattr(cls, name, _after_ours(cls, name))
 
     def forward_batch(self, batch: Any) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -121,12 +123,12 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
         return mask.bool() if mask is not None and mask.ndim == 2 else None
 
     def configure_optimizers(self) -> Any:
-        if self._make_optimizer is None:
-            optimizer = _optimisation.default_optimizer(
-                self._parameter_groups(), self.learning_rate, attached_trainer(self)
-            )
-        else:
-            optimizer = self._make_optimizer(self._parameter_groups())
+        optimizer = _optimisation.make_optimizer(
+            self._make_optimizer,
+            self._parameter_groups(),
+            self.learning_rate,
+            attached_trainer(self),
+        )
         if self._make_scheduler is None:
             return optimizer
         scheduler = self._make_scheduler(optimizer)
@@ -167,6 +169,8 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
         self._evaluator.finish("test", self, self._new_evaluation)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if "learning_rate" in self._stored_arguments and self.learning_rate != self._first_rate:
+            self._stored_arguments["learning_rate"] = describe(self.learning_rate)  # by the Tuner
         super().on_save_checkpoint(checkpoint)
         checkpoint[SECTION]["epoch_loss"] = self._training_log.epoch
         checkpoint[SECTION]["validation_scores"] = self._validation_scores
@@ -178,7 +182,9 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
 
     def _before_move(self, batch: Any, device: torch.device) -> Any:
         # Values are checked where they are used, but nothing reads them on a device.
-        if self._has_standard_batches() and _is_standard(batch):
+        trainer = attached_trainer(self)
+        has_targets = _is_standard(batch) and not (trainer and trainer.predicting)
+        if has_targets and self._has_standard_batches():
             self._check_targets(*self._targets(batch))
         return batch
 
@@ -213,7 +219,9 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
         if closes_window(trainer):
             self._training_log.add_window(self._normaliser.window, trainer)
         # A penalty on each counted element adds up to one penalty, however they are spread.
-        total = terms.total if penalty is None else terms.total + penalty * terms.count
+        total = terms.total
+        if penalty is not None:
+            total = total + penalty.to(total.dtype) * terms.count
         return {"loss": total * factor, LOSS_TERMS_KEY: terms.detach()}
 
     @_eager
@@ -238,7 +246,7 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
             evaluation.add(batch, output, target, self.loss.counted(output, target, mask))
 
     def _new_evaluation(self) -> Evaluation:
-        return Evaluation(self._metrics, self.device)
+        return Evaluation(self._metrics, self.device, self.loss._predictions)
 
 
 def _is_standard(batch: Any) -> bool:
@@ -250,7 +258,7 @@ def _is_ours(cls: type) -> bool:
 
 
 def _after_ours(cls: type, name: str) -> Callable[..., None]:
-    ours, own = getattr(next(filter(_is_ours, cls.__mro__)), name), vars(cls)[name]
+    ours, own = getattr(next(filter(_is_ours, cls.__mro__)), name), getattr(cls, name)
 
     @wraps(own)
     def hook(self: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,18 +1,22 @@
 """The default optimizer and schedule, and a plateau scheduler that follows validation."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import BaseFinetuning
 from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from lightning_ext._errors import InputError
+from lightning_ext._trainer import callbacks_of
 
+_DEFAULT_RATE = 1e-3
 _WARM_UP_SHARE, _MAX_WARM_UP_STEPS = 0.1, 200
 
 # Lightning steps a plateau scheduler by epochs or batches, whether or not validation has run. With
@@ -20,31 +24,50 @@ _WARM_UP_SHARE, _MAX_WARM_UP_STEPS = 0.1, 200
 _NEVER = sys.maxsize
 
 
-def default_optimizer(
-    groups: list[dict[str, Any]], learning_rate: float, trainer: Trainer | None
+def make_optimizer(
+    factory: Callable[[Any], Optimizer] | None,
+    groups: list[dict[str, Any]],
+    learning_rate: float | None,
+    trainer: Trainer | None,
 ) -> Optimizer:
-    """Return AdamW, fused where that changes nothing else."""
+    """Return the user's optimizer, or else AdamW, fused where that changes nothing else."""
+    if learning_rate is not None:
+        groups = [{"lr": learning_rate} | group for group in groups]
+    if trainer and any(isinstance(c, BaseFinetuning) for c in callbacks_of(trainer)):
+        # It adds frozen parameters itself, at their own rate, when it thaws them.
+        groups = [g | {"params": [p for p in g["params"] if p.requires_grad]} for g in groups]
+    if factory is not None:
+        return factory(groups)
+
+    parameters = [p for group in groups for p in group["params"]]
     fused = all(
         type(p) is Parameter and p.is_floating_point() and p.device.type in ("cpu", "cuda")
-        for group in groups
-        for p in group["params"]
+        for p in parameters
     )
     # Fused, it would hide the unscaled gradients from callbacks, and Lightning would not clip.
     if trainer is not None and "mixed" in trainer.precision:
         fused = fused and trainer.precision == "bf16-mixed" and not trainer.gradient_clip_val
-    return AdamW(groups, lr=learning_rate, fused=fused or None)
+    eps = 1e-4 if any(p.dtype == torch.float16 for p in parameters) else 1e-8  # which fp16 loses
+    return AdamW(groups, lr=learning_rate or _DEFAULT_RATE, eps=eps, fused=fused or None)
 
 
 def warm_up_and_decay(optimizer: Optimizer, trainer: Trainer) -> LRScheduler:
     """Rise for a tenth of the run or 200 steps, then fall in a line to zero at its end, if any."""
     steps = trainer.estimated_stepping_batches
+    warm_up = min(_WARM_UP_SHARE * steps, _MAX_WARM_UP_STEPS) if steps > 0 else _MAX_WARM_UP_STEPS
     # A partial leaves nothing in the checkpoint, so a resumed run follows its own length.
-    return LambdaLR(optimizer, partial(_rate, total=steps if steps > 0 else float("inf")))
+    return LambdaLR(optimizer, partial(_rate, trainer, max(warm_up, 1)))
 
 
-def _rate(step: int, *, total: float) -> float:
-    warm_up = max(1.0, min(_WARM_UP_SHARE * total, _MAX_WARM_UP_STEPS))
-    return max(0.0, min((step + 1) / warm_up, 1 - step / total))
+def _rate(trainer: Trainer, warm_up: float, step: int) -> float:
+    # The share of the run that is done goes by epochs, whose steps may change in number.
+    done = 0.0
+    if step and trainer.max_epochs and trainer.max_epochs > 0:
+        batches = (trainer.fit_loop.epoch_loop.batch_idx + 1) / trainer.num_training_batches
+        done = (trainer.current_epoch + batches) / trainer.max_epochs
+    if step and trainer.max_steps > 0:
+        done = max(done, trainer.global_step / trainer.max_steps)
+    return max(0.0, min((step + 1) / warm_up, 1 - done))
 
 
 def scheduler_config(scheduler: LRScheduler, interval: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import fsspec
 import torch
 from lightning.pytorch import LightningModule
 
-from lightning_ext._arguments import name_arguments
+from lightning_ext._arguments import construct, name_arguments
 from lightning_ext._errors import InputError, check_format_version
 from lightning_ext._trainer import cli_arguments
 from lightning_ext.modules._serialise import (
@@ -126,10 +126,15 @@ class Restorable(LightningModule):
         _check_left_out([name for name in checkpoint[SECTION]["left_out"] if name not in kwargs])
         stored = {name: value for name, value in stored.items() if name not in kwargs}
 
-        model = saved_class(**rebuild_arguments(saved_class, stored), **kwargs)
+        model = construct(saved_class, rebuild_arguments(saved_class, stored) | kwargs)
+        # What only LightningCLI could describe must reach this model's checkpoints too.
+        model._stored_arguments |= stored
+        model._left_out = [name for name in model._left_out if name not in stored]
+        weights = checkpoint["state_dict"]
+        if "_extra_state" in weights:  # the sizes, which a subclass's own layers may need
+            model.set_extra_state(weights["_extra_state"])
         model.configure_model()
         model.on_load_checkpoint(checkpoint)
-        weights = checkpoint["state_dict"]
         model.load_state_dict(weights, strict=model.strict_loading if strict is None else strict)
         devices = (w.device for w in weights.values() if isinstance(w, torch.Tensor))
         return model.to(next((device for device in devices if device.type != "cpu"), "cpu"))

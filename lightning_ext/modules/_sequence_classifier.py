@@ -1,5 +1,6 @@
 """One label, or several, for a whole sequence."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
@@ -7,10 +8,12 @@ from typing import Any, Literal, get_args
 from torch import Tensor, nn
 
 from lightning_ext._errors import InputError, check_choice
+from lightning_ext._masks import align_mask
 from lightning_ext.encoders import Encoder, RNNEncoder
 from lightning_ext.encoders._base import Pooling
 from lightning_ext.encoders._pooling import Pool
-from lightning_ext.losses import MaskedBCEWithLogitsLoss, MaskedLossBase
+from lightning_ext.losses import MaskedBCEWithLogitsLoss, MaskedCrossEntropyLoss, MaskedLossBase
+from lightning_ext.losses._checks import first_outside
 from lightning_ext.modules._class_evaluation import MultilabelEvaluation
 from lightning_ext.modules._classifier import Classifier
 from lightning_ext.modules._evaluation import Evaluation
@@ -94,6 +97,20 @@ class SequenceClassifier(Classifier):
             label = self.labels[int(logits.argmax())]
             predictions.append(Prediction(label, values[label], values))
         return predictions
+
+    def _targets(self, batch: Any) -> tuple[Tensor, Tensor | None]:
+        target, mask = super()._targets(batch)
+        if not isinstance(self.loss, MaskedCrossEntropyLoss) or target.shape[1:] != (
+            len(self.labels),
+        ):
+            return target, mask
+        keep = None if mask is None else align_mask(mask, target.shape[:1], to="the batch")
+        if total := first_outside(target.sum(1), keep, -math.inf, 1.05):
+            raise InputError(
+                f"A row of targets adds up to {total:g}, but class probabilities add up to "
+                "1. For several labels a row, pass task='multilabel'."
+            )
+        return target, mask
 
     def _default_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
         if self.task == "multiclass":

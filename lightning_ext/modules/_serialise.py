@@ -3,7 +3,6 @@
 An object is stored as LightningCLI writes it: ``{"class_path": ..., "init_args": ...}``.
 """
 
-import inspect
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric, MetricCollection
 
+from lightning_ext._arguments import construct, constructor_parameters
 from lightning_ext._errors import InputError
 from lightning_ext.encoders import Encoder
 from lightning_ext.losses import MaskedLossBase
@@ -96,7 +96,7 @@ def _describe_call(cls: type, arguments: Mapping[str, object]) -> dict[str, Any]
 
 
 def _loss_arguments(loss: MaskedLossBase) -> dict[str, object]:
-    names = list(inspect.signature(type(loss).__init__).parameters)[1:]
+    names = constructor_parameters(type(loss))
     if not all(hasattr(loss, name) for name in names):
         raise NotStorableError
     values = {name: getattr(loss, name) for name in names}
@@ -104,25 +104,29 @@ def _loss_arguments(loss: MaskedLossBase) -> dict[str, object]:
 
 
 def can_rebuild(name: str, value: object) -> bool:
-    """Say whether every class in a described value is one that loading will accept."""
+    """Say whether LightningCLI's text for a value names classes, all of which loading accepts.
+
+    Any other text, such as an enum's name, would come back as the wrong type.
+    """
+    classes = []
     try:
-        _rebuild(name, value, make=lambda cls, arguments: None)
+        _rebuild(name, value, make=lambda cls, arguments: classes.append(cls))
     except InputError:
         return False
-    return True
+    return bool(classes)
 
 
 def rebuild_arguments(cls: type, described: Mapping[str, Any]) -> dict[str, Any]:
     """Turn the described arguments of ``cls`` into objects again."""
     arguments = {name: _rebuild(name, value, _make) for name, value in described.items()}
-    for name, parameter in inspect.signature(cls).parameters.items():
+    for name, parameter in constructor_parameters(cls).items():
         if parameter.annotation in (Path, Path | None, "Path") and arguments.get(name):
             arguments[name] = Path(arguments[name])
     return arguments
 
 
 def _make(cls: type, arguments: dict[str, Any]) -> object:
-    return partial(cls, **arguments) if issubclass(cls, _FACTORIES) else cls(**arguments)
+    return partial(cls, **arguments) if issubclass(cls, _FACTORIES) else construct(cls, arguments)
 
 
 def _rebuild(name: str, value: Any, make: Callable[[type, dict[str, Any]], object]) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_ext._masks import send
 from lightning_ext.stats._histogram import Counts, Floats, round_up
 from lightning_ext.stats._read import read
 from lightning_ext.stats._sample import Transform, chunks, prepared
@@ -84,13 +85,13 @@ def block_tally(block: Tensor, edges: Floats, scales: Floats) -> tuple[Tensor, T
     """Return each row's counts, and the sums of its values after multiplying them by its scale."""
     bins = edges.shape[1] - 1
     inner = torch.from_numpy(round_up(edges[:, 1:-1], _NUMPY_TYPES[block.dtype]))
-    slots = torch.searchsorted(inner.to(block.device, non_blocking=True), block, right=True)
+    slots = torch.searchsorted(send(inner, block.device), block, right=True)
     slots.masked_fill_(block.isnan(), bins).masked_fill_(block.isinf(), bins + 1)
     # `bincount` would wait for the device to learn its own length. A block's counts fit int32.
     counts = slots.new_zeros((len(block), bins + 3), dtype=torch.int32)
     counts.scatter_add_(1, slots, counts.new_ones(()).expand_as(slots))
     counts[:, -1] = (block == 0).sum(1)
 
-    factors = torch.from_numpy(scales.astype(np.float32)).to(block.device, non_blocking=True)
+    factors = send(torch.from_numpy(scales.astype(np.float32)), block.device)
     scaled = block.nan_to_num(0.0, 0.0, 0.0) * factors.unsqueeze(1)
     return counts, torch.stack([scaled.sum(1), scaled.square().sum(1)], dim=1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_ext._errors import InputError
-from lightning_ext._masks import align_mask
+from lightning_ext._masks import align_mask, send
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -107,8 +107,7 @@ class Pool:
 def mask_beside(values: Tensor, mask: Tensor) -> Tensor:
     """Return a user's mask, checked, on the device of ``values`` and ready to broadcast."""
     keep = align_mask(mask, values.shape, to="the tensor")
-    # Only a copy towards an accelerator is safe to use without waiting for it.
-    return keep.to(values.device, non_blocking=keep.is_cpu)
+    return send(keep, values.device)
 
 
 def real(values: Tensor) -> Tensor:

@@ -46,7 +46,8 @@ def read_word_vectors(
         raise InputError(f"{path} holds none of the vocabulary's {len(ids):,} words.")
     _log.info(
         f"{path} covers {len(vectors):,} of the vocabulary's {len(ids):,} words "
-        f"({len(vectors) / len(ids):.1%}). The other tokens start at random."
+        f"({len(vectors) / len(ids):.1%}). The other tokens start at random. With "
+        "min_frequency=1 in the DataModule, rare words get their vectors too."
     )
     return vectors
 

@@ -1,6 +1,7 @@
 import csv
 import json
 import shlex
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -92,7 +93,9 @@ def test_settings_that_python_could_not_store_come_back_from_the_command_line(ca
     model = SequenceClassifier.load_from_checkpoint(BEST)
     assert (type(model), model.encoder.output_size) == (OwnClassifier, 9)
     assert model.configure_optimizers()["optimizer"].defaults["lr"] == 0.25
-    main(["test", "--ckpt_path", BEST, "--data.test_file=train.csv", ON_CPU])
+    last = str(RUN / "checkpoints/last.ckpt")
+    fit("--ckpt_path", last, "--trainer.max_epochs=2")  # and a resumed run passes them on
+    main(["test", "--ckpt_path", last, "--data.test_file=train.csv", ON_CPU])
     assert "test/recall" in {name for name, *_ in logged(RUN.with_name("version_1"))}
     assert capsys.readouterr().err == ""
 
@@ -194,6 +197,8 @@ def test_bad_input_gets_one_message_and_leaves_earlier_outputs_whole(capsys):
         "fit --data.train_file one.csv": "one class",
         "fit --data.train_file train.csv --data.label_column topic": "'text', 'label'",
         "fit --data.train_file train.csv --model.dropout 2": "dropout is 2",
+        "fit --model.learningrate 3": "learningrate",
+        "fit --ckpt_path last": "needs a path",
         "test --data.test_file train.csv": "Pass --ckpt_path",
         "test --ckpt_path cut.ckpt --data.test_file train.csv": "cut short",
         "test --ckpt_path train.csv --data.test_file train.csv": "not a checkpoint",
@@ -218,3 +223,41 @@ def test_print_config_and_report(capsys):
     fit()
     main(["report", str(RUN), "--output", "page.html"])
     assert "val/accuracy" in Path("page.html").read_text("utf-8")
+
+
+def test_a_moved_run_keeps_its_best_checkpoint_when_resumed(capsys):
+    fit("--trainer.default_root_dir=first")
+    Path("first").rename("moved")
+    run = "moved" / RUN
+    best = (run / "checkpoints/best.ckpt").read_bytes()
+    write_csv("wrong.csv", [(text, "tool") for text, _ in labelled_texts()])  # a worse val/loss
+    resume = ["--ckpt_path", str(run / "checkpoints/last.ckpt"), "--data.val_file=wrong.csv"]
+    fit(*resume, "--trainer.default_root_dir=moved", "--trainer.max_epochs=2")
+    assert (run / "checkpoints/best.ckpt").read_bytes() == best
+    assert torch.load(run / "checkpoints/last.ckpt")["epoch"] == 1
+    assert capsys.readouterr().err == ""
+
+
+def test_an_argument_that_was_left_out_can_be_passed_again():
+    model = "--model=tests.support.models.ActivatedClassifier"
+    fit(model, "--model.activation=torch.nn.Tanh")
+    test = ["test", "--ckpt_path", BEST, "--data.test_file=train.csv", ON_CPU]
+    with pytest.raises(SystemExit, match=r"--model\.activation"):
+        main(test)
+    main([*test, model, "--model.activation=torch.nn.Tanh"])
+    assert "test/loss" in {name for name, *_ in logged(RUN.with_name("version_1"))}
+
+
+def test_an_interrupted_fit_says_how_to_resume(capsys, monkeypatch):
+    def interrupt(model):
+        if model.current_epoch == 1:
+            raise KeyboardInterrupt
+
+    handler = signal.getsignal(signal.SIGINT)
+    with monkeypatch.context() as patch:
+        patch.setattr(SequenceClassifier, "on_train_epoch_start", interrupt)
+        with pytest.raises(SystemExit):
+            fit("--trainer.max_epochs=3")
+    signal.signal(signal.SIGINT, handler)  # Lightning leaves it ignored
+    main(shlex.split(capsys.readouterr().out.split("Resume:")[1])[1:])
+    assert [step for name, step, _ in logged() if name == "val/loss"] == [3, 7, 11]

@@ -69,7 +69,7 @@ def test_a_subclass_with_its_own_encoder_comes_back_as_itself():
 
 
 def test_the_vector_file_is_not_needed_again():
-    Path("vectors.txt").write_text("apple 1 2 3\n")
+    Path("vectors.txt").write_text("the 1 2 3\n")
     model = SequenceClassifier(word_vectors=Path("vectors.txt"), freeze_embedding=True)
     path = saved(model)
     Path("vectors.txt").unlink()
@@ -225,3 +225,32 @@ def test_a_users_own_cli_opens_a_checkpoint_from_python(subclass_mode):
         seed_everything_default=False,
     )
     assert cli.model.classify(TEXTS) == model.classify(TEXTS)
+
+
+@pytest.mark.parametrize("override", [{"num_classes": 5}, {"labels": ["x", "y", "z"]}])
+def test_an_argument_that_contradicts_the_weights_is_refused(override):
+    with pytest.raises(ValueError, match="but the weights were trained with"):
+        SequenceClassifier.load_from_checkpoint(saved(SequenceClassifier()), **override)
+
+
+def test_starred_arguments_and_layers_sized_by_the_data_come_back():
+    class Stacked(SequenceClassifier):
+        def __init__(self, *widths):
+            super().__init__(BagEncoder())
+            self.widths = widths
+
+        def configure_model(self):
+            super().configure_model()
+            self.extra = torch.nn.Linear(sum(self.widths), len(self.labels))
+
+    restored = Stacked.load_from_checkpoint(saved(Stacked(3, 4)))
+    assert restored.extra.weight.shape == (3, 7)
+
+
+def test_a_run_resumed_with_fewer_steps_an_epoch_still_learns():
+    rows = labelled_texts()
+    path = saved(SequenceClassifier(), TextClassificationData(rows, batch_size=4))
+    model = SequenceClassifier()
+    quiet_trainer(max_epochs=4).fit(model, TextClassificationData(rows), ckpt_path=path)
+    before = SequenceClassifier.load_from_checkpoint(path).head.weight
+    assert (model.head.weight - before).abs().max() > 1e-3

@@ -87,6 +87,7 @@ IDS, TWO = torch.tensor([[1, 2, 3], [4, 5, 0]]), torch.tensor([3, 2])
         (((IDS, TWO[:1]), TWO - 1), r"lengths has shape \(1,\).* of shape \(2,\)"),
         (((IDS, TWO.float()), TWO - 1), "lengths has dtype torch.float32"),
         (((IDS, TWO), TWO), "target holds the label 3, .* from 0 to 2"),
+        (((IDS, TWO), torch.ones(2, 3)), "adds up to 3, .*task='multilabel'"),
         (((IDS, TWO), TWO - 1, TWO), "mask holds 3"),
     ],
 )
@@ -251,3 +252,10 @@ def test_clipping_works_with_the_default_optimizer_under_mixed_precision():
     trainer = quiet_trainer(precision="bf16-mixed", gradient_clip_val=1.0)
     trainer.fit(SequenceClassifier(), TextClassificationData(labelled_texts()))
     assert trainer.callback_metrics["val/loss"].isfinite()
+
+
+@pytest.mark.parametrize(("name", "precision"), [("bilstm", "bf16-mixed"), ("cnn", "16-true")])
+def test_half_precision_trains(name, precision):
+    model = SequenceClassifier(ENCODERS[name]())
+    quiet_trainer(precision=precision).fit(model, TextClassificationData(labelled_texts()))
+    assert all(parameter.abs().max() < 5 for parameter in model.parameters())

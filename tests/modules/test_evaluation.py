@@ -5,15 +5,23 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import BaseFinetuning, LambdaCallback, ModelCheckpoint
 from scipy.stats import spearmanr
-from sklearn.metrics import accuracy_score, f1_score, mean_absolute_error, mean_squared_error
+from sklearn.metrics import (
+    accuracy_score,
+    f1_score,
+    mean_absolute_error,
+    mean_squared_error,
+    roc_auc_score,
+)
 from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 from torchmetrics import MeanAbsoluteError, SpearmanCorrCoef
+from torchmetrics.classification import BinaryAccuracy, MulticlassAUROC
 
 from lightning_ext import SequenceClassifier
 from lightning_ext.data import pad_collate
+from lightning_ext.losses import MaskedBCEWithLogitsLoss
 from tests.support.models import Regressor, sgd
 from tests.support.trainers import quiet_trainer, run_on_ranks
 
@@ -32,10 +40,14 @@ def regressor(**options):
     return Regressor(metrics={"mae": MeanAbsoluteError(), "rank": SpearmanCorrCoef()}, **options)
 
 
-def classifier_and_rows():
+def classifier_and_rows(**options):
     torch.manual_seed(0)
-    sequences = [(torch.randint(20, (i % 7,)), i * i % 5 % 3) for i in range(ROWS)]
-    return SequenceClassifier(vocab_size=20, num_classes=3).eval(), sequences
+    sequences = [(torch.randint(20, (i % 7,)), i % 5 % 3) for i in range(ROWS)]
+    return SequenceClassifier(vocab_size=20, num_classes=3, **options).eval(), sequences
+
+
+def on_rank_zero_alone(sequences):
+    return [(ids, -100 if i % 6 else label) for i, (ids, label) in enumerate(sequences)]
 
 
 def evaluate(ranks=1):
@@ -51,12 +63,16 @@ def evaluate(ranks=1):
     two_rows = DataLoader(rows(2, missing=0))
     scores["two rows"] = trainer().validate(regressor(), two_rows, verbose=False)[0]
     scores["predicted"] = torch.cat(trainer().predict(regressor(), DataLoader(rows(), 7)))
+    ranked, _ = classifier_and_rows(metrics={"auroc": MulticlassAUROC(3)})
+    loader = DataLoader(on_rank_zero_alone(sequences), 7, collate_fn=pad_collate)
+    scores["auroc"] = trainer().test(ranked, loader, verbose=False)[0]["test/auroc"]
     if ranks > 1:
         by_hand = partial(trainer, use_distributed_sampler=False)
         own = DistributedSampler(rows(), shuffle=False)
         batches = DataLoader(rows(), batch_sampler=BatchSampler(own, 7, drop_last=False))
         scores["own sampler"] = by_hand().validate(regressor(), batches, verbose=False)[0]
-        scores["own predicted"] = torch.cat(by_hand().predict(regressor(), batches))
+        loader = DataLoader(rows(), 7, sampler=own)
+        scores["own predicted"] = torch.cat(by_hand().predict(regressor(), loader))
 
         class Backwards(BatchSampler):
             def __iter__(self):
@@ -101,6 +117,8 @@ def test_scores_and_predictions_depend_on_neither_batch_size_nor_ranks(ranks, tm
     for rank, scores in enumerate(results):
         assert [scores[1], scores[7], scores[64]] == [close(expected)] * 3
         assert scores["two rows"] == close(regression_scores(rows(2, missing=0)))
+        auroc = roc_auc_score(labels[::6], logits[::6].softmax(1), multi_class="ovr")
+        assert scores["auroc"] == close(auroc)
         predicted = regressor()(rows().tensors[0])[rank::ranks]
         torch.testing.assert_close(scores["predicted"], predicted)
         if ranks > 1:
@@ -139,10 +157,11 @@ def test_an_all_masked_validation_epoch_is_not_the_best():
 def test_hooks_that_do_not_call_super_lose_nothing():
     calls = []
 
-    class Forgetful(Regressor):
+    class Mixin:
         def on_validation_epoch_end(self):
             calls.append("forgetful")
 
+    class Forgetful(Mixin, Regressor):
         def on_train_epoch_end(self):
             super().on_train_epoch_end()
 
@@ -203,3 +222,38 @@ def test_forward_batch_serves_training_evaluation_and_prediction():
     torch.testing.assert_close(torch.cat(trainer.predict(model, loader)), model(x))
     expected = (model(x) - target).square().nanmean().item()
     assert trainer.test(model, loader, verbose=False)[0]["test/loss"] == pytest.approx(expected)
+
+
+def test_metrics_get_probabilities_so_that_small_logits_are_not_taken_for_them():
+    x = torch.randn(ROWS, 3)
+    model = Regressor(loss=MaskedBCEWithLogitsLoss(), metrics={"accuracy": BinaryAccuracy()})
+    rows = TensorDataset(x, (model(x) > 0).float())
+    for size in (1, 64):
+        scores = quiet_trainer().validate(model, DataLoader(rows, size), verbose=False)[0]
+        assert scores["val/accuracy"] == 1
+
+
+def test_the_learning_rate_rules_any_optimizer_and_a_tuned_one_is_stored():
+    class Tunable(Regressor):
+        def __init__(self, learning_rate=0.5):
+            super().__init__(learning_rate=learning_rate, optimizer=sgd(0.1))
+
+    model, trainer = Tunable(), quiet_trainer()
+    model.learning_rate = 0.02  # as the Tuner does
+    trainer.fit(model, DataLoader(rows(), 16))
+    trainer.save_checkpoint("model.ckpt")
+    assert trainer.optimizers[0].param_groups[0]["lr"] == 0.02
+    assert Tunable.load_from_checkpoint("model.ckpt").learning_rate == 0.02
+
+
+def test_a_finetuning_callback_thaws_layers_at_its_own_rate():
+    class ThawFirstLayer(BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net[0])
+
+        def finetune_function(self, module, epoch, optimizer):
+            self.unfreeze_and_add_param_group(module.net[0], optimizer, lr=1e-5)
+
+    trainer = quiet_trainer(callbacks=[ThawFirstLayer()])
+    trainer.fit(regressor(), DataLoader(rows(), 16))
+    assert [group["lr"] for group in trainer.optimizers[0].param_groups] == [1e-3, 1e-5]

@@ -107,5 +107,11 @@ class OwnClassifier(SequenceClassifier):
         return super().forward(inputs, lengths) / self.temperature
 
 
+class ActivatedClassifier(SequenceClassifier):
+    def __init__(self, activation: nn.Module):
+        super().__init__(BagEncoder())
+        self.activation = activation
+
+
 def sgd(lr=0.1):
     return partial(torch.optim.SGD, lr=lr)

@@ -32,7 +32,8 @@ def test_the_table_holds_the_true_gradient_sizes(scaled, tmp_path):
     scaler = torch.amp.GradScaler("cpu", init_scale=256)
     plugins = MixedPrecision("16-mixed", "cpu", scaler) if scaled else None
     fit(Net(), callbacks=[reference], logger=logger, plugins=plugins, accumulate_grad_batches=2)
-    [(step, table)] = read_back(logger).tables["gradient_flow/layers"]
+    [(first_step, _), (step, table)] = read_back(logger).tables["gradient_flow/layers"]
+    assert first_step == 0
     assert (step, table.columns) == (2, ["layer", "gradient_rms", "gradient_max"])
     assert [row[0] for row in table.rows] == ["body.0", "body.2", "head"]
     gradient = reference.gradient

@@ -1,0 +1,97 @@
+"""What a run leaves for its user: its settings, its report, and what to type next."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+
+from lightning_ext._trainer import datamodule_of, is_trial
+from lightning_ext.data._base import SequenceData
+from lightning_ext.modules._restorable import SECTION, read_checkpoint
+from lightning_ext.report import write_report
+from lightning_ext.writers._folder import run_folder
+
+
+class RunRecord(Callback):
+    """Writes ``config.yaml`` as the run starts, and says how to go on if a fit is interrupted."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+
+    def _save(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        settings, self._settings = self._settings, {}
+        if not settings or not _speaks(trainer):
+            return
+        path = run_folder(trainer) / "config.yaml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists():  # a resumed run keeps its model, and can still be repeated from nothing
+            settings = yaml.safe_load(path.read_text("utf-8")) | settings | {"ckpt_path": None}
+        else:
+            for logger in trainer.loggers:
+                if not isinstance(logger, CSVLogger | TensorBoardLogger):
+                    logger.log_hyperparams(settings)
+        path.write_text(yaml.safe_dump(settings, sort_keys=False), "utf-8")
+
+    on_train_start = on_validation_start = on_test_start = _save
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if isinstance(exception, KeyboardInterrupt) and _speaks(trainer):
+            print("\nInterrupted.")
+            if paths := _checkpoints(trainer):
+                last = _short(paths[-1])
+                _say("Resume", f"lightning-ext fit {_config(trainer)} --ckpt_path {last}")
+
+
+def print_report(trainer: Trainer) -> None:
+    """Write the report, and say where it is."""
+    if _speaks(trainer):
+        _say("Report", _short(write_report(run_folder(trainer))))
+
+
+def print_outcome(trainer: Trainer) -> None:
+    """Print a fit's best checkpoint with its scores, the report, and the command to run next."""
+    if not _speaks(trainer):
+        return
+    print()
+    if not (paths := _checkpoints(trainer)):
+        print_report(trainer)
+        return
+    checkpoint = read_checkpoint(paths[0])
+    for name, score in checkpoint[SECTION]["validation_scores"].items():
+        _say(name, f"{score:.4f}")
+    _say("Checkpoint", f"{_short(paths[0])} (epoch {checkpoint['epoch'] + 1})")
+    print_report(trainer)
+    source = _config(trainer)
+    if isinstance(data := datamodule_of(trainer), SequenceData):
+        source = f"--data.predict{data._source_suffix} YOUR_FILE"
+    _say("Next", f"lightning-ext predict --ckpt_path {_short(paths[0])} {source}")
+
+
+def _speaks(trainer: Trainer) -> bool:
+    return trainer.is_global_zero and not is_trial(trainer)
+
+
+def _say(name: str, value: str) -> None:
+    print(f"{name + ':':<13} {value}")
+
+
+def _checkpoints(trainer: Trainer) -> list[str]:
+    savers = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint)]
+    return [saver.best_model_path for saver in savers if saver.best_model_path]
+
+
+def _config(trainer: Trainer) -> str:
+    return f"--config {_short(run_folder(trainer) / 'config.yaml')}"
+
+
+def _short(path: str | Path) -> str:
+    """Return a path as the user would type it."""
+    if "://" not in str(path) and (full := Path(path).absolute()).is_relative_to(Path.cwd()):
+        path = full.relative_to(Path.cwd())
+    return shlex.quote(str(path))
