@@ -99,11 +99,12 @@ def many_tensors(label, shapes, logger, device, rounds):
     tensors = {f"weights/{i}": torch.randn(s, device=device) * 0.05 for i, s in enumerate(shapes)}
     for name, found in histograms(tensors, BINS).items():
         check(found, tensors[name])
-    trainer = Trainer(logger=logger, accelerator="cpu", enable_checkpointing=False)
+    own = TensorBoardLogger(logger.save_dir, label)  # the peer keeps TensorBoard's own checksum
+    trainer = Trainer(logger=own, accelerator="cpu", enable_checkpointing=False)
 
     def ours():
         writer_for(trainer).histograms(histograms(tensors, BINS), step=0)
-        logger.experiment.flush()
+        own.experiment.flush()
 
     def loop():
         for name, tensor in tensors.items():
@@ -116,6 +117,7 @@ def many_tensors(label, shapes, logger, device, rounds):
         "one `sum()` each": lambda: [*map(torch.sum, tensors.values())],
     }
     compare(f"{len(shapes)} {label} ({values:,} values), written", ours, peers, device, rounds)
+    own.finalize("success")
 
 
 def moving_averages(steps, device, rounds, period=50):

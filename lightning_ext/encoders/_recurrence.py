@@ -14,9 +14,9 @@ from lightning_ext._masks import send
 
 _MAX_GROUPS = 4
 # What a further group costs, in units of one padded position.
-_ROWS_PER_STEP = 3  # each time step costs as much as this many more rows
-_WEIGHTS_PER_CALL = 4_000_000  # and each call, as much as one position with this many weights
-_POSITIONS_PER_CALL = 60  # plus laying the weights out for the kernel
+_ROWS_PER_STEP = 2  # each time step costs as much as this many more rows
+_WEIGHTS_PER_CALL = 8_000_000  # and each call, as much as one position with this many weights
+_POSITIONS_PER_CALL = 40  # plus laying the weights out for the kernel
 
 
 def run_packed(rnn: nn.RNNBase, x: Tensor, lengths: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from lightning_ext.stats._histogram import Counts, Floats, round_up
 from lightning_ext.stats._sample import Transform, chunks, prepared
 
-CHUNK = 1 << 16
+CHUNK = 1 << 18
 SMALL = 1 << 13
 
 Values = NDArray[Any]
@@ -80,7 +80,7 @@ def _packs(
 
 
 def _finite_range(values: Values) -> tuple[float, float]:
-    low, high = float(values.min()), float(values.max())
+    low, high = map(float, torch.from_numpy(values).aminmax())
     if -np.inf < low <= high < np.inf:
         return low, high
     finite = values[np.isfinite(values)]
