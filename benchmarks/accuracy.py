@@ -57,7 +57,9 @@ def neural(folder, arguments, seed):
 
 def tfidf(folder):
     train, test = (read_labelled_texts(folder / f"{part}.csv") for part in ("train", "test"))
-    model = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True), LinearSVC())
+    words_and_marks = r"\w+|[^\w\s]"  # the default drops one-letter words and punctuation
+    features = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=words_and_marks)
+    model = make_pipeline(features, LinearSVC())
     start = time.perf_counter()
     model.fit(*zip(*train, strict=True))
     seconds = time.perf_counter() - start

@@ -70,7 +70,7 @@ class TextClassificationData(SequenceData):
         split_seed: int = 0,
         max_length: int | None = None,
         max_vocab_size: int = 30_000,
-        min_frequency: int = 4,
+        min_frequency: int = 2,
         lowercase: bool = True,
         header: bool | None = None,
         delimiter: str | None = None,

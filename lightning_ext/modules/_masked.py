@@ -195,8 +195,7 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
         return batch[1], batch[2] if len(batch) == 3 else None
 
     def _has_standard_batches(self) -> bool:
-        cls, base = type(self), MaskedLossModule
-        return cls.forward_batch is base.forward_batch and cls.training_loss is base.training_loss
+        return _is_ours(self.forward_batch) and _is_ours(self.training_loss)
 
     def _check_targets(self, target: Tensor, mask: Tensor | None) -> None:
         self.loss.check(target, mask)
@@ -253,8 +252,8 @@ def _is_standard(batch: Any) -> bool:
     return isinstance(batch, tuple | list) and len(batch) in (2, 3) and isinstance(batch[1], Tensor)
 
 
-def _is_ours(cls: type) -> bool:
-    return cls.__module__.startswith("lightning_ext.")
+def _is_ours(definition: object) -> bool:
+    return definition.__module__.startswith("lightning_ext.")
 
 
 def _after_ours(cls: type, name: str) -> Callable[..., None]:

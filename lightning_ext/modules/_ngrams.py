@@ -1,4 +1,4 @@
-"""A linear model of tokens and token pairs, whose scores are added to a network's logits."""
+"""A linear model of tokens and token pairs, whose scores are averaged with a network's logits."""
 
 import torch
 import torch.nn.functional as F
@@ -7,15 +7,14 @@ from torch import Tensor, nn
 from lightning_ext._masks import length_mask
 
 _ROWS_PER_TOKEN, _MAX_WEIGHTS = 8, 1_500_000
-# Adam moves each weight by about the learning rate, and a rare pair is seen only a few times.
-_GAIN = 5.0
+_GAIN = 3.5  # on the scores, and so on how fast they learn
 
 
 class NGramScores(nn.Module):
     """Sums hashed rows, one for each token and one for each pair of neighbours.
 
-    With a few thousand examples it adds about a point of accuracy to a network. Its size is capped,
-    because the optimizer visits every row on every step.
+    With a few thousand examples it is about as accurate as a network, and makes other mistakes. Its
+    size is capped, because the optimizer visits every row on every step.
     """
 
     def __init__(self, vocab_size: int, num_classes: int) -> None:

@@ -51,6 +51,23 @@ def make_optimizer(
     return AdamW(groups, lr=learning_rate or _DEFAULT_RATE, eps=eps, fused=fused or None)
 
 
+def table_group(
+    tables: list[Parameter], learning_rate: float | None, trainer: Trainer | None
+) -> dict[str, Any]:
+    """Return AdamW's settings for tables that have a row for each token.
+
+    Adam gives a row that one example uses as large a step as a common one's, so it learns that
+    example by heart. With a large epsilon and rate, a rare row's step follows its gradient's size.
+    """
+    steps = max(trainer.estimated_stepping_batches if trainer else 0, 1)
+    return {
+        "params": tables,
+        "lr": 100 * (learning_rate or _DEFAULT_RATE),
+        "eps": 5e-3,
+        "weight_decay": min(0.01, 14 / steps),  # so that a longer run forgets no more in all
+    }
+
+
 def warm_up_and_decay(optimizer: Optimizer, trainer: Trainer) -> LRScheduler:
     """Rise for a tenth of the run or 200 steps, then fall in a line to zero at its end, if any."""
     steps = trainer.estimated_stepping_batches

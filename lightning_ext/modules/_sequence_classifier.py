@@ -5,20 +5,28 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+import torch
 from torch import Tensor, nn
 
 from lightning_ext._errors import InputError, check_choice
 from lightning_ext._masks import align_mask
+from lightning_ext._trainer import attached_trainer
 from lightning_ext.encoders import Encoder, RNNEncoder
 from lightning_ext.encoders._base import Pooling
 from lightning_ext.encoders._pooling import Pool
-from lightning_ext.losses import MaskedBCEWithLogitsLoss, MaskedCrossEntropyLoss, MaskedLossBase
+from lightning_ext.losses import (
+    LossTerms,
+    MaskedBCEWithLogitsLoss,
+    MaskedCrossEntropyLoss,
+    MaskedLossBase,
+)
 from lightning_ext.losses._checks import first_outside
 from lightning_ext.modules._class_evaluation import MultilabelEvaluation
 from lightning_ext.modules._classifier import Classifier
 from lightning_ext.modules._evaluation import Evaluation
 from lightning_ext.modules._inference import logits_by_row
 from lightning_ext.modules._ngrams import NGramScores
+from lightning_ext.modules._optimisation import table_group
 
 _DEFAULT_SMOOTHING = 0.1
 
@@ -46,8 +54,8 @@ class SequenceClassifier(Classifier):
         pooling: By default the encoder's choice, which is ``"max"`` or ``"mean"``.
         task: ``"multiclass"`` takes a class index for each row, also for two classes.
             ``"multilabel"`` takes a 0 or 1 for each class, with NaN or a mask where it is unknown.
-        ngrams: Add a linear model of tokens and token pairs to the logits. By default it is on
-            for token ids with the default encoder, and off with any encoder that you pass.
+        ngrams: Average the logits with those of a linear model of tokens and token pairs. By
+            default it is on for token ids with the default encoder, and off with any other.
         **kwargs: Sizes, dropout, class weights, optimizer and the rest: see `Classifier`.
 
     Example:
@@ -70,6 +78,7 @@ class SequenceClassifier(Classifier):
         check_choice("task", task, ("multiclass", "multilabel"))
         self.task = task
         self._pooling = pooling
+        self._held_apart: list[Tensor] | None = None  # a list while `training_loss` runs
         self._wants_ngrams = encoder is None if ngrams is None else ngrams
         choices = encoder, kwargs.get("loss"), kwargs.get("label_smoothing")
         if task == "multiclass" and choices == (None, None, None):
@@ -80,7 +89,25 @@ class SequenceClassifier(Classifier):
         """Return logits, ``[batch, num_classes]``. The arguments are `encode`'s."""
         features = self.encode(inputs, lengths)
         logits: Tensor = self._check_built()(self.dropout(self.pool(features, lengths)))
-        return logits if self.ngrams is None else logits + self.ngrams(inputs, lengths)
+        if self.ngrams is None:
+            return logits
+        scores: Tensor = self.ngrams(inputs, lengths)
+        if self._held_apart is None:
+            return (logits + scores) / 2
+        self._held_apart.append(scores)
+        return logits
+
+    def training_loss(self, batch: Any) -> LossTerms:
+        """Score the network and the linear model apart: trained as one, each leans on the other."""
+        held: list[Tensor] = []
+        self._held_apart = held if self.training else None
+        try:
+            output, target, mask = self.forward_batch(batch)
+        finally:
+            self._held_apart = None
+        parts = [output, *(scores for scores in held if scores.shape == output.shape)]
+        terms = [self.loss.terms(logits, target, mask) for logits in parts]
+        return LossTerms(torch.stack([part.total for part in terms]).mean(), terms[0].count)
 
     def classify(self, texts: Iterable[str], batch_size: int = 64) -> list[Prediction]:
         """Return a prediction for each text, in order."""
@@ -128,6 +155,17 @@ class SequenceClassifier(Classifier):
         super()._build_head(width, num_classes)
         tokens = self._sizes.vocab_size
         self.ngrams = NGramScores(tokens, num_classes) if self._wants_ngrams and tokens else None
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        groups = super()._parameter_groups()
+        if self.ngrams is None or self._make_optimizer is not None:
+            return groups
+        tables = [self.ngrams.weight]
+        if self.embedding is not None and self._word_vectors is None:
+            tables += self.embedding.parameters()
+        known = set(tables)
+        groups[0]["params"] = [p for p in groups[0]["params"] if p not in known]
+        return [*groups, table_group(tables, self.learning_rate, attached_trainer(self))]
 
     def _new_evaluation(self) -> Evaluation:
         if self.task == "multiclass":

@@ -259,3 +259,13 @@ def test_half_precision_trains(name, precision):
     model = SequenceClassifier(ENCODERS[name]())
     quiet_trainer(precision=precision).fit(model, TextClassificationData(labelled_texts()))
     assert all(parameter.abs().max() < 5 for parameter in model.parameters())
+
+
+def test_the_network_and_the_linear_model_learn_apart_and_answer_together():
+    model = randomised(SequenceClassifier(vocab_size=10, num_classes=3, token_dropout=0, dropout=0))
+    target = torch.tensor([1, 2])
+    network, linear = model.head(model.pool(model.encode(IDS, TWO), TWO)), model.ngrams(IDS, TWO)
+    losses = [F.cross_entropy(part, target, label_smoothing=0.1) for part in (network, linear)]
+    loss = model.train().training_loss(((IDS, TWO), target)).mean()
+    torch.testing.assert_close(loss, sum(losses) / 2)
+    torch.testing.assert_close(model(IDS, TWO), (network + linear) / 2)
