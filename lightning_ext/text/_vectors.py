@@ -70,6 +70,8 @@ def _rows(path: Path) -> Iterator[tuple[int, str, list[bytes]]]:
             )
         count += 1
         yield number, _decode(word), values
+    if not count:
+        raise InputError(f"{path} is empty.")
     if count < promised:
         raise InputError(
             f"{path} is cut short: its header promises {promised:,} rows, not {count:,}."
@@ -78,8 +80,11 @@ def _rows(path: Path) -> Iterator[tuple[int, str, list[bytes]]]:
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
     try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
+        # Latin-1 keeps the bytes as they are, and text mode knows every line ending.
+        opener = gzip.open if path.suffix == ".gz" else open
+        with opener(path, "rt", encoding="latin-1") as file:
+            for number, text in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), ""), 1):
+                line = text.encode("latin-1")
                 line = line.removeprefix(b"\xef\xbb\xbf") if number == 1 else line
                 if line := line.rstrip().replace(b"\t", b" "):
                     yield number, line

@@ -13,6 +13,7 @@ from torchmetrics import MeanAbsoluteError
 from lightning_ext import (
     FeatureSequenceData,
     MaskedLossModule,
+    MovingAverageSummary,
     SequenceClassifier,
     TextClassificationData,
     TokenClassificationData,
@@ -254,3 +255,15 @@ def test_a_run_resumed_with_fewer_steps_an_epoch_still_learns():
     quiet_trainer(max_epochs=4).fit(model, TextClassificationData(rows), ckpt_path=path)
     before = SequenceClassifier.load_from_checkpoint(path).head.weight
     assert (model.head.weight - before).abs().max() > 1e-3
+
+
+def test_a_checkpoint_of_format_1_predicts_as_it_did_and_resumes():
+    path = Path(__file__).parent / "fixtures/classifier-v1.ckpt"
+    model = SequenceClassifier.load_from_checkpoint(path)
+    when_saved = {"animal": 0.3978024, "fruit": 0.3431324, "tool": 0.2590651}
+    assert model.classify(["my old fox is a fox"])[0].probabilities == pytest.approx(
+        when_saved, 1e-4
+    )
+    trainer = quiet_trainer(max_epochs=3, callbacks=[MovingAverageSummary()])
+    trainer.fit(model, TextClassificationData(labelled_texts(30), batch_size=8), ckpt_path=path)
+    assert trainer.global_step == 12

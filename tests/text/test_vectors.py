@@ -23,6 +23,7 @@ def read(content, name="vectors.txt"):
         (PLAIN.encode(), "glove.txt"),
         (f"5 2\n{PLAIN}".replace("\n", " \n").encode(), "fasttext.vec"),
         (f"5 2\n{PLAIN}\n".replace("\n", "\r\n").encode("utf-8-sig"), "windows.txt"),
+        (PLAIN.replace("\n", "\r").encode(), "old-mac.txt"),
         (PLAIN.encode("cp1252"), "not-utf-8.txt"),
         (PLAIN.replace(" ", "\t").encode(), "tabs.tsv"),
         (gzip.compress(PLAIN.encode(), mtime=0), "packed.txt.gz"),
@@ -47,7 +48,7 @@ def test_each_form_gives_the_vocabularys_rows_and_reports_coverage(content, name
         (b"3 2\nthe 1 2\n", "cut short"),
         (b"2 2\nthe \x00\x80\x3f\x00\x11\n", "Only text files"),
         (b"zebra 1 2\n", "none of the vocabulary"),
-        (b"", "none of the vocabulary"),
+        (b"", "is empty"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line(content, message):
