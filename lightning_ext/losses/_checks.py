@@ -85,7 +85,7 @@ def first_outside(values: Tensor, keep: Tensor | None, low: float, high: float) 
 
     NaN is not outside: it is left to show in the loss.
     """
-    if not on_host(values) or not values.numel():
+    if not on_host(values) or values.numel() == 0:
         return None
     values = values.detach()
     least, most = values.aminmax()

@@ -117,7 +117,7 @@ def _row_losses(
 ) -> Tensor:
     """Return each row's loss. The backward pass computes each chunk's logits again."""
 
-    def project(rows: Tensor, matrix: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+    def project(rows: Tensor, matrix: Tensor, bias: "Tensor | None", labels: Tensor) -> Tensor:
         logits = widen(F.linear(rows, matrix, bias))
         return F.cross_entropy(logits, labels, scale, reduction="none", label_smoothing=smoothing)
 

@@ -37,7 +37,7 @@ def apply_masked(
         foreign: ``fn`` is a user's. It may refuse some values, or have parameters that a NaN slope
             would reach, so masked elements are replaced by copies of a counted one.
     """
-    if keep is None or not input.numel():
+    if keep is None or input.numel() == 0:
         return fn(input, target)
     # Anomaly detection would report the NaN slopes that the bitwise way computes and then drops.
     if on_host(input) and input.numel() >= _BITWISE_FROM and not torch.is_anomaly_enabled():

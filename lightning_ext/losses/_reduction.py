@@ -59,7 +59,7 @@ def count(values: Tensor, keep: Tensor | None, shares: Tensor | None) -> Tensor:
     """Return the divisor of a mean of ``values``: summed shares, or an exact number of them."""
     if shares is not None:
         return shares.expand_as(values).sum()
-    if keep is None or not values.numel():
+    if keep is None or values.numel() == 0:
         return torch.full((), values.numel(), dtype=torch.int64, device=values.device)
     kept = keep.count_nonzero()
     return kept if keep.shape == values.shape else kept * (values.numel() // keep.numel())

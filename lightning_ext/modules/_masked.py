@@ -101,7 +101,7 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
     def forward_batch(self, batch: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return ``(output, target, mask)``. Override it for batches of another form."""
         if not _is_standard(batch):
-            size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+            size = f" of {len(batch)}" if isinstance(batch, (tuple, list)) else ""
             raise InputError(
                 f"The batch is a {type(batch).__name__}{size}, but must be (inputs, targets) or "
                 "(inputs, targets, mask). For another form, override forward_batch."
@@ -189,7 +189,7 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
         return batch
 
     def _call(self, inputs: Any) -> Any:
-        return self(*inputs) if isinstance(inputs, tuple | list) else self(inputs)
+        return self(*inputs) if isinstance(inputs, (tuple, list)) else self(inputs)
 
     def _targets(self, batch: Any) -> tuple[Tensor, Tensor | None]:
         return batch[1], batch[2] if len(batch) == 3 else None
@@ -228,7 +228,7 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
         if type(self).forward_batch is not MaskedLossModule.forward_batch:
             output = self.forward_batch(batch)[0]
         else:
-            output = self._call(batch[0] if isinstance(batch, tuple | list) else batch)
+            output = self._call(batch[0] if isinstance(batch, (tuple, list)) else batch)
         if attached_trainer(self) is None or not self.trainer.predicting:
             return output
         return without_repeats(output, running_loaders(self.trainer)[dataloader_idx], batch_idx)
@@ -249,7 +249,9 @@ class MaskedLossModule(Restorable, SeesBatchesMove, KnowsPadding):
 
 
 def _is_standard(batch: Any) -> bool:
-    return isinstance(batch, tuple | list) and len(batch) in (2, 3) and isinstance(batch[1], Tensor)
+    return (
+        isinstance(batch, (tuple, list)) and len(batch) in (2, 3) and isinstance(batch[1], Tensor)
+    )
 
 
 def _is_ours(definition: object) -> bool:

@@ -18,7 +18,13 @@ from lightning_ext.stats import histogram
 from tests.callbacks.test_lifecycle import all_callbacks, outcome
 from tests.callbacks.toys import Regressor, Scripted, fit, rows
 from tests.support.backends import make_logger, read_back
-from tests.support.trainers import quiet_trainer, run_on_ranks, run_python
+from tests.support.trainers import (
+    SHARDS_ON_CPU,
+    needs_fsdp2,
+    quiet_trainer,
+    run_on_ranks,
+    run_python,
+)
 
 TWO = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
 
@@ -67,6 +73,8 @@ def on_each_rank():
 
     halves = DataLoader([[t[rank::2] for t in batch] for batch in rows()], batch_size=None)
     results["ddp"] = watched(Regressor(), halves, max_epochs=2, **TWO)
+    if not SHARDS_ON_CPU:
+        return results
     model, strategy = Sharded(), ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
     results["fsdp2"] = watched(model, halves, max_epochs=2, **TWO | {"strategy": strategy})
     if rank == 0:  # alone, so a collective call would hang
@@ -116,7 +124,7 @@ def test_summaries_join_ranks_even_when_their_names_differ(ranks):
     assert histograms["both"][3].counts.tolist() == [1, 3]
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp2", marks=needs_fsdp2)])
 def test_histograms_are_those_of_one_process_with_the_whole_batch(ranks, strategy):
     scalars, histograms = watched(Regressor(), rows(), max_epochs=2)
     found_scalars, found_histograms = ranks[0][strategy]

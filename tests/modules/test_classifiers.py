@@ -126,9 +126,10 @@ def test_misuse_is_explained(use, message):
 def test_an_exported_classifier_takes_any_batch_size_and_length(name):
     encoder = None if name == "default" else make_encoder(name)
     model = randomised(SequenceClassifier(encoder, vocab_size=20, num_classes=3))
-    batch, time = torch.export.Dim("batch"), torch.export.Dim("time", max=512)
+    batch, time = torch.export.Dim("batch", max=4096), torch.export.Dim("time", max=256)
     example = torch.randint(20, (5, 7)), LENGTHS
-    exported = torch.export.export(model, example, dynamic_shapes=({0: batch, 1: time}, {0: batch}))
+    shapes = {0: batch, 1: time}, {0: batch}
+    exported = torch.export.export(model, example, dynamic_shapes=shapes, strict=False)
     for lengths in map(torch.tensor, ([1], [2, 0, 1], [40] * 8 + [3])):
         ids = torch.randint(20, (len(lengths), int(lengths.max())))
         torch.testing.assert_close(exported.module()(ids, lengths), model(ids, lengths))

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_ext import LossTerms, MaskedLossModule, ScalarHistory
 from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedMSELoss
 from tests.support.models import Regressor, sgd
-from tests.support.trainers import quiet_trainer, run_on_ranks
+from tests.support.trainers import SHARDS_ON_CPU, needs_fsdp2, quiet_trainer, run_on_ranks
 
 CLASS_WEIGHTS = [0.01, 1.0, 7.0]
 EPOCHS = 2
@@ -162,7 +162,7 @@ def test_one_process_takes_the_steps_of_large_batches(case):
 
 
 def all_cases_on_two_ranks():
-    return [train(case, 2) for case in CASES + SHARDED]
+    return [train(case, 2) for case in CASES + SHARDED * SHARDS_ON_CPU]
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +170,13 @@ def two_ranks(tmp_path_factory):
     return run_on_ranks(all_cases_on_two_ranks, 2, tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize(("index", "case"), list(enumerate(CASES + SHARDED)), ids=str)
+@pytest.mark.parametrize(
+    ("index", "case"),
+    [
+        pytest.param(index, case, marks=[needs_fsdp2] * case.sharded, id=str(case))
+        for index, case in enumerate(CASES + SHARDED)
+    ],
+)
 def test_two_ranks_take_the_steps_of_large_batches(two_ranks, index, case):
     for results in two_ranks:
         assert_same(results[index], train_plainly(case, 2))

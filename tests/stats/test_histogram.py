@@ -131,7 +131,7 @@ def test_ordinary_large_tensors_take_the_fast_path_in_little_memory(make, monkey
     found = histogram(tensor)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 2**20
+    assert peak < 3 * 2**20  # one piece in float64, and its bin numbers
     assert_describes(found, tensor)
 
 

@@ -8,10 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from lightning.pytorch import Trainer
 
 ROOT = Path(__file__).parents[2]
+SHARDS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")
+needs_fsdp2 = pytest.mark.skipif(not SHARDS_ON_CPU, reason="this torch runs FSDP2 on GPUs only")
 
 
 def quiet_trainer(**options):

@@ -26,7 +26,10 @@ def cut():
 
 def assert_no_hooks():
     assert not _get_current_function_mode_stack()
-    assert not nn.modules.module._has_any_global_hook()
+    assert not nn.modules.module._global_forward_hooks
+    assert not nn.modules.module._global_forward_pre_hooks
+    assert not nn.modules.module._global_backward_hooks
+    assert not nn.modules.module._global_backward_pre_hooks
 
 
 def test_a_finding_is_reported_once_however_often_it_is_checked():

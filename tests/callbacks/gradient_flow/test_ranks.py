@@ -7,7 +7,7 @@ from torch import nn
 
 from lightning_ext.callbacks.gradient_flow import GradientFlowCheck, GradientFlowWarning
 from tests.callbacks.gradient_flow.models import Net, batches, blamed_line, names
-from tests.support.trainers import quiet_trainer, run_on_ranks
+from tests.support.trainers import SHARDS_ON_CPU, needs_fsdp2, quiet_trainer, run_on_ranks
 
 TOLERANT = "ddp_find_unused_parameters_true"
 
@@ -69,11 +69,13 @@ def cases():
     def on_rank_one(x):
         return x.detach() if torch.distributed.get_rank() else x
 
-    return {
+    sharded = {}
+    if SHARDS_ON_CPU:
+        sharded["healthy shards"] = run(one_shard_is_zero(), ModelParallelStrategy(2, 1))
+        sharded["sharded"] = run(Sharded(neck=detach), ModelParallelStrategy(2, 1))
+    return sharded | {
         "healthy": run(Net(), "ddp"),
         "used on one rank": run(Net(neck=on_rank_one), TOLERANT),
-        "healthy shards": run(one_shard_is_zero(), ModelParallelStrategy(2, 1)),
-        "sharded": run(Sharded(neck=detach), ModelParallelStrategy(2, 1)),
         "stop": run(Net(neck=detach), TOLERANT, "stop"),
         "raise": run(Net(neck=nan_on_rank_one), "ddp", "raise"),
         "unused": run(Net(neck=detach), "ddp"),
@@ -86,7 +88,9 @@ def ranks(tmp_path_factory):
     return run_on_ranks(cases, 2, tmp_path_factory.mktemp("ranks"), timeout=200)
 
 
-@pytest.mark.parametrize("case", ["healthy", "used on one rank", "healthy shards"])
+@pytest.mark.parametrize(
+    "case", ["healthy", "used on one rank", pytest.param("healthy shards", marks=needs_fsdp2)]
+)
 def test_no_false_alarm(ranks, case):
     for rank in ranks:
         assert rank[case] == {"findings": [], "error": "", "step": 9, "warned": 0}
@@ -114,6 +118,7 @@ def test_unused_parameters_are_named_before_ddp_raises(ranks, case):
         assert rank[case]["warned"] == 1
 
 
+@needs_fsdp2
 def test_a_sharded_model_gives_the_parameters(ranks):
     for rank in ranks:
         [finding] = rank["sharded"]["findings"]
