@@ -39,14 +39,13 @@ if __name__ == "__main__":
     parser.add_argument("--quick", action="store_true", help="train for one epoch")
     quick = parser.parse_args().quick
 
-    folder = Path("lightning_logs", "demo")
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = Path("lightning_logs")
+    folder.mkdir(exist_ok=True)
     rows = {sentence: package for package in PACKAGES for sentence in sentences(package)}
     with (folder / "docstrings.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("sentence", "package"), *rows.items()])
 
-    arguments = [f"--data.train_file={file.name}", f"--trainer.default_root_dir={folder}"]
-    main(["fit", *arguments, *["--trainer.max_epochs=1"] * quick])
+    main(["fit", f"--data.train_file={file.name}", *["--trainer.max_epochs=1"] * quick])
 
     checkpoint = max(folder.rglob("best.ckpt"), key=lambda path: path.stat().st_mtime)
     model = SequenceClassifier.load_from_checkpoint(checkpoint)

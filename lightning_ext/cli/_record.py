@@ -65,7 +65,7 @@ def print_outcome(trainer: Trainer) -> None:
     checkpoint = read_checkpoint(paths[0])
     for name, score in checkpoint[SECTION]["validation_scores"].items():
         _say(name, f"{score:.4f}")
-    _say("Checkpoint", f"{_short(paths[0])} (epoch {checkpoint['epoch'] + 1})")
+    _say("Checkpoint", f"{_short(paths[0])} (epoch {checkpoint['epoch']})")
     print_report(trainer)
     source = _config(trainer)
     if isinstance(data := datamodule_of(trainer), SequenceData):
