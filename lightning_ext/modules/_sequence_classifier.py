@@ -127,9 +127,8 @@ class SequenceClassifier(Classifier):
 
     def _targets(self, batch: Any) -> tuple[Tensor, Tensor | None]:
         target, mask = super()._targets(batch)
-        if not isinstance(self.loss, MaskedCrossEntropyLoss) or target.shape[1:] != (
-            len(self.labels),
-        ):
+        has_distributions = target.shape[1:] == (self._sizes.num_classes,)
+        if not has_distributions or not isinstance(self.loss, MaskedCrossEntropyLoss):
             return target, mask
         keep = None if mask is None else align_mask(mask, target.shape[:1], to="the batch")
         if total := first_outside(target.sum(1), keep, -math.inf, 1.05):
