@@ -11,7 +11,6 @@ _NOT_ACTIONABLE = (
     ".*does not have many workers",  # our batches are cut from one array: workers only slow that
     ".*is smaller than the logging interval",  # the interval counts across epochs
     ".*LeafSpec.* is deprecated",  # Lightning's own use of torch
-    ".*instantiate_classes.*",  # Lightning's own use of jsonargparse
     "You defined a `validation_step` but have no",  # the user has asked for no validation
     "LightningCLI's args parameter",
     "Checkpoint directory .* exists and is not empty",  # a resumed run carries on in its folder
@@ -28,6 +27,7 @@ def plain_messages() -> Iterator[None]:
     with warnings.catch_warnings(), contextlib.ExitStack() as stack:
         for message in _NOT_ACTIONABLE:
             warnings.filterwarnings("ignore", message)
+        warnings.simplefilter("ignore", DeprecationWarning)  # Lightning's own use of jsonargparse
         warnings.showwarning = _show_warning
         stack.callback(ours.setLevel, ours.level)
         stack.callback(ours.removeHandler, handler)

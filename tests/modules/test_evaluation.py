@@ -62,7 +62,9 @@ def evaluate(ranks=1):
         scores[size] |= trainer().test(classifier, loader, verbose=False)[0]
     two_rows = DataLoader(rows(2, missing=0))
     scores["two rows"] = trainer().validate(regressor(), two_rows, verbose=False)[0]
-    scores["predicted"] = torch.cat(trainer().predict(regressor(), DataLoader(rows(), 7)))
+    scores["predicted"] = torch.cat(
+        trainer().predict(regressor(), DataLoader(rows(), batch_size=7))
+    )
     ranked, _ = classifier_and_rows(metrics={"auroc": MulticlassAUROC(3)})
     loader = DataLoader(on_rank_zero_alone(sequences), 7, collate_fn=pad_collate)
     scores["auroc"] = trainer().test(ranked, loader, verbose=False)[0]["test/auroc"]
@@ -71,7 +73,7 @@ def evaluate(ranks=1):
         own = DistributedSampler(rows(), shuffle=False)
         batches = DataLoader(rows(), batch_sampler=BatchSampler(own, 7, drop_last=False))
         scores["own sampler"] = by_hand().validate(regressor(), batches, verbose=False)[0]
-        loader = DataLoader(rows(), 7, sampler=own)
+        loader = DataLoader(rows(), batch_size=7, sampler=own)
         scores["own predicted"] = torch.cat(by_hand().predict(regressor(), loader))
 
         class Backwards(BatchSampler):
@@ -215,7 +217,7 @@ def test_forward_batch_serves_training_evaluation_and_prediction():
         def forward_batch(self, batch):
             return self(batch["x"]), batch["y"], None
 
-    loader = DataLoader([{"x": x, "y": y} for x, y in rows()], 16)
+    loader = DataLoader([{"x": x, "y": y} for x, y in rows()], batch_size=16)
     model, trainer = FromDictionaries(), quiet_trainer()
     trainer.fit(model, loader, loader)
     x, target = rows().tensors
