@@ -2,7 +2,6 @@ import runpy
 import sys
 
 import pytest
-import wandb
 
 from tests.support.backends import read_back
 from tests.support.trainers import ROOT
@@ -12,9 +11,10 @@ from tests.support.trainers import ROOT
 def test_each_config_sends_the_examples_summaries_to_its_service(service, tmp_path, monkeypatch):
     for kind in ("DATA", "CACHE", "CONFIG"):
         monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path / kind))
-    wandb.teardown()  # its service reads relative paths from the folder that it started in
     config = ROOT / "examples" / f"monitor_{service}.yaml"
-    monkeypatch.setattr(sys, "argv", ["monitor.py", "--quick", f"--config={config}"])
+    # W&B's service reads a relative path from the folder of the test that started it.
+    folder = [f"--trainer.logger.save_dir={tmp_path}"] if service == "wandb" else []
+    monkeypatch.setattr(sys, "argv", ["monitor.py", "--quick", f"--config={config}", *folder])
     trainer = runpy.run_path(str(ROOT / "examples" / "monitor.py"))["train"]()
     logged = read_back(trainer.logger)
     assert {"train/loss_avg", "train/accuracy_avg", "gate/opening"} <= set(logged.scalars)
