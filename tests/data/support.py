@@ -34,7 +34,7 @@ def delimited(rows, delimiter=",", newline="\n", quoting=csv.QUOTE_MINIMAL):
 
 def save(content, name="data.csv", encoding="utf-8"):
     data = content if isinstance(content, bytes) else content.encode(encoding)
-    Path(name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    Path(name).write_bytes(gzip.compress(data, mtime=0) if name.endswith(".gz") else data)
     return name
 
 

@@ -137,7 +137,7 @@ def test_several_sheets_with_data_need_the_sheet_option():
         ("text,label\nok,a\nno,b\nPlan,a,b\n", "line 4: there are 3 cells"),
         ("pos,good\nneg,bad\npos,Well, fine\n", "line 3: there are 3 cells"),
         (CLEAN.encode() + "déjà,pos\n".encode("cp1252"), "mixes encodings.*line 9"),
-        (gzip.compress(CLEAN.encode())[:-20], "damaged or cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "damaged or cut short"),
         (random.Random(0).randbytes(4000), "is not .* text"),
         (b"\xd0\xcf\x11\xe0" + bytes(100), r"old \(.xls\)"),
         ('{"text": "a", "label": 1}\n{"text": "b, "label": 2}\n', "line 2: this is not valid JSON"),
@@ -188,7 +188,8 @@ def test_labels_that_cannot_be_learnt_are_refused(rows, message):
 
 @pytest.mark.parametrize("start", [b"text,label\n", b'{"text": "'])
 def test_an_endless_line_is_refused_in_bounded_memory(start):
-    Path("data.gz").write_bytes(gzip.compress(start) + gzip.compress(b"x" * 2**22) * 50)
+    head, block = (gzip.compress(part, mtime=0) for part in (start, b"x" * 2**22))
+    Path("data.gz").write_bytes(head + block * 50)
     tracemalloc.start()
     try:
         with pytest.raises(InputError, match="longer than the limit of 16,000,000"):

@@ -239,13 +239,19 @@ def _read_comet(logger, logged):
                 logged.tables[about["fileName"][:-4]].append((step, _csv_table(content.decode())))
 
 
+def _by_step_and_content(path):
+    """Order artifacts without their times, which may tie, or their names, which end at random."""
+    step = re.search(r"step[+%_](\d+)", path.name)
+    return int(step[1]) if step else -1, path.read_bytes() if path.is_file() else b""
+
+
 def _read_mlflow(logger, logged):
     client, run = logger.experiment, logger.experiment.get_run(logger.run_id)
     for name in run.data.metrics:
         history = client.get_metric_history(logger.run_id, name)
         logged.scalars[name] = [(metric.step, metric.value) for metric in history]
     folder = Path(re.sub("^file:(//)?", "", run.info.artifact_uri))
-    for path in sorted(folder.rglob("*.*"), key=lambda path: (path.stat().st_mtime_ns, path)):
+    for path in sorted(folder.rglob("*.*"), key=_by_step_and_content):
         kind, *name, file = path.relative_to(folder).parts
         if kind == "histograms":
             _read_summaries(path, logged)
