@@ -1,0 +1,54 @@
+"""What a release saved opens, gives the same outputs and resumes in every later one."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_ext import MaskedLossModule
+from lightning_ext.cli import main
+from tests.released.samples import MODELS, QUIET, RUN, outputs_of, train
+
+FORMATS = sorted((Path(__file__).parent / "fixtures").iterdir())
+each_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+
+
+@each_format
+@pytest.mark.parametrize("name", MODELS)
+def test_a_checkpoint_gives_its_outputs_and_resumes_as_it_did(folder, name):
+    path, expected = folder / f"{name}.ckpt", torch.load(folder / "outputs.pt")[name]
+    model = MaskedLossModule.load_from_checkpoint(path)
+    torch.testing.assert_close(outputs_of(name, model), expected["saved"])
+
+    trainer = train(name, model.train(), 3, path)
+    assert trainer.global_step == 3 * torch.load(path)["global_step"]
+    assert not torch.allclose(outputs_of(name, model), expected["saved"], atol=1e-4)
+    if name != "pretrained":  # whose dropout depends on the random state
+        torch.testing.assert_close(outputs_of(name, model), expected["resumed"], atol=1e-4, rtol=0)
+
+
+def rows_of(path):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    return [(row["text"], row["label"]) for row in rows], [float(r["probability"]) for r in rows]
+
+
+@each_format
+def test_a_run_folder_predicts_as_it_did_and_resumes_in_place(folder):
+    shutil.copytree(folder / "run", RUN)
+    shutil.copy(folder / "train.csv", ".")
+    best, last = (f"--ckpt_path={RUN}/checkpoints/{name}.ckpt" for name in ("best", "last"))
+    main(["predict", best, f"--data.predict_file={folder / 'new.csv'}", *QUIET])
+    labels, probabilities = rows_of(folder / "predictions.csv")
+    assert rows_of("predictions.csv") == (labels, pytest.approx(probabilities, abs=1e-5))
+
+    metrics = Path(RUN, "metrics.jsonl")
+    before = metrics.read_text()
+    main(["fit", f"--config={RUN}/config.yaml", last, "--trainer.max_epochs=4"])
+    assert metrics.read_text().startswith(before)
+    lines = [json.loads(line) for line in metrics.read_text().splitlines()]
+    assert [line["step"] for line in lines if "val/loss" in line["scalars"]] == [6, 13, 20, 27]
+    assert Path(RUN, "report.html").exists()
