@@ -7,7 +7,7 @@ from importlib import import_module
 
 import pytest
 
-from lightning_ext._errors import require
+from lightning_ext._core import require
 from tests.support.trainers import ROOT, run_python
 
 SNAPSHOT = ROOT / "tests/public_api.txt"

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.hooks import RemovableHandle
 
-from lightning_ext.stats._sample import Pool
-from lightning_ext.summary._recorder import can_record
+from lightning_ext.stats import Pool
+from lightning_ext.summary import can_record
 
 
 class ActivationTap:

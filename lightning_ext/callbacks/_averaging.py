@@ -7,12 +7,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_ext._errors import check_format_version
-from lightning_ext._masks import send
-from lightning_ext._trainer import current_step, step_monitors
-from lightning_ext.callbacks._ranks import gather_for
+from lightning_ext._core import check_format_version, logged_keys, send
+from lightning_ext._lightning import current_step, gather_for, step_monitors
 from lightning_ext.callbacks._schedule import fires, is_new_run
-from lightning_ext.stats._average import Averages
+from lightning_ext.stats import Averages
 
 FORMAT_VERSION = 1
 
@@ -85,7 +83,7 @@ class AveragingCallback(Callback):
         for name, average in self._averages.series.items():
             if not average.non_finite:
                 continue
-            scalars[f"{name}_non_finite"] = average.non_finite
+            scalars[name + logged_keys.NON_FINITE_SUFFIX] = average.non_finite
             if name not in self._reported:
                 self._reported.add(name)
                 rank_zero_warn(

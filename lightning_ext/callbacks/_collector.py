@@ -8,15 +8,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
-from lightning_ext._trainer import closes_window, current_step
+from lightning_ext._core import read_numbers
+from lightning_ext._lightning import closes_window, current_step, gather_for
 from lightning_ext.callbacks._averaging import AveragingCallback
-from lightning_ext.callbacks._ranks import gather_for
 from lightning_ext.callbacks._schedule import Schedule
-from lightning_ext.stats import Histogram
-from lightning_ext.stats._describe import describe, statistics_of
-from lightning_ext.stats._measure import Gather, measure
-from lightning_ext.stats._read import read_numbers
-from lightning_ext.summary._recorder import DEFAULT_COLLECTION, Recorder, Recording
+from lightning_ext.stats import Gather, Histogram, describe, measure, statistics_of
+from lightning_ext.summary import DEFAULT_COLLECTION, Recorder, Recording
 from lightning_ext.writers import writer_for
 
 

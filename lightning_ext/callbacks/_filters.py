@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 
 
 def check_patterns(argument: str, patterns: Sequence[str] | None) -> list[str]:

@@ -11,20 +11,38 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ext._errors import InputError, check_choice, check_count
-from lightning_ext._masks import KnowsPadding
-from lightning_ext._trainer import closes_window, gradient_scale
+from lightning_ext._core import (
+    InputError,
+    KnowsPadding,
+    check_choice,
+    check_count,
+    logged_keys,
+    read_squared_norms,
+)
+from lightning_ext._lightning import (
+    closes_window,
+    counted_here,
+    gather_for,
+    gradient_scale,
+    hides_parameters,
+)
 from lightning_ext.callbacks._activations import ActivationTap
 from lightning_ext.callbacks._filters import NameFilter
-from lightning_ext.callbacks._ranks import counted_here, gather_for, hides_parameters
 from lightning_ext.callbacks._schedule import Schedule
 from lightning_ext.callbacks._series import Series
-from lightning_ext.stats import Histogram
-from lightning_ext.stats._describe import SCALES, Scale, describe, statistics_of
-from lightning_ext.stats._histogram import Statistic, check_statistics
-from lightning_ext.stats._measure import Gather, alone
-from lightning_ext.stats._read import read_squared_norms
-from lightning_ext.stats._sample import Sample, is_sharded
+from lightning_ext.stats import (
+    SCALES,
+    Gather,
+    Histogram,
+    Sample,
+    Scale,
+    Statistic,
+    alone,
+    check_statistics,
+    describe,
+    is_sharded,
+    statistics_of,
+)
 from lightning_ext.writers import writer_for
 
 
@@ -85,8 +103,8 @@ class HistogramSummary(Callback):
     ) -> None:
         if every_n_steps is None and every_n_epochs is None:
             every_n_steps = 200
-        check_count("bins", bins)
-        check_count("max_series", max_series)
+        bins = check_count("bins", bins)
+        max_series = check_count("max_series", max_series)
         check_choice("scale", scale, SCALES)
         self.bins, self.histograms = bins, histograms
         self.scale: Scale = scale if histograms else "linear"
@@ -172,7 +190,7 @@ class HistogramSummary(Callback):
             shares = {name: counted_here(trainer, p) for name, p in _parameters(pl_module).items()}
             self._describe(step, self._series.samples("weights", shares), gather)
         if step.gradient_squares:
-            step.scalars["gradients/global_norm"] = math.sqrt(sum(step.gradient_squares))
+            step.scalars[logged_keys.GLOBAL_NORM] = math.sqrt(sum(step.gradient_squares))
         if step.before_update:
             self._describe_updates(trainer, step, gather)
         if step.tap is not None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_ext._errors import check_count, check_format_version
-from lightning_ext._trainer import pending_logs
+from lightning_ext._core import check_count, check_format_version
+from lightning_ext._lightning import pending_logs
 from lightning_ext.callbacks._listening import ListeningCallback
 from lightning_ext.callbacks._schedule import is_new_run
 
@@ -38,7 +38,7 @@ class ScalarHistory(ListeningCallback):
         exclude: list[str] | None = None,
     ) -> None:
         super().__init__(include, exclude)
-        check_count("max_length", max_length)
+        max_length = check_count("max_length", max_length)
         self.max_length = max_length
         self._series: dict[str, deque[tuple[int, float]]] = {}
         self._state_key = self._generate_state_key(max_length=max_length, **vars(self._wanted))

@@ -8,10 +8,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
-from lightning_ext._trainer import closes_window, current_step, logged_so_far, pending_logs
+from lightning_ext._core import read_numbers
+from lightning_ext._lightning import closes_window, current_step, logged_so_far, pending_logs
 from lightning_ext.callbacks._filters import NameFilter
 from lightning_ext.callbacks._schedule import is_logging_step
-from lightning_ext.stats._read import read_numbers
 from lightning_ext.writers import writer_for
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_ext._errors import InputError
-from lightning_ext._trainer import is_trial
-from lightning_ext.writers._folder import run_folder
+from lightning_ext._core import InputError
+from lightning_ext._lightning import is_trial
+from lightning_ext.writers import run_folder
 
 
 class LogFile(Callback):

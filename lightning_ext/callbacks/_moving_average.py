@@ -9,16 +9,16 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
-from lightning_ext._errors import InputError
-from lightning_ext._trainer import callbacks_of, closes_window, current_step, step_values
+from lightning_ext._core import InputError, logged_keys
+from lightning_ext._lightning import callbacks_of, closes_window, current_step, step_values
 from lightning_ext.callbacks._averaging import AveragingCallback
 from lightning_ext.callbacks._filters import check_patterns
 from lightning_ext.callbacks._schedule import is_logging_step, is_new_run
-from lightning_ext.losses._terms import LOSS_TERMS_KEY, LossTerms
-from lightning_ext.stats._average import total_and_count
+from lightning_ext.losses import LOSS_TERMS_KEY, LossTerms
+from lightning_ext.stats import total_and_count
 from lightning_ext.writers import writer_for
 
-LOSS = "train/loss"
+LOSS = logged_keys.TRAIN_LOSS
 
 # Under manual optimization a step often returns nothing, and logs its loss by one of these names.
 _LOGGED_LOSSES = (LOSS, "train_loss", "loss")
@@ -47,7 +47,7 @@ class MovingAverageSummary(AveragingCallback):
         window: int | None = None,
         keys: list[str] | None = None,
         *,
-        suffix: str = "_avg",
+        suffix: str = logged_keys.AVERAGE_SUFFIX,
         prog_bar: bool = True,
     ) -> None:
         if not suffix:

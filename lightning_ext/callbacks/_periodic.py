@@ -6,8 +6,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 
-from lightning_ext._errors import InputError
-from lightning_ext._trainer import current_step, is_trial
+from lightning_ext._core import InputError
+from lightning_ext._lightning import current_step, is_trial
 from lightning_ext.callbacks._schedule import Schedule, fires
 
 _STEP_HOOKS = {

@@ -3,7 +3,7 @@
 from lightning.pytorch import LightningModule, Trainer
 from tqdm import tqdm
 
-from lightning_ext._trainer import current_step
+from lightning_ext._lightning import current_step
 from lightning_ext.callbacks._listening import ListeningCallback
 from lightning_ext.callbacks._schedule import Schedule, fires
 

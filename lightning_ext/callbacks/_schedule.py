@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_ext._errors import check_count
-from lightning_ext._trainer import current_step, ends_epoch, is_trial, logging_period
+from lightning_ext._core import check_count
+from lightning_ext._lightning import current_step, ends_epoch, is_trial, logging_period
 
 
 def fires(index: int, period: int | None) -> bool:
@@ -38,7 +38,7 @@ class Schedule:
     def __post_init__(self) -> None:
         for name, period in vars(self).items():
             if period is not None:
-                check_count(name, period)
+                object.__setattr__(self, name, check_count(name, period))
 
     def due(self, trainer: Trainer) -> bool:
         """Say whether the running batch belongs to such a step. All ranks get the same answer."""

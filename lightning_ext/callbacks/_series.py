@@ -6,7 +6,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_ext.callbacks._filters import NameFilter
-from lightning_ext.stats._sample import Sample
+from lightning_ext.stats import Sample
 
 
 class Series:

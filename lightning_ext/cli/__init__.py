@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from lightning_ext._errors import InputError, MissingExtraError
+from lightning_ext._core import InputError, MissingExtraError, UntestedVersionError
 from lightning_ext.cli._console import plain_messages
 
 __all__ = ["main"]
@@ -21,10 +21,10 @@ def main(args: list[str] | None = None) -> None:
                 from lightning_ext.cli._commands import run
 
                 run(arguments)
-    except (ValueError, MissingExtraError) as error:
+    except (ValueError, MissingExtraError, UntestedVersionError) as error:
         cause: BaseException | None = error
         while cause is not None:  # jsonargparse wraps what a constructor raises
-            if isinstance(cause, InputError | MissingExtraError):
+            if isinstance(cause, InputError | MissingExtraError | UntestedVersionError):
                 sys.exit(f"Error: {cause}")
             cause = cause.__cause__
         raise

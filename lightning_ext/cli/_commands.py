@@ -11,7 +11,7 @@ from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.cli._defaults import (
     TRAINER_DEFAULTS,
     default_callbacks,
@@ -21,9 +21,8 @@ from lightning_ext.cli._defaults import (
 from lightning_ext.cli._predict import PredictionFile
 from lightning_ext.cli._record import RunRecord, print_outcome, print_report
 from lightning_ext.cli._restore import DEFAULT_MODEL, data_class, peek, restore_model
-from lightning_ext.data._base import SequenceData
-from lightning_ext.modules import MaskedLossModule
-from lightning_ext.modules._restorable import read_checkpoint
+from lightning_ext.data import SequenceData
+from lightning_ext.modules import MaskedLossModule, read_checkpoint
 
 _ALL_OPTIONS = "lightning-ext fit --print_config"
 _DESCRIPTIONS = {

@@ -10,10 +10,10 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
+from lightning_ext._core import logged_keys
 from lightning_ext.callbacks import GradientFlowCheck, HistogramSummary, MovingAverageSummary
-from lightning_ext.data._base import SequenceData
-from lightning_ext.writers import JSONLogger
-from lightning_ext.writers._records import METRICS_FILE
+from lightning_ext.data import SequenceData
+from lightning_ext.writers import METRICS_FILE, JSONLogger
 
 TRAINER_DEFAULTS = {
     "log_every_n_steps": 20,
@@ -87,13 +87,18 @@ def default_callbacks(given: list[Callback], *, epochs: int, checkpointing: bool
         HistogramSummary(every_n_steps=1000, every_n_epochs=1),
         GradientFlowCheck(),
         # Both act after validation only, so a run without any needs no other set-up.
-        EarlyStopping("val/loss", patience=max(5, epochs // 4), check_on_train_epoch_end=False),
+        EarlyStopping(
+            logged_keys.VAL_LOSS, patience=max(5, epochs // 4), check_on_train_epoch_end=False
+        ),
     ]
     if checkpointing:
         named: dict[str, Any] = {"enable_version_counter": False}
         defaults += [
             RunCheckpoint(
-                filename="best", monitor="val/loss", save_on_train_epoch_end=False, **named
+                filename="best",
+                monitor=logged_keys.VAL_LOSS,
+                save_on_train_epoch_end=False,
+                **named,
             ),
             RunCheckpoint(filename="last", save_on_train_epoch_end=True, **named),
         ]

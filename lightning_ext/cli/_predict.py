@@ -9,12 +9,15 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from torch import Tensor
 
-from lightning_ext._errors import InputError
-from lightning_ext._trainer import datamodule_of
-from lightning_ext.data import TextClassificationData, TokenClassificationData
-from lightning_ext.data._predictions import write_predictions, write_rows
+from lightning_ext._core import InputError
+from lightning_ext._lightning import datamodule_of, gather_for
+from lightning_ext.data import (
+    TextClassificationData,
+    TokenClassificationData,
+    write_predictions,
+    write_rows,
+)
 from lightning_ext.modules import SequenceClassifier, TokenClassifier
-from lightning_ext.modules._evaluation import gather
 
 
 class PredictionFile(BasePredictionWriter):
@@ -51,7 +54,7 @@ class PredictionFile(BasePredictionWriter):
         self._rows.update(((dataloader_idx, i), row) for i, row in zip(indices, rows, strict=False))
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        merged = {key: row for part in gather(self._rows, trainer) for key, row in part.items()}
+        merged = {key: row for part in gather_for(trainer)(self._rows) for key, row in part.items()}
         if not trainer.is_global_zero:
             return
         rows = [merged[key] for key in sorted(merged)]

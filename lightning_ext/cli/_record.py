@@ -9,11 +9,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lightning_ext._trainer import datamodule_of, is_trial
-from lightning_ext.data._base import SequenceData
-from lightning_ext.modules._restorable import SECTION, read_checkpoint
+from lightning_ext._lightning import datamodule_of, is_trial
+from lightning_ext.data import SequenceData
+from lightning_ext.modules import SECTION, read_checkpoint
 from lightning_ext.report import write_report
-from lightning_ext.writers._folder import run_folder
+from lightning_ext.writers import run_folder
 
 
 class RunRecord(Callback):

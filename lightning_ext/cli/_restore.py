@@ -9,10 +9,8 @@ import yaml
 from jsonargparse import ArgumentParser, Namespace
 
 from lightning_ext import data
-from lightning_ext._errors import InputError
-from lightning_ext.modules import MaskedLossModule
-from lightning_ext.modules._restorable import SECTION, read_checkpoint
-from lightning_ext.modules._serialise import find_class
+from lightning_ext._core import InputError
+from lightning_ext.modules import SECTION, MaskedLossModule, find_class, read_checkpoint
 
 DEFAULT_MODEL = {"class_path": "lightning_ext.SequenceClassifier"}
 

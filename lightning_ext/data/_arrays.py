@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._files import decode, open_bytes, peek, read_lines
 from lightning_ext.data._json import is_json, json_records

@@ -12,7 +12,7 @@ from lightning.pytorch import LightningDataModule
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_ext._errors import InputError, check_count, check_format_version, check_fraction
+from lightning_ext._core import InputError, check_count, check_format_version, check_fraction
 from lightning_ext.data._batches import FlatSequences, already_padded
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._files import check_exists
@@ -49,10 +49,10 @@ class SequenceData(LightningDataModule, DescribesData):
         num_workers: int,
     ) -> None:
         super().__init__()
-        check_count("batch_size", batch_size)
+        batch_size = check_count("batch_size", batch_size)
         check_fraction("val_fraction", val_fraction)
-        check_count("split_seed", split_seed, minimum=0)
-        check_count("num_workers", num_workers, minimum=0)
+        split_seed = check_count("split_seed", split_seed, minimum=0)
+        num_workers = check_count("num_workers", num_workers, minimum=0)
         self.batch_size = batch_size
         self.val_fraction = val_fraction
         self.split_seed = split_seed

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._limits import MAX_CELL_LENGTH
 from lightning_ext.data._notices import shown
 

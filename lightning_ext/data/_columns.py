@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from statistics import mean
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._names import LABEL_NAMES, TEXT_NAMES, fold
 from lightning_ext.data._notices import listed, shown
 from lightning_ext.data._options import TableOptions, position

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._cells import SAMPLE_ROWS, CellError, cell_text
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._files import decode, open_bytes, read_lines

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import IO, Any
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._cells import Row, Table
 from lightning_ext.data._files import read_lines
 from lightning_ext.data._limits import MAX_CELL_LENGTH

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._cells import CellError, label_name
 from lightning_ext.data._limits import MAX_CLASSES
 from lightning_ext.data._notices import counted, listed, shown, warn

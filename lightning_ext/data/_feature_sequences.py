@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._arrays import read_feature_sequences
 from lightning_ext.data._base import DEFAULT_VAL_FRACTION, SequenceData, Split
 from lightning_ext.data._batches import FlatSequences

@@ -13,7 +13,7 @@ from typing import IO, cast
 
 import charset_normalizer
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._limits import MAX_RECORD_LENGTH, MAX_UNPACKED_BYTES
 from lightning_ext.data._notices import inform, listed
 

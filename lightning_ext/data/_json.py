@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._limits import MAX_JSON_DEPTH, MAX_RECORD_LENGTH
 
 _CHUNK = 2**16

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._cells import Table, preview
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._layout import Layout, Picked, lay_out, picked

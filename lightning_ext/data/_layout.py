@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._cells import SAMPLE_ROWS, CellError, Row, Table, cell_text, preview
 from lightning_ext.data._columns import Column, choose_columns
 from lightning_ext.data._header import find_header

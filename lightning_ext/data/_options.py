@@ -3,7 +3,7 @@
 import codecs
 from dataclasses import dataclass
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._names import fold
 
 

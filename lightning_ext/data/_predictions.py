@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError, replacing
 
 _STARTS_A_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
@@ -30,24 +30,17 @@ def write_rows(
     path: str | os.PathLike[str], columns: Sequence[str], rows: Iterable[Iterable[object]]
 ) -> None:
     """Write a CSV file. An earlier one at ``path`` stays whole until the new one is complete."""
-    path = Path(path)
-    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         # Without the byte-order mark, Excel reads UTF-8 as the local code page.
-        with partial.open("w", encoding="utf-8-sig", newline="") as file:
+        with replacing(Path(path)) as new, new.open("w", encoding="utf-8-sig", newline="") as file:
             # Quoting every text keeps it one cell where Excel splits at semicolons.
             file.write(",".join(columns) + "\r\n")
             csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
-        partial.replace(path)
     except OSError as error:
         raise InputError(
             f"{path} cannot be written: {error.strerror or error}. Close it if a spreadsheet has "
             "it open, or choose another path."
         ) from error
-    finally:
-        if partial.exists():
-            partial.unlink()
 
 
 def _inert(text: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._cells import SAMPLE_ROWS, Row, Table
 from lightning_ext.data._names import fold
 from lightning_ext.data._notices import shown

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_ext._errors import check_format_version
+from lightning_ext._core import check_format_version
 from lightning_ext.data._batches import FlatSequences
 
 _FORMAT_VERSION = 1

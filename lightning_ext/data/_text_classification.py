@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import asdict, replace
 from typing import Any
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._base import DEFAULT_VAL_FRACTION, SequenceData, Split
 from lightning_ext.data._batches import FlatSequences
 from lightning_ext.data._examples import Examples

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data._base import DEFAULT_VAL_FRACTION, SequenceData, Split
 from lightning_ext.data._batches import IGNORED, FlatSequences
 from lightning_ext.data._conll import read_sentences

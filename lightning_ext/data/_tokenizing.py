@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_ext._errors import check_count
+from lightning_ext._core import check_count
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._notices import counted, progress, warn
 from lightning_ext.text import EncodedTexts, Tokenizer
@@ -26,10 +26,9 @@ class TokenizerOptions:
     lowercase: bool
 
     def __post_init__(self) -> None:
-        if self.max_length is not None:
-            check_count("max_length", self.max_length)
-        check_count("max_vocab_size", self.max_vocab_size)
-        check_count("min_frequency", self.min_frequency)
+        for name in ("max_length", "max_vocab_size", "min_frequency"):
+            if name != "max_length" or self.max_length is not None:
+                object.__setattr__(self, name, check_count(name, getattr(self, name)))
 
     def train(self, texts: Iterable[str]) -> Tokenizer:
         """Learn a tokenizer from as much of each text as the model will see."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import IO, Any
 
-from lightning_ext._errors import InputError, require
+from lightning_ext._core import InputError, require
 from lightning_ext.data._cells import Row, Table, preview
 from lightning_ext.data._limits import MAX_UNPACKED_BYTES, MAX_WORKBOOK_BYTES
 from lightning_ext.data._names import USUAL_NAMES, fold

@@ -1,8 +1,14 @@
 """Padded sequences to features. No encoder lets padding reach a real position."""
 
 from lightning_ext.encoders._bag import BagEncoder
-from lightning_ext.encoders._base import Encoder
+from lightning_ext.encoders._base import Encoder, Pooling as Pooling
 from lightning_ext.encoders._cnn import CNNEncoder
+from lightning_ext.encoders._padding import (
+    check_lengths as check_lengths,
+    clear_padding as clear_padding,
+    move_lengths as move_lengths,
+)
+from lightning_ext.encoders._pooling import Pool as Pool
 from lightning_ext.encoders._pretrained import PretrainedEncoder
 from lightning_ext.encoders._rnn import RNNEncoder
 from lightning_ext.encoders._transformer import TransformerEncoder

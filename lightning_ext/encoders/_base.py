@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from lightning_ext._arguments import name_arguments
+from lightning_ext._core import name_arguments
 
 Pooling = Literal["last", "first", "mean", "max", "attention"]
 

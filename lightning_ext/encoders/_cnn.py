@@ -1,12 +1,12 @@
 """Convolutions over windows of several widths."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_ext._errors import InputError, check_count, check_fraction
+from lightning_ext._core import InputError, check_count, check_fraction
 from lightning_ext.encoders._base import Encoder
 from lightning_ext.encoders._padding import clear_padding
 
@@ -31,15 +31,13 @@ class CNNEncoder(Encoder):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        check_count("num_filters", num_filters)
-        check_count("num_layers", num_layers)
+        num_filters = check_count("num_filters", num_filters)
+        num_layers = check_count("num_layers", num_layers)
         check_fraction("dropout", dropout)
-        if not isinstance(kernel_sizes, Sequence) or not kernel_sizes:
+        if not isinstance(kernel_sizes, Collection) or not len(kernel_sizes):
             raise InputError(f"kernel_sizes is {kernel_sizes!r}, but must list one width or more.")
-        for size in kernel_sizes:
-            check_count("each of kernel_sizes", size)
         self.num_filters = num_filters
-        self.kernel_sizes = tuple(kernel_sizes)
+        self.kernel_sizes = tuple(check_count("each of kernel_sizes", k) for k in kernel_sizes)
         self.num_layers = num_layers
         self.dropout = dropout
         self.output_size = num_filters * len(kernel_sizes)

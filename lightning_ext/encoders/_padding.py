@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_ext._errors import InputError
-from lightning_ext._masks import length_mask, readable, send
+from lightning_ext._core import InputError, length_mask, readable, send
 
 _HOST_COPY = "_lightning_ext_host_copy"
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from lightning_ext._masks import length_mask, send
+from lightning_ext._core import length_mask, send
 from lightning_ext.encoders._base import Pooling
 from lightning_ext.encoders._padding import attended, clear_padding
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ext._errors import InputError, check_count, require
-from lightning_ext._masks import length_mask
+from lightning_ext._core import InputError, check_count, length_mask, require
 from lightning_ext.encoders._base import Encoder
 from lightning_ext.encoders._padding import attended
 
@@ -39,7 +38,7 @@ class PretrainedEncoder(Encoder):
         architecture: str | None = None,
     ) -> None:
         super().__init__()
-        check_count("max_length", max_length)
+        max_length = check_count("max_length", max_length)
         transformers = require("transformers", extra="transformers", purpose="PretrainedEncoder")
         self.learning_rate = learning_rate
         self.max_length = max_length

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from lightning_ext._masks import send
+from lightning_ext._core import send
 
 _MAX_GROUPS = 4
 # What a further group costs, in units of one padded position.

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from lightning_ext._errors import check_choice, check_count, check_fraction
+from lightning_ext._core import check_choice, check_count, check_fraction
 from lightning_ext.encoders._base import Encoder
 from lightning_ext.encoders._padding import check_lengths, clear_padding, host_lengths
 from lightning_ext.encoders._recurrence import run_grouped, run_packed
@@ -37,8 +37,8 @@ class RNNEncoder(Encoder):
     ) -> None:
         super().__init__()
         check_choice("cell", cell, _CELLS)
-        check_count("hidden_size", hidden_size)
-        check_count("num_layers", num_layers)
+        hidden_size = check_count("hidden_size", hidden_size)
+        num_layers = check_count("num_layers", num_layers)
         check_fraction("dropout", dropout)
         self.cell = cell
         self.hidden_size = hidden_size

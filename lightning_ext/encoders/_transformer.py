@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from lightning_ext._errors import InputError, check_count, check_fraction
+from lightning_ext._core import InputError, check_count, check_fraction
 from lightning_ext.encoders._base import Encoder
 from lightning_ext.encoders._padding import attended, clear_padding
 
@@ -26,9 +26,9 @@ class TransformerEncoder(Encoder):
         self, hidden_size: int = 128, num_layers: int = 2, num_heads: int = 4, dropout: float = 0.1
     ) -> None:
         super().__init__()
-        check_count("hidden_size", hidden_size)
-        check_count("num_layers", num_layers)
-        check_count("num_heads", num_heads)
+        hidden_size = check_count("hidden_size", hidden_size)
+        num_layers = check_count("num_layers", num_layers)
+        num_heads = check_count("num_heads", num_heads)
         check_fraction("dropout", dropout)
         if hidden_size % num_heads:
             raise InputError(

@@ -5,6 +5,7 @@ from lightning_ext.losses._binary import (
     MaskedBCEWithLogitsLoss,
     masked_binary_cross_entropy_with_logits,
 )
+from lightning_ext.losses._checks import first_outside as first_outside
 from lightning_ext.losses._cross_entropy import MaskedCrossEntropyLoss, masked_cross_entropy
 from lightning_ext.losses._custom import MaskedLoss
 from lightning_ext.losses._linear import masked_linear_cross_entropy
@@ -16,7 +17,11 @@ from lightning_ext.losses._regression import (
     masked_l1_loss,
     masked_mse_loss,
 )
-from lightning_ext.losses._terms import LossTerms
+from lightning_ext.losses._terms import (
+    LOSS_TERMS_KEY as LOSS_TERMS_KEY,
+    LossTerms,
+    at_least_float32 as at_least_float32,
+)
 from lightning_ext.losses._uncertainty import (
     MaskedGaussianNLLLoss,
     MaskedQuantileLoss,

@@ -5,8 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
-from lightning_ext._errors import check_choice
-from lightning_ext._masks import align_mask
+from lightning_ext._core import align_mask, check_choice
 from lightning_ext.losses._checks import keep_present
 from lightning_ext.losses._reduction import REDUCTIONS, Reduction, Scores, reduce, to_terms
 from lightning_ext.losses._terms import LossTerms

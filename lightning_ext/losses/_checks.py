@@ -10,8 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_ext import _masks
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError, align_mask, inside_transform, readable, send
 from lightning_ext.losses._terms import at_least_float32
 
 Numbers = Sequence[float] | Tensor
@@ -22,12 +21,12 @@ def transformed() -> bool:
     if torch.compiler.is_compiling():
         return False
     tracing: bool = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return tracing or torch._C._are_functorch_transforms_active()
+    return tracing or inside_transform()
 
 
 def on_host(tensor: Tensor) -> bool:
     """Say whether code may branch on a tensor's values. Every CPU-only path asks here."""
-    return _masks.readable(tensor) and not transformed()
+    return readable(tensor) and not transformed()
 
 
 def widen(input: Tensor) -> Tensor:
@@ -67,7 +66,7 @@ def check_positive(name: str, value: float) -> None:
 def keep_present(target: Tensor, mask: Tensor | None) -> Tensor | None:
     """Return the elements that the mask keeps, or with no mask, those whose target is not NaN."""
     if mask is not None:
-        return _masks.align_mask(mask, target.shape, to="target")
+        return align_mask(mask, target.shape, to="target")
     # A sum is the cheapest way to learn that there is no NaN, and then no masking is needed.
     if not target.is_floating_point() or (on_host(target) and not target.sum().isnan()):
         return None
@@ -134,4 +133,4 @@ def per_class(name: str, values: Numbers | float, classes: int, like: Tensor) ->
         )
     if (stray := first_outside(tensor, None, 0, math.inf)) is not None:
         raise InputError(f"{name} holds {stray}, but each class's must be at least 0.")
-    return _masks.send(tensor, like.device).expand(classes)
+    return send(tensor, like.device).expand(classes)

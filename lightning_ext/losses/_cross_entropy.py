@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.losses._base import MaskedLossBase, in_full
 from lightning_ext.losses._checks import (
     Numbers,

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.losses._base import MaskedLossBase
 from lightning_ext.losses._checks import check_same_shape, keep_present, widen
 from lightning_ext.losses._masking import apply_masked

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_ext._errors import InputError
-from lightning_ext._masks import align_mask
+from lightning_ext._core import InputError, align_mask
 from lightning_ext.losses._checks import first_outside, on_host
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.losses._base import in_full
 from lightning_ext.losses._checks import Numbers, per_class, transformed, widen
 from lightning_ext.losses._cross_entropy import check_smoothing, class_shares

@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from lightning_ext._errors import InputError, check_choice
-from lightning_ext._masks import align
+from lightning_ext._core import InputError, align, check_choice
 from lightning_ext.losses._checks import first_outside
 from lightning_ext.losses._terms import LossTerms, divide
 

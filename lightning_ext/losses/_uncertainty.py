@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_ext._errors import InputError
-from lightning_ext._masks import send
+from lightning_ext._core import InputError, send
 from lightning_ext.losses._base import MaskedLossBase
 from lightning_ext.losses._checks import (
     check_last_dimension,

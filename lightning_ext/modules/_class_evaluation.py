@@ -18,8 +18,9 @@ from torchmetrics.classification import (
     MultilabelStatScores,
 )
 
+from lightning_ext._lightning import gather_for
 from lightning_ext.modules._confusion_picture import draw_confusion
-from lightning_ext.modules._evaluation import Evaluation, Report, compute, gather
+from lightning_ext.modules._evaluation import Evaluation, Report, compute
 
 MISSING = -100
 """What multi-label metrics get in place of a label that does not count."""
@@ -116,7 +117,7 @@ class ClassEvaluation(Evaluation):
             return f"row {name * trainer.world_size + trainer.global_rank}"
 
         local = [(located(name), *rest) for name, *rest in self._mistakes]
-        mistakes = _most_confident(list(chain.from_iterable(gather(local, trainer))))
+        mistakes = _most_confident(list(chain.from_iterable(gather_for(trainer)(local))))
         return Report(
             {
                 "per_class": (("class", "precision", "recall", "f1", "support"), per_class),

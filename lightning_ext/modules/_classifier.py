@@ -11,11 +11,9 @@ import torch.nn.functional as F
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 
-from lightning_ext._errors import InputError, check_fraction
-from lightning_ext._masks import length_mask
-from lightning_ext._trainer import attached_trainer, datamodule_of
-from lightning_ext.encoders import CNNEncoder, PretrainedEncoder
-from lightning_ext.encoders._padding import move_lengths
+from lightning_ext._core import InputError, check_fraction, length_mask
+from lightning_ext._lightning import attached_trainer, datamodule_of
+from lightning_ext.encoders import CNNEncoder, PretrainedEncoder, move_lengths
 from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedLossBase
 from lightning_ext.modules._class_evaluation import ClassEvaluation
 from lightning_ext.modules._embedding import Standardise, TokenEmbedding
@@ -24,8 +22,7 @@ from lightning_ext.modules._inputs import check_inputs, padded_sequences
 from lightning_ext.modules._masked import MaskedLossModule
 from lightning_ext.modules._optimisation import warm_up_and_decay
 from lightning_ext.modules._sizes import Sizes
-from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec, Tokenizer
-from lightning_ext.text._vectors import read_word_vectors
+from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec, Tokenizer, read_word_vectors
 
 _EMBEDDING_DIM = 128
 

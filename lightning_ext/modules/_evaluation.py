@@ -11,9 +11,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from lightning_ext._errors import InputError
-from lightning_ext.losses import LossTerms
-from lightning_ext.losses._terms import at_least_float32
+from lightning_ext._core import InputError
+from lightning_ext._lightning import gather_for, gather_metric_state
+from lightning_ext.losses import LossTerms, at_least_float32
 
 Metrics = Metric | MetricCollection | Sequence[Metric] | Mapping[str, Metric]
 
@@ -65,7 +65,7 @@ class Evaluation:
             metric.reset()
             for part in metric.modules():
                 if isinstance(part, Metric) and part.dist_sync_fn is None:
-                    part.dist_sync_fn = _gather_state
+                    part.dist_sync_fn = gather_metric_state
         self._terms: list[LossTerms] = []
 
     def add_loss(self, terms: LossTerms) -> None:
@@ -88,7 +88,7 @@ class Evaluation:
         if self._terms:
             columns = zip(*((terms.total, terms.count) for terms in self._terms), strict=True)
             local = [sum(torch.stack(column).tolist()) for column in columns]
-        total, count = torch.tensor(gather(local, trainer), dtype=torch.float64).sum(0)
+        total, count = torch.tensor(gather_for(trainer)(local), dtype=torch.float64).sum(0)
         return LossTerms(total, count)
 
     def scores(self) -> dict[str, Tensor]:
@@ -117,21 +117,3 @@ def compute(metric: Metric) -> Tensor:
         warnings.filterwarnings("ignore", message=".*called before the ``update``")
         result: Tensor = metric.compute()
     return result
-
-
-def gather(value: object, trainer: Trainer) -> list[Any]:
-    """Return every rank's ``value``."""
-    return [value] if trainer.world_size == 1 else _gather_objects(value, None)
-
-
-def _gather_objects(value: object, group: Any) -> list[Any]:
-    values = [None] * torch.distributed.get_world_size(group)
-    with torch.inference_mode(False):
-        torch.distributed.all_gather_object(values, value, group)
-    return values
-
-
-def _gather_state(state: Tensor, group: Any = None) -> list[Tensor]:
-    """Gather a metric's state. torchmetrics' own way aborts if a rank's list is still empty."""
-    parts = _gather_objects(state.cpu(), group)
-    return [part.to(state.device) for part in [p for p in parts if p.numel()] or parts]

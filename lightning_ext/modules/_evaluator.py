@@ -7,8 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_ext._trainer import current_step, running_loaders
-from lightning_ext.losses._terms import at_least_float32
+from lightning_ext._lightning import current_step, running_loaders
+from lightning_ext.losses import at_least_float32
 from lightning_ext.modules._evaluation import Evaluation, Report
 from lightning_ext.writers import writer_for
 

@@ -8,14 +8,14 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lightning_ext._errors import check_count
+from lightning_ext._core import check_count
 from lightning_ext.text import EncodedTexts
 
 
 @torch.no_grad()
 def logits_by_row(model: LightningModule, texts: EncodedTexts, batch_size: int) -> list[Tensor]:
     """Return each text's logits on the CPU. The model runs in eval mode, and is left as it was."""
-    check_count("batch_size", batch_size)
+    batch_size = check_count("batch_size", batch_size)
     lengths = torch.from_numpy(np.diff(texts.offsets))
     if not len(lengths):
         return []

@@ -4,9 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_ext._errors import InputError
-from lightning_ext._masks import length_mask, readable
-from lightning_ext.encoders._padding import check_lengths
+from lightning_ext._core import InputError, length_mask, readable
+from lightning_ext.encoders import check_lengths
 from lightning_ext.modules._sizes import Sizes
 
 

@@ -8,21 +8,20 @@ import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor
 
-from lightning_ext._errors import InputError, check_choice
-from lightning_ext._masks import KnowsPadding
-from lightning_ext._trainer import (
+from lightning_ext._core import InputError, KnowsPadding, check_choice
+from lightning_ext._lightning import (
+    Normaliser,
     SeesBatchesMove,
     attached_trainer,
+    check_exactness,
     closes_window,
     running_loaders,
+    without_repeats,
 )
-from lightning_ext.losses import LossTerms, MaskedLossBase
-from lightning_ext.losses._terms import LOSS_TERMS_KEY
+from lightning_ext.losses import LOSS_TERMS_KEY, LossTerms, MaskedLossBase
 from lightning_ext.modules import _optimisation
 from lightning_ext.modules._evaluation import Evaluation, Metrics, name_metrics
 from lightning_ext.modules._evaluator import Evaluator
-from lightning_ext.modules._normaliser import Normaliser, check_exactness
-from lightning_ext.modules._repeats import without_repeats
 from lightning_ext.modules._restorable import SECTION, Restorable
 from lightning_ext.modules._serialise import describe
 from lightning_ext.modules._training_log import TrainingLog

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_ext._masks import length_mask
+from lightning_ext._core import length_mask
 
 _ROWS_PER_TOKEN, _MAX_WEIGHTS = 8, 1_500_000
 _GAIN = 3.5  # on the scores, and so on how fast they learn

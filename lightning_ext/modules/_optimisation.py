@@ -13,8 +13,8 @@ from torch.nn import Parameter
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from lightning_ext._errors import InputError
-from lightning_ext._trainer import callbacks_of
+from lightning_ext._core import InputError
+from lightning_ext._lightning import batch_index, callbacks_of
 
 _DEFAULT_RATE = 1e-3
 _WARM_UP_SHARE, _MAX_WARM_UP_STEPS = 0.1, 200
@@ -80,7 +80,7 @@ def _rate(trainer: Trainer, warm_up: float, step: int) -> float:
     # The share of the run that is done goes by epochs, whose steps may change in number.
     done = 0.0
     if step and trainer.max_epochs and trainer.max_epochs > 0:
-        batches = (trainer.fit_loop.epoch_loop.batch_idx + 1) / trainer.num_training_batches
+        batches = (batch_index(trainer) + 1) / trainer.num_training_batches
         done = (trainer.current_epoch + batches) / trainer.max_epochs
     if step and trainer.max_steps > 0:
         done = max(done, trainer.global_step / trainer.max_steps)

@@ -10,9 +10,8 @@ import fsspec
 import torch
 from lightning.pytorch import LightningModule
 
-from lightning_ext._arguments import construct, name_arguments
-from lightning_ext._errors import InputError, check_format_version
-from lightning_ext._trainer import cli_arguments
+from lightning_ext._core import InputError, check_format_version, construct, name_arguments
+from lightning_ext._lightning import cli_arguments
 from lightning_ext.modules._serialise import (
     NotStorableError,
     can_rebuild,

@@ -8,19 +8,16 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from lightning_ext._errors import InputError, check_choice
-from lightning_ext._masks import align_mask
-from lightning_ext._trainer import attached_trainer
-from lightning_ext.encoders import Encoder, RNNEncoder
-from lightning_ext.encoders._base import Pooling
-from lightning_ext.encoders._pooling import Pool
+from lightning_ext._core import InputError, align_mask, check_choice
+from lightning_ext._lightning import attached_trainer
+from lightning_ext.encoders import Encoder, Pool, Pooling, RNNEncoder
 from lightning_ext.losses import (
     LossTerms,
     MaskedBCEWithLogitsLoss,
     MaskedCrossEntropyLoss,
     MaskedLossBase,
+    first_outside,
 )
-from lightning_ext.losses._checks import first_outside
 from lightning_ext.modules._class_evaluation import MultilabelEvaluation
 from lightning_ext.modules._classifier import Classifier
 from lightning_ext.modules._evaluation import Evaluation

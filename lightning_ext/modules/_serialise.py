@@ -16,8 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric, MetricCollection
 
-from lightning_ext._arguments import construct, constructor_parameters
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError, construct, constructor_parameters
 from lightning_ext.encoders import Encoder
 from lightning_ext.losses import MaskedLossBase
 

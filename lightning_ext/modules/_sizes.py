@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from lightning_ext._errors import InputError, check_count
+from lightning_ext._core import InputError, check_count
 from lightning_ext.text import DataSpec
 
 
@@ -18,7 +18,7 @@ class Sizes:
     def __post_init__(self) -> None:
         for name, size in vars(self).items():
             if size is not None:
-                check_count(name, size)
+                object.__setattr__(self, name, check_count(name, size))
         if self.vocab_size and self.input_size:
             raise InputError(
                 "The inputs are described both as token ids (vocab_size, or text data) and as "

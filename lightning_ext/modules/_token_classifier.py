@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_ext._errors import InputError
-from lightning_ext._masks import align_mask
-from lightning_ext.encoders._padding import clear_padding
+from lightning_ext._core import InputError, align_mask
+from lightning_ext.encoders import clear_padding
 from lightning_ext.modules._classifier import Classifier
 from lightning_ext.modules._inference import logits_by_row
 

@@ -3,7 +3,7 @@
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_ext._trainer import current_step, logging_period
+from lightning_ext._lightning import current_step, logging_period
 from lightning_ext.writers import writer_for
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_ext._trainer import stored_step
+from lightning_ext._lightning import stored_step
 from lightning_ext.report._scalars import Series
 
 _MOST_OPENED = 8

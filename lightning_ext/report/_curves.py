@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from lightning_ext._core import logged_keys
 from lightning_ext.report._scalars import Series
 
 Chart = dict[str, Any]
 
 _STAGE = "(train(?:ing)?|val(?:id(?:ation)?)?|test)"
 _STAGE_FIRST, _STAGE_LAST = re.compile(f"^{_STAGE}[/_. -]"), re.compile(f"[/_. -]{_STAGE}$")
-_VARIANT = re.compile(r"(?:_(step|epoch|avg))?(/dataloader_idx_\d+)?$")
+_VARIANT = re.compile(rf"(?:_(step|epoch|avg))?({logged_keys.LOADER_SUFFIX}\d+)?$")
 _TOO_FEW_TO_SMOOTH = 30
 
 

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from lightning_ext._core import logged_keys
 from lightning_ext.report._curves import Chart, line, numbers
 from lightning_ext.report._scalars import Series
 from lightning_ext.report._summaries import Record, Summaries
-from lightning_ext.writers._records import full_edges
+from lightning_ext.writers import full_edges
 
-FLOW_TABLE = "gradient_flow/layers"
-
-_KINDS = ("weights", "gradients", "activations", "updates")
+_KINDS = (logged_keys.WEIGHTS, logged_keys.GRADIENTS, logged_keys.ACTIVATIONS, logged_keys.UPDATES)
 _TENSOR = re.compile(f"({'|'.join(_KINDS)})/([^/]+)(/.*)?")
 _QUANTILES = np.array([0, 0.05, 0.25, 0.5, 0.75, 0.95, 1])
 _MOST_BARS = 64
@@ -29,7 +28,7 @@ def layer_of(name: str) -> str | None:
         ('encoder.0', 'encoder.0')
     """
     match = _TENSOR.fullmatch(name)
-    if not match or name == "gradients/global_norm":
+    if not match or name == logged_keys.GLOBAL_NORM:
         return None
     return match[2] if match[1] == "activations" else match[2].rpartition(".")[0] or match[2]
 
@@ -101,7 +100,7 @@ def _quantiles(record: Record, counts: Any, edges: Any) -> list[float]:
 
 def flow_chart(summaries: Summaries) -> Chart | None:
     """Return gradient size by layer at the first and last check."""
-    tables = summaries.tables.get(FLOW_TABLE)
+    tables = summaries.tables.get(logged_keys.FLOW_LAYERS)
     if not tables or not tables[-1]["rows"]:
         return None
     names = [str(row[0]) for row in tables[-1]["rows"]]

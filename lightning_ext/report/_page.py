@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from lightning_ext._core import logged_keys
 from lightning_ext.report._curves import Chart, metric_charts, split_name
 from lightning_ext.report._layers import flow_chart, layer_charts, layer_of
 from lightning_ext.report._run import Run
-from lightning_ext.report._samples import FINDINGS, results, samples, shortened
+from lightning_ext.report._samples import results, samples, shortened
 
 _POINTS_IN_ALL = 150_000
 _MOST_TILES = 24
@@ -41,7 +42,7 @@ def render(run: Run) -> str:
         progress=_progress(run),
         cut_short=run.cut_short(),
         tiles=_tiles(run),
-        findings=run.summaries.texts.get(FINDINGS, []),
+        findings=run.summaries.texts.get(logged_keys.FLOW_FINDINGS, []),
         not_finite=sorted((steps[0], name) for name, steps in not_finite.items()),
         loss=loss,
         checkpoint=best,

@@ -8,15 +8,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError, logged_keys
 from lightning_ext.report._checkpoint import Checkpoint, find_checkpoint
 from lightning_ext.report._scalars import CSV_FILE, Series, read_scalars
 from lightning_ext.report._settings import SETTINGS_FILES, read_settings
 from lightning_ext.report._summaries import Summaries, read_summaries
-from lightning_ext.writers._records import METRICS_FILE, SUMMARIES_FILE
+from lightning_ext.writers import METRICS_FILE, SUMMARIES_FILE
 
 _LOG_FILES = (METRICS_FILE, CSV_FILE, SUMMARIES_FILE)
-_COUNTER = re.compile(r"(/nan_count|/inf_count|_avg_non_finite)$")
+_COUNTER = re.compile(
+    f"(/nan_count|/inf_count|{logged_keys.AVERAGE_SUFFIX}{logged_keys.NON_FINITE_SUFFIX})$"
+)
 _STATISTIC = re.compile(r"/(mean|rms|min|max|zero_share)$")
 _T = TypeVar("_T")
 

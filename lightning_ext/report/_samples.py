@@ -6,17 +6,22 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from lightning_ext._core import logged_keys
 from lightning_ext.report._curves import Chart
-from lightning_ext.report._layers import FLOW_TABLE
 from lightning_ext.report._summaries import Record, Summaries
 
-FINDINGS = "gradient_flow/findings"
-
-_STAGES = {"test": "Test", "val": "Validation"}
-_RESULTS = ("confusion", "per_class", "mistakes", "confusion_matrix")
-_DRAWN_ELSEWHERE = {FINDINGS, FLOW_TABLE, "gradient_flow/picture"} | {
-    f"{stage}/{name}" for stage in _STAGES for name in _RESULTS
-}
+_STAGES = {logged_keys.TEST: "Test", logged_keys.VAL: "Validation"}
+_RESULTS = (
+    logged_keys.CONFUSION,
+    logged_keys.PER_CLASS,
+    logged_keys.MISTAKES,
+    logged_keys.CONFUSION_PICTURE,
+)
+_DRAWN_ELSEWHERE = {
+    logged_keys.FLOW_FINDINGS,
+    logged_keys.FLOW_LAYERS,
+    logged_keys.FLOW_PICTURE,
+} | {f"{stage}/{name}" for stage in _STAGES for name in _RESULTS}
 _MOST_CLASSES = 50
 _MOST_ROWS = 200
 _MOST_TEXTS = 5

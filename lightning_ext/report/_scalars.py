@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_ext._errors import InputError
-from lightning_ext.writers._records import METRICS_FILE, parse
+from lightning_ext._core import InputError
+from lightning_ext.writers import METRICS_FILE, parse
 
 CSV_FILE = "metrics.csv"
 

@@ -1,20 +1,16 @@
 """Read a run's YAML files as text, without building anything that they name."""
 
-import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 import yaml
 
+from lightning_ext._core import redact
+
 SETTINGS_FILES = ("config.yaml", "hparams.yaml")
 
 _MOST_ROWS = 400
-# A report gets passed around, and a logger's arguments can hold a key.
-_SECRET = re.compile(
-    r"(api_?key|password|secret(_\w*key)?|(^|\.|access_|auth_|api_|hf_)token)$", re.I
-)
-_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
 def read_settings(folder: Path) -> dict[str, list[tuple[str, str]]]:
@@ -33,8 +29,7 @@ def read_settings(folder: Path) -> dict[str, list[tuple[str, str]]]:
             else:
                 group = "general"
             name = ".".join(path).removesuffix(".class_path").replace("class_path", "class")
-            value = "(hidden)" if _SECRET.search(name) else _URL_LOGIN.sub("(hidden)", value)
-            groups.setdefault(group, []).append((name, value))
+            groups.setdefault(group, []).append((name, redact(name, value)))
     order = {"model": 0, "data": 1, "general": 3, "hyperparameters": 4}
     return dict(sorted(groups.items(), key=lambda group: order.get(group[0], 2)))
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from lightning_ext.writers._records import FORMAT_VERSION, SUMMARIES_FILE, parse
+from lightning_ext.writers import FORMAT_VERSION, SUMMARIES_FILE, parse
 
 Record = dict[str, Any]
 

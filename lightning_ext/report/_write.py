@@ -1,9 +1,8 @@
 """Write the report to a file."""
 
-import os
 from pathlib import Path
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError, replacing
 from lightning_ext.report._page import render
 from lightning_ext.report._run import read_run
 
@@ -27,15 +26,9 @@ def write_report(run_folder: str | Path, output: str | Path | None = None) -> Pa
     elif path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"output is {path}, but must be an existing folder or end in .html.")
     page = render(run).encode(errors="backslashreplace")
-    # Written beside its place and then moved, so that a browser never loads half a page.
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(path) as partial:  # so that a browser never loads half a page
             partial.write_bytes(page)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {path} ({error.strerror}). Pass another output.") from error
     return path

@@ -1,6 +1,34 @@
 """Exact histograms and statistics of tensors, computed where the tensors are."""
 
-from lightning_ext.stats._histogram import Histogram
-from lightning_ext.stats._measure import histogram, histograms
+from lightning_ext.stats._average import (
+    Averages as Averages,
+    Number as Number,
+    total_and_count as total_and_count,
+)
+from lightning_ext.stats._describe import (
+    SCALES as SCALES,
+    Scale as Scale,
+    describe as describe,
+    statistics_of as statistics_of,
+)
+from lightning_ext.stats._histogram import (
+    STATISTICS as STATISTICS,
+    Histogram,
+    Statistic as Statistic,
+    check_statistics as check_statistics,
+)
+from lightning_ext.stats._measure import (
+    Gather as Gather,
+    alone as alone,
+    histogram,
+    histograms,
+    measure as measure,
+)
+from lightning_ext.stats._sample import (
+    Pool as Pool,
+    Sample as Sample,
+    is_sharded as is_sharded,
+    own_part as own_part,
+)
 
 __all__ = ["Histogram", "histogram", "histograms"]

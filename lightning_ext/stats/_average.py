@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ext._errors import InputError, check_count, check_fraction
+from lightning_ext._core import InputError, check_count, check_fraction, read_numbers
 from lightning_ext.stats._measure import Gather, alone
-from lightning_ext.stats._read import read_numbers
 from lightning_ext.stats._sample import mask_beside, own_part, real
 
 Number = Tensor | float
@@ -65,10 +64,9 @@ class Averages:
                 f"Both decay ({decay}) and window ({window}) are set, but an average is one or "
                 "the other. Leave one out."
             )
-        self.decay, self.window = DEFAULT_DECAY if decay is None else decay, window
+        self.decay = DEFAULT_DECAY if decay is None else float(decay)
+        self.window = None if window is None else check_count("window", window)
         check_fraction("decay", self.decay)
-        if window is not None:
-            check_count("window", window)
         self.series: dict[str, MovingAverage] = {}
         self._noted: list[tuple[int, str, float]] = []
         self._numbers: list[Number] = []

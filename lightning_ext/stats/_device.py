@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_ext._masks import send
+from lightning_ext._core import read_arrays, send
 from lightning_ext.stats._histogram import Counts, Floats, round_up
-from lightning_ext.stats._read import read
 from lightning_ext.stats._sample import Transform, chunks, prepared
 
 CHUNK = 1 << 23
@@ -24,7 +23,7 @@ def ranges(parts: Sequence[Tensor], transform: Transform | None) -> Floats:
     """Return ``[parts, 2]``: the least and greatest finite values, or ``inf`` and ``-inf``."""
     found = np.tile([np.inf, -np.inf], (len(parts), 1))
     queued = [(rows, block_range(block)) for rows, block in blocks(parts, transform)]
-    for (rows, _), ends in zip(queued, read([ends for _, ends in queued]), strict=True):
+    for (rows, _), ends in zip(queued, read_arrays([ends for _, ends in queued]), strict=True):
         np.minimum.at(found[:, 0], rows, ends[:, 0])
         np.maximum.at(found[:, 1], rows, ends[:, 1])
     return found
@@ -46,7 +45,7 @@ def tally(
         results += block_tally(block, edges[rows], scales[rows])
     counts = np.zeros((len(parts), edges.shape[1] + 2), np.int64)
     sums = np.zeros((len(parts), 2))
-    fetched = read(results)
+    fetched = read_arrays(results)
     with np.errstate(over="ignore", invalid="ignore"):
         for rows, more_counts, more_sums in zip(owners, fetched[::2], fetched[1::2], strict=True):
             counts[rows] += more_counts

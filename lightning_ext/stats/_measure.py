@@ -8,10 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_ext._errors import InputError, check_count
+from lightning_ext._core import InputError, check_count, read_numbers
 from lightning_ext.stats import _device, _host, _sample
 from lightning_ext.stats._histogram import Counts, Floats, Histogram, equal_edges
-from lightning_ext.stats._read import read_numbers
 from lightning_ext.stats._sample import Sample, Transform
 
 Gather = Callable[[Any], list[Any]]
@@ -79,7 +78,7 @@ def measure(
         transform: An elementwise function, applied piece by piece so that nothing large is copied.
         gather: Called twice, whatever the samples are.
     """
-    check_count("bins", bins)
+    bins = check_count("bins", bins)
     on_host: list[tuple[str, Tensor]] = []
     on_device: list[tuple[str, Tensor]] = []
     for name, sample in samples.items():

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ext._errors import InputError
-from lightning_ext._masks import align_mask, send
+from lightning_ext._core import InputError, align_mask, send
 
 Transform = Callable[[Tensor], Tensor]
 

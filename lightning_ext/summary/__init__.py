@@ -17,5 +17,11 @@ Example:
 """
 
 from lightning_ext.summary._calls import histogram, image, moving_average, scalar, statistics, text
+from lightning_ext.summary._recorder import (
+    DEFAULT_COLLECTION as DEFAULT_COLLECTION,
+    Recorder as Recorder,
+    Recording as Recording,
+    can_record as can_record,
+)
 
 __all__ = ["histogram", "image", "moving_average", "scalar", "statistics", "text"]

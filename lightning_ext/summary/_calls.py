@@ -7,10 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_ext._errors import InputError, check_choice, check_count
-from lightning_ext.stats._average import total_and_count
-from lightning_ext.stats._describe import SCALES, Scale
-from lightning_ext.stats._histogram import STATISTICS, Statistic, check_statistics
+from lightning_ext._core import InputError, check_choice, check_count
+from lightning_ext.stats import (
+    SCALES,
+    STATISTICS,
+    Scale,
+    Statistic,
+    check_statistics,
+    total_and_count,
+)
 from lightning_ext.summary._recorder import DEFAULT_COLLECTION, recorders, recordings
 
 Value = Tensor | float | Callable[[], Tensor | float]
@@ -66,7 +71,7 @@ def histogram(
         collection: Which ``SummaryCollector`` takes it.
     """
     if wanted := recordings(collection):
-        check_count("bins", bins)
+        bins = check_count("bins", bins)
         check_choice("scale", scale, SCALES)
         tensor = torch.as_tensor(_numbers(name, value))
         for recording in wanted:

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from lightning_ext.stats._average import Averages, Number
-from lightning_ext.stats._describe import Scale
-from lightning_ext.stats._sample import Pool
+from lightning_ext._core import inside_backward, inside_transform
+from lightning_ext.stats import Averages, Number, Pool, Scale
 
 DEFAULT_COLLECTION = "default"
 
@@ -50,11 +49,7 @@ def can_record() -> bool:
     A forward pass during a backward pass is activation checkpointing's repeat, and a tensor under
     ``vmap`` or ``grad`` cannot outlive that call.
     """
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._current_graph_task_id() != -1
-        or torch._C._are_functorch_transforms_active()
-    )
+    return not (torch.compiler.is_compiling() or inside_backward() or inside_transform())
 
 
 def recorders(collection: str) -> list[Recorder]:

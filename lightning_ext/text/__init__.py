@@ -2,5 +2,13 @@
 
 from lightning_ext.text._spec import DataSpec, DescribesData, KeepsDataSpec
 from lightning_ext.text._tokenizer import EncodedTexts, Tokenizer
+from lightning_ext.text._vectors import read_word_vectors
 
-__all__ = ["DataSpec", "DescribesData", "EncodedTexts", "KeepsDataSpec", "Tokenizer"]
+__all__ = [
+    "DataSpec",
+    "DescribesData",
+    "EncodedTexts",
+    "KeepsDataSpec",
+    "Tokenizer",
+    "read_word_vectors",
+]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_ext._trainer import logger_prefix
+from lightning_ext._lightning import logger_prefix
 from lightning_ext.stats import Histogram
 from lightning_ext.writers._values import Cell
 

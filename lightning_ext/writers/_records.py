@@ -10,7 +10,7 @@ import numpy as np
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from numpy.typing import NDArray
 
-from lightning_ext._errors import check_format_version
+from lightning_ext._core import check_format_version
 from lightning_ext.stats import Histogram
 
 FORMAT_VERSION = 1

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 
 Cell = str | int | float | bool | None
 

@@ -11,10 +11,9 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_ext import stats
-from lightning_ext._errors import InputError
-from lightning_ext._trainer import current_step
-from lightning_ext.stats import Histogram
-from lightning_ext.stats._describe import statistics_of
+from lightning_ext._core import InputError
+from lightning_ext._lightning import current_step
+from lightning_ext.stats import Histogram, statistics_of
 from lightning_ext.writers._adapter import Entries, LoggerAdapter, adapter_class, is_placeholder
 from lightning_ext.writers._pictures import to_png
 from lightning_ext.writers._values import (

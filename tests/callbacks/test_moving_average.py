@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import (
 )
 
 from lightning_ext import LossTerms, MovingAverageSummary
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from tests.callbacks.toys import Regressor, Scripted, TwoOptimizers, fit, numbers, rows
 
 AVERAGE = "train/loss_avg"

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
-from lightning_ext._errors import InputError, MissingExtraError
+from lightning_ext._core import InputError, MissingExtraError
 from lightning_ext.data import TextClassificationData, _files, _workbooks, read_labelled_texts
 from tests.data.support import HEADER, ROWS, delimited, save, save_csv, save_parquet, save_workbook
 

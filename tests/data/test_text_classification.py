@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from jsonargparse import ArgumentParser
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data import (
     FeatureSequenceData,
     TextClassificationData,

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.data import TokenClassificationData
 from lightning_ext.text import DataSpec, Tokenizer
 from tests.data.support import Keeper, json_lines, save

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lightning_ext._masks import length_mask
+from lightning_ext._core import length_mask
 from lightning_ext.encoders import CNNEncoder, PretrainedEncoder, RNNEncoder, TransformerEncoder
 from lightning_ext.encoders._pooling import Pool
 from tests.support.models import ENCODERS, save_tiny_bert

@@ -1,10 +1,9 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from lightning_ext._masks import length_mask
+from lightning_ext._core import length_mask
 from lightning_ext.encoders import RNNEncoder, _recurrence
 
 

@@ -28,7 +28,9 @@ def taking(path):
         if path == "bitwise":
             stack.enter_context(mock.patch("lightning_ext.losses._masking._BITWISE_FROM", 0))
         if path == "accelerator":
-            stack.enter_context(mock.patch("lightning_ext._masks.readable", return_value=False))
+            stack.enter_context(
+                mock.patch("lightning_ext.losses._checks.readable", return_value=False)
+            )
         yield
 
 

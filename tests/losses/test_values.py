@@ -4,8 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from sklearn.metrics import mean_pinball_loss
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn import functional as F

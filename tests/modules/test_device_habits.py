@@ -13,9 +13,10 @@ from lightning_ext import (
     SequenceClassifier,
     TextClassificationData,
     TokenClassifier,
-    _masks,
 )
+from lightning_ext._core import _masks
 from lightning_ext.encoders import _padding, _recurrence, _rnn
+from lightning_ext.losses import _checks
 from lightning_ext.modules import _inputs
 from tests.support.devices import StrictDevice, host_reads
 from tests.support.models import ENCODERS, labelled_texts, sgd
@@ -44,7 +45,7 @@ def fit_watching_quiet_steps(model, watch, **options):
 
 @pytest.mark.parametrize("name", ["default", "bag", "transformer"])
 def test_a_step_that_logs_nothing_reads_nothing_on_the_host(name, monkeypatch):
-    for module in (_masks, _padding, _inputs):
+    for module in (_masks, _checks, _padding, _inputs):
         monkeypatch.setattr(module, "readable", lambda tensor: False)
     model = SequenceClassifier(ENCODERS.get(name, lambda: None)(), optimizer=sgd())
     assert fit_watching_quiet_steps(model, host_reads) == []

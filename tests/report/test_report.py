@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.callbacks import HistogramSummary
 from lightning_ext.report import write_report
 from lightning_ext.report._curves import metric_charts

@@ -4,10 +4,9 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.stats import _host, histogram, histograms
 from lightning_ext.stats._describe import describe
 from lightning_ext.stats._measure import measure

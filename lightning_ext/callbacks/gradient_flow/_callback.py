@@ -10,21 +10,25 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ext._errors import check_choice, check_count
-from lightning_ext._trainer import closes_window, current_step
+from lightning_ext._core import check_choice, check_count, logged_keys
+from lightning_ext._lightning import (
+    closes_window,
+    current_step,
+    gather_for,
+    hides_gradients,
+    loss_scale,
+)
 from lightning_ext.callbacks._filters import NameFilter
 from lightning_ext.callbacks._schedule import fires
-from lightning_ext.callbacks.gradient_flow import _picture, _strategies
+from lightning_ext.callbacks.gradient_flow import _picture
 from lightning_ext.callbacks.gradient_flow._findings import (
     Finding,
     GradientFlowError,
     GradientFlowWarning,
 )
+from lightning_ext.callbacks.gradient_flow._report import Report, merge
 from lightning_ext.callbacks.gradient_flow._run import Run
-from lightning_ext.writers import writer_for
-from lightning_ext.writers._adapter import is_placeholder
-
-_LAYERS = "gradient_flow/layers"
+from lightning_ext.writers import is_placeholder, writer_for
 
 
 class GradientFlowCheck(Callback):
@@ -65,12 +69,12 @@ class GradientFlowCheck(Callback):
     ) -> None:
         check_choice("on_finding", on_finding, ("warn", "raise", "stop"))
         check_choice("trace", trace, ("auto", "always", "never"))
-        check_count("first_n_steps", first_n_steps)
-        check_count("patience", patience)
+        first_n_steps = check_count("first_n_steps", first_n_steps)
+        patience = check_count("patience", patience)
         if every_n_steps is not None:
-            check_count("every_n_steps", every_n_steps)
+            every_n_steps = check_count("every_n_steps", every_n_steps)
         if picture_every_n_steps is not None:
-            check_count("picture_every_n_steps", picture_every_n_steps)
+            picture_every_n_steps = check_count("picture_every_n_steps", picture_every_n_steps)
         self.on_finding = on_finding
         self.first_n_steps = first_n_steps
         self.every_n_steps = every_n_steps
@@ -87,7 +91,7 @@ class GradientFlowCheck(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.findings, self._run = [], None
-        if _strategies.hides_gradients(trainer):
+        if hides_gradients(trainer):
             rank_zero_warn(
                 f"GradientFlowCheck is off: {type(trainer.strategy).__name__} does not leave "
                 "gradients on the model's parameters. Use check_gradient_flow on one device."
@@ -123,7 +127,7 @@ class GradientFlowCheck(Callback):
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not in `on_before_optimizer_step`, which a module that forgets to step never reaches.
         if (run := self._run) and run.observer and closes_window(trainer):
-            run.observer.read_gradients(_strategies.loss_scale(trainer))
+            run.observer.read_gradients(loss_scale(trainer))
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
@@ -143,12 +147,14 @@ class GradientFlowCheck(Callback):
         # Shown before the ranks meet, since one with unused parameters can leave the others stuck.
         urgent = run.unused_under_ddp(report)
         self._warn(urgent)
-        report = _strategies.merge_over_ranks(replace(report, urgent=urgent), trainer)
+        report = _over_ranks(replace(report, urgent=urgent), trainer)
         had_profile = bool(run.profiles)
         run.keep_profile(report)
         if run.profiles and not had_profile:  # at once, so that a run that is killed has one
             first = run.profiles[0]
-            writer_for(trainer).table(_LAYERS, _picture.COLUMNS, first.rows, step=first.step)
+            writer_for(trainer).table(
+                logged_keys.FLOW_LAYERS, _picture.COLUMNS, first.rows, step=first.step
+            )
         if (period := self.picture_every_n_steps) and report.step - run.drawn_at >= period:
             self._draw(trainer, run)
         self._act(trainer, run, run.judge.hear(report), warned=bool(report.urgent))
@@ -170,9 +176,9 @@ class GradientFlowCheck(Callback):
             return
         self._draw(trainer, run)
         last = None
-        if _strategies.loss_scale(trainer) is None:
+        if loss_scale(trainer) is None:
             run.observer = None
-            last = _strategies.merge_over_ranks(run.local_report(), trainer)
+            last = _over_ranks(run.local_report(), trainer)
         self._act(trainer, run, run.judge.conclude(last))
 
     def on_exception(
@@ -207,7 +213,7 @@ class GradientFlowCheck(Callback):
     def _record(self, trainer: Trainer, run: Run, findings: list[Finding]) -> None:
         self.findings += findings
         for finding in findings:
-            writer_for(trainer).text("gradient_flow/findings", finding.message, step=run.step)
+            writer_for(trainer).text(logged_keys.FLOW_FINDINGS, finding.message, step=run.step)
 
     def _warn(self, findings: list[Finding]) -> None:
         for finding in findings:
@@ -223,7 +229,14 @@ class GradientFlowCheck(Callback):
         writer = writer_for(trainer)
         with writer.together():
             if latest is not first:
-                writer.table(_LAYERS, _picture.COLUMNS, latest.rows, step=latest.step)
+                writer.table(
+                    logged_keys.FLOW_LAYERS, _picture.COLUMNS, latest.rows, step=latest.step
+                )
             if self.picture_every_n_steps is not None:
                 picture = _picture.draw(latest, first)
-                writer.image("gradient_flow/picture", picture, step=latest.step)
+                writer.image(logged_keys.FLOW_PICTURE, picture, step=latest.step)
+
+
+def _over_ranks(report: Report, trainer: Trainer) -> Report:
+    """Give every rank the same report, so that all of them decide alike with one collective."""
+    return report if trainer.world_size == 1 else merge(gather_for(trainer)(report))

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from lightning_ext._core import read_numbers
 from lightning_ext.callbacks.gradient_flow._graph import Cut, Lineage, Operation, union
-from lightning_ext.callbacks.gradient_flow._measures import to_host
 from lightning_ext.callbacks.gradient_flow._recorder import Recorder
 from lightning_ext.callbacks.gradient_flow._sites import Site
 
@@ -97,7 +97,7 @@ class Diagnosis:
 
     def _peaks(self, positions: list[int]) -> list[float]:
         if self._read is None:  # a healthy step is never read
-            self._read = to_host(self._graph.measures)
+            self._read = read_numbers(self._graph.measures)
         return [self._read[position] for position in positions]
 
     def _finite(self, positions: list[int]) -> bool:

@@ -13,7 +13,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from lightning_ext._errors import InputError, check_count
+from lightning_ext._core import (
+    InputError,
+    check_count,
+    is_compiled_function,
+    registries,
+    set_registries,
+    uncompiled,
+)
 from lightning_ext.callbacks.gradient_flow._callback import GradientFlowCheck
 from lightning_ext.callbacks.gradient_flow._evidence import FEW_STEPS
 from lightning_ext.callbacks.gradient_flow._findings import Finding
@@ -52,7 +59,7 @@ def check_gradient_flow(
         >>> finding.kind, finding.parameters, finding.operation
         ('no_gradient', ['0.weight', '0.bias'], 'detach')
     """
-    check_count("steps", steps, minimum=FEW_STEPS)
+    steps = check_count("steps", steps, minimum=FEW_STEPS)
     check = GradientFlowCheck(first_n_steps=steps, include=include, exclude=exclude)
     with isolate_rng(), torch.inference_mode(False), torch.enable_grad():
         model = _trainable_copy(module, loss_fn)
@@ -76,7 +83,7 @@ def check_gradient_flow(
 def _trainable_copy(module: nn.Module, loss_fn: LossFunction | None) -> LightningModule:
     if not isinstance(module, nn.Module):
         raise InputError(f"module is a {type(module).__name__}, but must be an nn.Module.")
-    module = module._modules.get("_orig_mod") or module
+    module = uncompiled(module)
     if loss_fn is None and not isinstance(module, LightningModule):
         raise InputError(
             f"{type(module).__name__} is not a LightningModule, so it has no training_step. Pass "
@@ -92,7 +99,7 @@ def _trainable_copy(module: nn.Module, loss_fn: LossFunction | None) -> Lightnin
             f"({error}). Pass a fresh one, or train it with the GradientFlowCheck callback."
         ) from error
     for name in _STEPS:  # a compiled LightningModule's are bound to the original
-        if hasattr(vars(model).get(name), "_torchdynamo_orig_callable"):
+        if is_compiled_function(vars(model).get(name)):
             delattr(model, name)
     if loss_fn is not None:
         return _WithLoss(model, loss_fn)
@@ -108,7 +115,7 @@ class _WithLoss(LightningModule):
         super().__init__()
         plain = {name: v for name, v in vars(inner).items() if isinstance(v, list | tuple | dict)}
         vars(self).update({name: v for name, v in plain.items() if name not in vars(self)})
-        self._modules, self._parameters = inner._modules, inner._parameters
+        set_registries(self, *registries(inner))
         self._loss: Callable[[Any], Tensor] = lambda batch: loss_fn(inner, batch)
 
     def training_step(self, batch: Any) -> Tensor:

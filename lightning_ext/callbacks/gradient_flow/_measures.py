@@ -1,7 +1,4 @@
-"""Small reductions that stay on a tensor's device, and one transfer for all of them."""
-
-from collections import defaultdict
-from collections.abc import Sequence
+"""Small reductions that stay on a tensor's device."""
 
 import torch
 from torch import Tensor
@@ -49,14 +46,3 @@ def fingerprint(tensor: Tensor) -> Tensor:
     values = _values(tensor).contiguous().view(-1)
     bits = values.view(_INTEGER_OF_SIZE.get(values.element_size(), torch.int32)).int()
     return (bits | 1).mul_(bits).sum(dtype=torch.int32)
-
-
-def to_host(scalars: Sequence[Tensor]) -> list[float]:
-    """Read 0-dim tensors, with one wait for each device and dtype."""
-    positions: defaultdict[object, list[int]] = defaultdict(list)
-    for position, scalar in enumerate(scalars):
-        positions[scalar.device, scalar.dtype].append(position)
-    read: dict[int, float] = {}
-    for alike in positions.values():
-        read.update(zip(alike, torch.stack([scalars[i] for i in alike]).tolist(), strict=True))
-    return [read[position] for position in range(len(scalars))]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_ext._core import read_numbers
 from lightning_ext.callbacks.gradient_flow._causes import Cause, Diagnosis
 from lightning_ext.callbacks.gradient_flow._inventory import (
     Inventory,
@@ -16,7 +17,6 @@ from lightning_ext.callbacks.gradient_flow._measures import (
     local_size,
     peak,
     peak_and_norm,
-    to_host,
 )
 from lightning_ext.callbacks.gradient_flow._report import Group, Reading, Report, largest
 from lightning_ext.callbacks.gradient_flow._trace import Trace
@@ -93,7 +93,7 @@ class Observer:
             if p.numel()
         ]
         scalars = [fingerprint(self._parameters[name]) for name in names] + self._losses
-        read = iter(to_host(scalars + [s for _, *pair in self._gradients for s in pair]))
+        read = iter(read_numbers(scalars + [s for _, *pair in self._gradients for s in pair]))
         fingerprints = {name: next(read) for name in names}
         loss = largest([next(read) for _ in self._losses])
         gradients = self._largest_gradients(read)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_ext._core import viewed_tensor
 from lightning_ext.callbacks.gradient_flow._graph import Cut, Graph, Lineage, Operation, union
 from lightning_ext.callbacks.gradient_flow._sites import Site, UserLines, frames
 
@@ -101,8 +102,8 @@ class Recorder:
                 is_mask = tensor.dtype == torch.bool
                 lineage = Lineage(operation, self._cut(lost, site, reaches, has_parameter, is_mask))
             self._lineages[tensor] = lineage
-            if name.endswith("_") and tensor._base is not None:
-                self._lineages[tensor._base] = lineage
+            if name.endswith("_") and (base := viewed_tensor(tensor)) is not None:
+                self._lineages[base] = lineage
 
     def release(self) -> None:
         self.graph.release()

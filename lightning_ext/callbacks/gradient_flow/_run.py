@@ -5,9 +5,14 @@ from dataclasses import replace
 
 from lightning.pytorch import Trainer
 
-from lightning_ext._trainer import current_step
+from lightning_ext._lightning import (
+    current_step,
+    forbids_unused_parameters,
+    swaps_parameters,
+    why_untraceable,
+)
 from lightning_ext.callbacks._filters import NameFilter
-from lightning_ext.callbacks.gradient_flow import _messages, _picture, _strategies
+from lightning_ext.callbacks.gradient_flow import _messages, _picture
 from lightning_ext.callbacks.gradient_flow._findings import Finding
 from lightning_ext.callbacks.gradient_flow._inventory import Inventory, owner, take_inventory
 from lightning_ext.callbacks.gradient_flow._judge import Judge
@@ -30,7 +35,7 @@ class Run:
         self._trainer = trainer
         self._model = model = trainer.lightning_module
         self._wanted = wanted
-        self._untraceable = _strategies.why_untraceable(trainer) if may_trace else "trace='never'"
+        self._untraceable = why_untraceable(trainer) if may_trace else "trace='never'"
         self._first_rates: Rates = {}
         self._trainable_sets: set[int] = set()
         self._synchronised = {name for name, p in model.named_parameters() if p.requires_grad}
@@ -42,7 +47,7 @@ class Run:
         self.profiles: list[_picture.Profile] = []
         # Taken now, since gathered copies can stay in the shards' place once the model has run.
         self._shards: Inventory | None = None
-        if _strategies.is_sharded(trainer):
+        if swaps_parameters(trainer):
             self._shards = take_inventory(model)
         self.list_parameters()
         names = [name for name, _ in (*model.named_parameters(), *model.named_modules())]
@@ -90,7 +95,7 @@ class Run:
 
     def unused_under_ddp(self, report: Report) -> list[Finding]:
         """Name the parameters for which DDP is about to raise, exempt or not."""
-        if report.loss is None or not _strategies.forbids_unused_parameters(self._trainer):
+        if report.loss is None or not forbids_unused_parameters(self._trainer):
             return []
         return self._unused(report)
 
@@ -104,7 +109,7 @@ class Run:
             causes = {name: reading.cause for name, reading in held.items() if not reading.stray}
             cut = {n: c for n, c in causes.items() if c and c.how in ("cut", "escaped")}
             return _messages.no_gradient(cut or causes, held, "", self._why_no_line)
-        if _strategies.forbids_unused_parameters(self._trainer) and "unused" in str(exception):
+        if forbids_unused_parameters(self._trainer) and "unused" in str(exception):
             self.observer = None  # the error comes a step late, before gradients are cleared
             report = self.local_report()
             readings = {name: replace(r, cause=None) for name, r in report.readings.items()}

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from lightning_ext._core import current_mode, inside_transform, pop_mode, push_mode
 from lightning_ext.callbacks.gradient_flow._recorder import Recorder
 from lightning_ext.callbacks.gradient_flow._sites import frames
 
@@ -20,16 +21,6 @@ logger = logging.getLogger(__name__)
 # In evaluation mode these take a fused path that rounds differently, unless a mode is active.
 _HAS_FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _TENSOR_ATTRIBUTES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
-
-
-def is_compiled(model: nn.Module) -> bool:
-    """Say whether ``torch.compile`` wraps the model or a module in it."""
-    return any(
-        hasattr(vars(module).get(method), "_torchdynamo_orig_callable")
-        or "_orig_mod" in module._modules
-        for module in model.modules()
-        for method in ("training_step", "forward", "_compiled_call_impl")
-    )
 
 
 class Trace(TorchFunctionMode):
@@ -77,7 +68,7 @@ class Trace(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is F.l1_loss:
             kwargs = _with_weight(kwargs)
-        name = None if self._busy or _inside_transform() else _name_of(func)
+        name = None if self._busy or inside_transform() else _name_of(func)
         if name is None:
             return func(*args, **kwargs)
         if name == "set_grad_enabled":
@@ -111,7 +102,7 @@ class Trace(TorchFunctionMode):
 
     def _step_back_in(self) -> None:
         self._stepped_aside_for = None
-        torch.overrides._push_mode(self)
+        push_mode(self)
 
     def _ignores_modules(self) -> bool:
         return torch.compiler.is_compiling() or self._busy or threading.get_ident() != self._thread
@@ -123,9 +114,9 @@ class Trace(TorchFunctionMode):
         running.append(self._names.get(id(module), running[-1]))
         if isinstance(module, _HAS_FAST_PATH) and not module.training:
             learns = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-            if not learns and torch.overrides._get_current_function_mode() is self:
+            if not learns and current_mode() is self:
                 self._stepped_aside_for = module
-                torch.overrides._pop_mode()
+                pop_mode()
 
     def _leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._ignores_modules():
@@ -148,11 +139,6 @@ def _name_of(func: Any) -> str | None:
     if name in ("__float__", "__int__"):
         return f"{name.strip('_')}()"
     return name.strip("_") if name.endswith("__") else name.lstrip("_")
-
-
-def _inside_transform() -> bool:
-    """Say whether ``vmap`` or the like is running, whose tensors must not be kept."""
-    return bool(torch._C._are_functorch_transforms_active())
 
 
 def _with_weight(kwargs: dict[str, Any]) -> dict[str, Any]:

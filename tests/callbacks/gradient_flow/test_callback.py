@@ -7,7 +7,7 @@ from lightning.pytorch import Callback
 from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 
-from lightning_ext._errors import InputError
+from lightning_ext._core import InputError
 from lightning_ext.callbacks.gradient_flow import (
     GradientFlowCheck,
     GradientFlowError,

@@ -2,15 +2,14 @@
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import LBFGS
 
-from lightning_ext._errors import InputError
-from lightning_ext._trainer import closes_window, position_in_window
-from lightning_ext.losses import LossTerms
-from lightning_ext.losses._terms import at_least_float32
+from lightning_ext._core import InputError, multiply_all
+from lightning_ext._lightning._private import closes_window, position_in_window
+from lightning_ext._lightning._strategies import can_rescale_gradients
+from lightning_ext.losses import LossTerms, at_least_float32
 
 
 class Normaliser:
@@ -42,12 +41,12 @@ class Normaliser:
         previous = self._divisor if position else None
         self.window = sums if previous is None else self.window + sums
         closes = closes_window(trainer)
-        if size > 1 and not _exposes_gradients(trainer):
+        if size > 1 and not can_rescale_gradients(trainer):
             divisor = sums[1] * size
         else:
             divisor = self.window[1] if closes else self.window[1] * (size / (position + 1))
         divisor = divisor.where(divisor > 0, 1)  # nothing has counted, so the gradients are zero
-        if previous is not None and _exposes_gradients(trainer):
+        if previous is not None and can_rescale_gradients(trainer):
             _scale_gradients(trainer, previous / divisor)
         self._divisor = None if closes else divisor
 
@@ -64,18 +63,12 @@ def check_exactness(trainer: Trainer) -> None:
                 "LBFGS evaluates the loss again within a step, so it needs all of the step's rows "
                 "in one batch. Use one device and accumulate_grad_batches=1, or another optimizer."
             )
-    if accumulates and not _exposes_gradients(trainer):
+    if accumulates and not can_rescale_gradients(trainer):
         rank_zero_warn(
             f"{type(trainer.strategy).__name__} keeps accumulated gradients to itself, so each "
             "micro-batch has the same weight, whatever its count. For exact training use "
             "accumulate_grad_batches=1, DDP or ModelParallelStrategy."
         )
-
-
-def _exposes_gradients(trainer: Trainer) -> bool:
-    strategy = trainer.strategy
-    known = isinstance(strategy, SingleDeviceStrategy | DDPStrategy | ModelParallelStrategy)
-    return known and not strategy.handles_gradient_accumulation
 
 
 @torch.no_grad()
@@ -88,4 +81,4 @@ def _scale_gradients(trainer: Trainer, factor: Tensor) -> None:
                 shard = gradient.to_local() if hasattr(gradient, "to_local") else gradient
                 by_device.setdefault(shard.device, []).append(shard)
     for device, gradients in by_device.items():
-        torch._foreach_mul_(gradients, factor.to(device))
+        multiply_all(gradients, factor.to(device))

@@ -1,35 +1,47 @@
-"""The only file that reads Lightning's private names, and those that it leaves undeclared."""
+"""What the Trainer knows, but keeps under private names or leaves undeclared."""
 
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
-from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_ext._core import uses_private_names
 
+private = uses_private_names("lightning", "2.6.0 to 2.6.6")
+
+
+@private
 def current_step(trainer: Trainer) -> int:
     """Return the loggers' x-axis: the number of accumulation windows finished so far."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+@private
+def batch_index(trainer: Trainer) -> int:
+    """Return the running training batch's index in its epoch."""
+    return trainer.fit_loop.epoch_loop.batch_idx
+
+
+@private
 def closes_window(trainer: Trainer) -> bool:
     """Say whether the optimizer steps after the training batch that is now running."""
     return not trainer.fit_loop._should_accumulate()
 
 
+@private
 def is_trial(trainer: Trainer) -> bool:
     """Say whether this is a ``fast_dev_run``."""
     return bool(vars(trainer)["fast_dev_run"])  # type checkers do not see the attribute
 
 
+@private
 def logging_period(trainer: Trainer) -> int:
     """Return how many steps lie between Lightning's writes, or 0 if it makes none."""
     return 1 if is_trial(trainer) else int(vars(trainer)["log_every_n_steps"])
 
 
+@private
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     """Return the Trainer's callbacks, in the order in which it calls them."""
     return list(vars(trainer)["callbacks"])
@@ -41,10 +53,11 @@ def ends_epoch(trainer: Trainer) -> bool:
     A loader of unknown length tells only at its very last batch.
     """
     size = trainer.accumulate_grad_batches
-    window_end = (trainer.fit_loop.epoch_loop.batch_idx // size + 1) * size
+    window_end = (batch_index(trainer) // size + 1) * size
     return window_end >= trainer.num_training_batches or trainer.is_last_batch
 
 
+@private
 def step_values(trainer: Trainer) -> dict[str, Tensor]:
     """Return what ``self.log`` holds for the training step. Each call of it makes a new tensor.
 
@@ -58,16 +71,19 @@ def step_values(trainer: Trainer) -> dict[str, Tensor]:
     return values
 
 
+@private
 def pending_logs(trainer: Trainer) -> dict[str, Tensor]:
     """Return what Lightning sends to the loggers for the step or epoch that is now ending."""
     return trainer._logger_connector.metrics["log"]
 
 
+@private
 def logged_so_far(trainer: Trainer) -> dict[str, Tensor]:
     """Return the last value logged under each name, which is the same object until it changes."""
     return trainer._logger_connector._logged_metrics
 
 
+@private
 def step_monitors(trainer: Trainer) -> list[tuple[str, int]]:
     """Return the metrics that are read in mid-epoch, each with its period in optimizer steps."""
     savers: list[Any] = trainer.checkpoint_callbacks
@@ -80,36 +96,12 @@ def step_monitors(trainer: Trainer) -> list[tuple[str, int]]:
     return [(name, period) for name, period in monitors if name and period]
 
 
-def gradient_scale(trainer: Trainer, optimizer: Optimizer) -> float:
-    """Return the loss scale that is still in the gradients during ``on_before_optimizer_step``.
-
-    A fused optimizer unscales inside its own step. Finding the scale then waits for the device.
-    """
-    scaler = getattr(trainer.precision_plugin, "scaler", None)
-    if scaler is None or not getattr(optimizer, "_step_supports_amp_scaling", False):
-        return 1.0
-    return float(scaler.get_scale())
+def unscales_in_step(optimizer: Optimizer) -> bool:
+    """Say whether the optimizer takes a ``GradScaler``'s factor out itself, as fused ones do."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
-class SeesBatchesMove(LightningModule):
-    """A module with a hook that runs before each batch leaves the CPU.
-
-    The public transfer hooks will not do: a DataModule's replace them, and Lightning warns when a
-    module has one beside any DataModule.
-    """
-
-    def _before_move(self, batch: Any, device: torch.device) -> Any:
-        """Return the batch that is to be moved to an accelerator."""
-        return batch
-
-    def _apply_batch_transfer_handler(
-        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
-    ) -> Any:
-        if (target := device or self.device).type != "cpu":
-            batch = self._before_move(batch, target)
-        return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
-
-
+@private
 def attached_trainer(module: LightningModule) -> Trainer | None:
     """Return the module's Trainer. The public property raises if there is none."""
     return module._trainer
@@ -117,23 +109,30 @@ def attached_trainer(module: LightningModule) -> Trainer | None:
 
 def position_in_window(trainer: Trainer) -> int:
     """Return how many micro-batches of its accumulation window came before the running one."""
-    return trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches
+    return batch_index(trainer) % trainer.accumulate_grad_batches
 
 
+@private
 def running_loaders(trainer: Trainer) -> list[Any]:
     """Return the loaders of the running validation, test or prediction, by ``dataloader_idx``."""
     loop: Any = trainer._active_loop
     return list(loop._combined_loader.flattened)
 
 
+@private
 def unwrap_batch_sampler(batch_sampler: Any) -> Any:
     """Return the user's batch sampler, which Lightning wraps for prediction."""
+    from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
+
     is_wrapped = isinstance(batch_sampler, _IndexBatchSamplerWrapper)
     return batch_sampler._batch_sampler if is_wrapped else batch_sampler
 
 
+@private
 def cli_arguments(cls: type) -> dict[str, Any]:
     """Return the configuration of the ``cls`` that LightningCLI is making now, if it is."""
+    from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
+
     given = _given_hyperparameters.get() or {}
     is_for_cls = given.get("_class_path", cls.__name__).rpartition(".")[2] == cls.__name__
     return given if is_for_cls else {}

@@ -4,11 +4,10 @@ import warnings
 from typing import Any
 
 from lightning.pytorch.overrides.distributed import UnrepeatedDistributedSampler
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from lightning_ext._trainer import unwrap_batch_sampler
+from lightning_ext._core import map_tensors, tensors_in
+from lightning_ext._lightning._private import unwrap_batch_sampler
 
 
 def without_repeats(rows: Any, loader: Any, batch_idx: int) -> Any:
@@ -31,15 +30,15 @@ def without_repeats(rows: Any, loader: Any, batch_idx: int) -> Any:
     if num_real >= len(sampler):
         return rows
     if batches is None:  # each item is a whole batch
-        return rows if batch_idx < num_real else tree_map_only(Tensor, lambda t: t[:0], rows)
+        return rows if batch_idx < num_real else map_tensors(lambda t: t[:0], rows)
     if type(unwrap_batch_sampler(batches)).__iter__ is not BatchSampler.__iter__:
         return _left_in(rows, "the loader's own batch sampler may reorder rows")
     keep = num_real - batch_idx * batches.batch_size
     if keep >= batches.batch_size:
         return rows
-    if any(t.shape[:1] != (keep + 1,) for t in tree_leaves(rows) if isinstance(t, Tensor)):
+    if any(t.shape[:1] != (keep + 1,) for t in tensors_in(rows)):
         return _left_in(rows, "the first dimension of the output or the target is not the batch")
-    return tree_map_only(Tensor, lambda t: t[:keep], rows)
+    return map_tensors(lambda t: t[:keep], rows)
 
 
 def _left_in(rows: Any, reason: str) -> Any:

@@ -15,7 +15,7 @@ def _groups(tensors: Sequence[Tensor]) -> list[list[int]]:
     return list(alike.values())
 
 
-def read(tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
+def read_arrays(tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
     """Return each tensor as an array, copying once for each device and dtype."""
     arrays = {}
     for positions in _groups(tensors):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ext._errors import InputError
+from lightning_ext._core._errors import InputError
 
 
 class KnowsPadding(ABC):

@@ -1,0 +1,29 @@
+"""The names that results are logged under. Those who write and those who read them look here."""
+
+TRAIN, VAL, TEST = "train", "val", "test"
+LOSS, EPOCH_LOSS = "loss", "loss_epoch"
+ACCURACY, MACRO_F1 = "accuracy", "macro_f1"
+PER_CLASS, MISTAKES = "per_class", "mistakes"
+CONFUSION, CONFUSION_PICTURE = "confusion", "confusion_matrix"
+
+WEIGHTS, GRADIENTS, ACTIVATIONS, UPDATES = "weights", "gradients", "activations", "updates"
+GLOBAL_NORM = f"{GRADIENTS}/global_norm"
+AVERAGE_SUFFIX, NON_FINITE_SUFFIX = "_avg", "_non_finite"
+LOADER_SUFFIX = "/dataloader_idx_"
+
+FLOW_FINDINGS = "gradient_flow/findings"
+FLOW_LAYERS = "gradient_flow/layers"
+FLOW_PICTURE = "gradient_flow/picture"
+
+
+def key(stage: str, name: str, loader: int | None = None) -> str:
+    """Return the key of a stage's result. ``loader`` is given only if there are several.
+
+    Example:
+        >>> key(VAL, "mae"), key(TEST, LOSS, 1)
+        ('val/mae', 'test/loss/dataloader_idx_1')
+    """
+    return f"{stage}/{name}" if loader is None else f"{stage}/{name}{LOADER_SUFFIX}{loader}"
+
+
+TRAIN_LOSS, VAL_LOSS = key(TRAIN, LOSS), key(VAL, LOSS)

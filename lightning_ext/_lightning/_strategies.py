@@ -1,0 +1,68 @@
+"""What each strategy and precision plugin lets other code see and do."""
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    FSDPStrategy,
+    ModelParallelStrategy,
+    SingleDeviceStrategy,
+)
+from lightning.pytorch.strategies.xla import XLAStrategy
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_ext._core import is_compiled
+from lightning_ext._lightning._private import unscales_in_step
+
+# These keep each rank's share of the parameters in flat buffers that do not say whose values
+# they are.
+_FLATTENING = {"FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
+
+
+def hides_parameters(trainer: Trainer) -> bool:
+    """Say whether the strategy keeps whole parameters out of a callback's reach."""
+    return any(kind.__name__ in _FLATTENING for kind in type(trainer.strategy).__mro__)
+
+
+def hides_gradients(trainer: Trainer) -> bool:
+    """Say whether the strategy keeps gradients where a callback cannot read them."""
+    return isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy | XLAStrategy)
+
+
+def can_rescale_gradients(trainer: Trainer) -> bool:
+    """Say whether the gradients of an unfinished accumulation window can be changed in place."""
+    strategy = trainer.strategy
+    known = isinstance(strategy, SingleDeviceStrategy | DDPStrategy | ModelParallelStrategy)
+    return known and not strategy.handles_gradient_accumulation
+
+
+def swaps_parameters(trainer: Trainer) -> bool:
+    """Say whether the model swaps its parameters for gathered copies while it runs."""
+    return isinstance(trainer.strategy, ModelParallelStrategy)
+
+
+def why_untraceable(trainer: Trainer) -> str | None:
+    """Say why a step's operations cannot be followed, if they cannot."""
+    if is_compiled(trainer.lightning_module):
+        return "the model is compiled"
+    return "the model is sharded" if swaps_parameters(trainer) else None
+
+
+def forbids_unused_parameters(trainer: Trainer) -> bool:
+    """Say whether DDP will raise if a parameter gets no gradient."""
+    model = trainer.strategy.model
+    return isinstance(model, DistributedDataParallel) and not (
+        model.find_unused_parameters or model.static_graph
+    )
+
+
+def loss_scale(trainer: Trainer) -> float | None:
+    """Return the ``GradScaler``'s factor, if there is one. It waits for the device."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return float(scaler.get_scale()) if scaler is not None and scaler.is_enabled() else None
+
+
+def gradient_scale(trainer: Trainer, optimizer: Optimizer) -> float:
+    """Return the loss scale that is still in the gradients during ``on_before_optimizer_step``."""
+    return (loss_scale(trainer) or 1.0) if unscales_in_step(optimizer) else 1.0
