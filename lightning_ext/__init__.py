@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lightning_ext import summary
+    from lightning_ext._core import InputError
     from lightning_ext.callbacks import (
         GradientFlowCheck,
         HistogramSummary,
@@ -26,7 +27,12 @@ if TYPE_CHECKING:
         TokenClassificationData,
     )
     from lightning_ext.losses import LossTerms
-    from lightning_ext.modules import MaskedLossModule, SequenceClassifier, TokenClassifier
+    from lightning_ext.modules import (
+        MaskedLossModule,
+        PerColumn,
+        SequenceClassifier,
+        TokenClassifier,
+    )
     from lightning_ext.writers import JSONLogger, writer_for
 
 __version__ = "0.1.0"
@@ -35,11 +41,13 @@ _PACKAGE_OF = {
     "FeatureSequenceData": "data",
     "GradientFlowCheck": "callbacks",
     "HistogramSummary": "callbacks",
+    "InputError": "_core",
     "JSONLogger": "writers",
     "LogFile": "callbacks",
     "LossTerms": "losses",
     "MaskedLossModule": "modules",
     "MovingAverageSummary": "callbacks",
+    "PerColumn": "modules",
     "Periodic": "callbacks",
     "ScalarHistory": "callbacks",
     "ScalarPrinter": "callbacks",
@@ -56,11 +64,13 @@ __all__ = [
     "FeatureSequenceData",
     "GradientFlowCheck",
     "HistogramSummary",
+    "InputError",
     "JSONLogger",
     "LogFile",
     "LossTerms",
     "MaskedLossModule",
     "MovingAverageSummary",
+    "PerColumn",
     "Periodic",
     "ScalarHistory",
     "ScalarPrinter",

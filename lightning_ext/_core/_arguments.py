@@ -1,15 +1,64 @@
-"""Name the arguments of a constructor call, so that a checkpoint can repeat it."""
+"""Record the call that made an object, as data that ``weights_only=True`` loads.
+
+An object is described as LightningCLI writes it: ``{"class_path": ..., "init_args": ...}``.
+"""
 
 import inspect
+import os
+import re
 from collections.abc import Mapping
+from functools import lru_cache, partial
+from importlib import import_module
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
 T = TypeVar("T")
+
+FACTORIES = (Optimizer, LRScheduler)
+"""Classes that are stored without their first argument, and come back as a ``partial``."""
+
+
+class NotStorableError(Exception):
+    """A value has no form that safe loading accepts."""
+
+
+class RecordsArguments:
+    """Notes the arguments of the outermost constructor, whatever that makes of them."""
+
+    _arguments: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        made = super().__new__(cls)
+        if not torch.compiler.is_compiling():
+            made._record_arguments(name_arguments(cls, args, kwargs))
+        return made
+
+    def _record_arguments(self, arguments: dict[str, Any]) -> None:
+        vars(self)["_arguments"] = arguments  # a module cannot take attributes before __init__
+
+    def _current_arguments(self) -> dict[str, Any]:
+        """Return the arguments that make an object with this one's settings."""
+        return self._arguments
+
+
+def overrides(instance: object, base: type, *names: str) -> bool:
+    """Say whether the instance's class replaces any of these methods of ``base``."""
+    return any(getattr(type(instance), name) is not getattr(base, name) for name in names)
 
 
 def constructor_parameters(cls: type) -> Mapping[str, inspect.Parameter]:
     """Return the parameters of ``__init__``, without ``self``."""
-    return dict(list(inspect.signature(cls.__init__).parameters.items())[1:])  # type: ignore[misc]
+    return _parameters(cls.__init__)  # type: ignore[misc]
+
+
+@lru_cache(maxsize=256)  # some people make their loss anew in every step
+def _parameters(method: Any) -> Mapping[str, inspect.Parameter]:
+    return dict(list(inspect.signature(method).parameters.items())[1:])
 
 
 def name_arguments(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -36,3 +85,69 @@ def construct(cls: type[T], arguments: Mapping[str, Any]) -> T:
             leading = [keywords.pop(earlier) for earlier in list(parameters)[:index]]
             return cls(*leading, *keywords.pop(name), **keywords)
     return cls(**keywords)
+
+
+def class_path(cls: type) -> str:
+    """Return a class's shortest import path, which outlives a move between private files."""
+    parts = cls.__module__.split(".")
+    for end in range(1, len(parts)):
+        package = ".".join(parts[:end])
+        if getattr(import_module(package), cls.__name__, None) is cls:
+            return f"{package}.{cls.__name__}"
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def describe_argument(cls: type, name: str, value: object) -> Any:
+    """Describe an argument of ``cls``. An array becomes a list if its annotation allows one.
+
+    LightningCLI checks stored arguments against the annotations, and YAML can hold a list.
+    """
+    if isinstance(value, np.ndarray | Tensor):
+        signatures = map(constructor_parameters, cls.__mro__)  # it may pass through **kwargs
+        annotation = next((str(s[name].annotation) for s in signatures if name in s), "")
+        takes_list = re.search(r"\b(Sequence|[Ll]ist|[Tt]uple)\b", annotation)
+        if takes_list and (isinstance(value, np.ndarray) or "Tensor" in annotation):
+            value = value.tolist()
+    return describe(value)
+
+
+def describe(value: object) -> Any:
+    """Return ``value`` as plain data, or raise `NotStorableError`."""
+    match value:
+        case np.generic() if not isinstance(plain := value.item(), np.generic):
+            return describe(plain)
+        case _ if value is None or type(value) in (bool, int, float, str):
+            return value
+        case os.PathLike():
+            return os.fspath(value)
+        case Tensor():
+            return value.detach().to("cpu", copy=True)
+        case np.ndarray() if type(value) is np.ndarray:
+            return _describe_array(value)
+        case list() | tuple() if type(value) in (list, tuple):
+            return type(value)(map(describe, value))
+        case Mapping():
+            return {describe(key): describe(item) for key, item in value.items()}
+        case RecordsArguments():
+            return _describe_call(type(value), value._current_arguments())
+        case partial(func=type() as cls, args=()) if issubclass(cls, FACTORIES):
+            return _describe_call(cls, value.keywords)
+        case type() if issubclass(value, FACTORIES):
+            return _describe_call(value, {})
+    raise NotStorableError
+
+
+def _describe_call(cls: type, arguments: Mapping[str, object]) -> dict[str, Any]:
+    if "<locals>" in cls.__qualname__:
+        raise NotStorableError
+    described = {name: describe_argument(cls, name, value) for name, value in arguments.items()}
+    return {"class_path": class_path(cls), "init_args": described}
+
+
+def _describe_array(array: np.ndarray[Any, Any]) -> dict[str, Any]:
+    try:
+        values = torch.from_numpy(array.copy())
+    except (TypeError, ValueError):  # strings, or another type that torch lacks
+        values = describe(array.tolist())
+    arguments = {"values": values, "dtype": array.dtype.str}
+    return {"class_path": class_path(np.ndarray), "init_args": arguments}

@@ -87,13 +87,13 @@ def is_compiled(model: nn.Module) -> bool:
     )
 
 
-def tensors_in(nested: object) -> list[Tensor]:
-    """Return the tensors in nested tuples, lists and dictionaries."""
-    return [leaf for leaf in _pytree("tree_leaves")(nested) if isinstance(leaf, Tensor)]
+def leaves_of(nested: object) -> list[Any]:
+    """Return what nested tuples, lists and dictionaries hold."""
+    return list(_pytree("tree_leaves")(nested))
 
 
 def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
-    """Apply a function to each of `tensors_in`, and keep the containers' types."""
+    """Apply a function to each tensor among the leaves, and keep the containers' types."""
     return _pytree("tree_map_only")(Tensor, function, nested)
 
 

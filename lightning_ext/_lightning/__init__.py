@@ -1,7 +1,7 @@
 """What Lightning does not offer in public: its private names, ranks, strategies and windows."""
 
-from lightning_ext._lightning._accumulation import Normaliser, check_exactness
-from lightning_ext._lightning._hooks import SeesBatchesMove
+from lightning_ext._lightning._accumulation import Window
+from lightning_ext._lightning._hooks import HookedModule, put_first, remove_callbacks
 from lightning_ext._lightning._private import (
     attached_trainer,
     batch_index,
@@ -21,7 +21,12 @@ from lightning_ext._lightning._private import (
     step_values,
     stored_step,
 )
-from lightning_ext._lightning._ranks import counted_here, gather_for, gather_metric_state
+from lightning_ext._lightning._ranks import (
+    counted_here,
+    gather_all,
+    gather_for,
+    gather_metric_state,
+)
 from lightning_ext._lightning._repeats import without_repeats
 from lightning_ext._lightning._strategies import (
     forbids_unused_parameters,
@@ -34,12 +39,11 @@ from lightning_ext._lightning._strategies import (
 )
 
 __all__ = [
-    "Normaliser",
-    "SeesBatchesMove",
+    "HookedModule",
+    "Window",
     "attached_trainer",
     "batch_index",
     "callbacks_of",
-    "check_exactness",
     "cli_arguments",
     "closes_window",
     "counted_here",
@@ -47,6 +51,7 @@ __all__ = [
     "datamodule_of",
     "ends_epoch",
     "forbids_unused_parameters",
+    "gather_all",
     "gather_for",
     "gather_metric_state",
     "gradient_scale",
@@ -58,6 +63,8 @@ __all__ = [
     "logging_period",
     "loss_scale",
     "pending_logs",
+    "put_first",
+    "remove_callbacks",
     "running_loaders",
     "step_monitors",
     "step_values",

@@ -4,9 +4,10 @@ import warnings
 from typing import Any
 
 from lightning.pytorch.overrides.distributed import UnrepeatedDistributedSampler
+from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from lightning_ext._core import map_tensors, tensors_in
+from lightning_ext._core import leaves_of, map_tensors
 from lightning_ext._lightning._private import unwrap_batch_sampler
 
 
@@ -36,7 +37,7 @@ def without_repeats(rows: Any, loader: Any, batch_idx: int) -> Any:
     keep = num_real - batch_idx * batches.batch_size
     if keep >= batches.batch_size:
         return rows
-    if any(t.shape[:1] != (keep + 1,) for t in tensors_in(rows)):
+    if any(t.shape[:1] != (keep + 1,) for t in leaves_of(rows) if isinstance(t, Tensor)):
         return _left_in(rows, "the first dimension of the output or the target is not the batch")
     return map_tensors(lambda t: t[:keep], rows)
 

@@ -12,6 +12,7 @@ _NOT_ACTIONABLE = (
     ".*is smaller than the logging interval",  # the interval counts across epochs
     ".*LeafSpec.* is deprecated",  # Lightning's own use of torch
     "You defined a `validation_step` but have no",  # the user has asked for no validation
+    "Total length of `list` across ranks is zero",  # the same, with one of our DataModules
     "LightningCLI's args parameter",
     "Checkpoint directory .* exists and is not empty",  # a resumed run carries on in its folder
     "Experiment logs directory .* exists",

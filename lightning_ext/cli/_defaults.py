@@ -49,7 +49,7 @@ class RunCheckpoint(ModelCheckpoint):
 
 def default_epochs(data: object) -> int:
     """Return how long to train: a small data set needs more passes to get enough steps."""
-    if not isinstance(data, SequenceData):
+    if not isinstance(data, SequenceData) or "train" not in data._sources:
         return _MIN_EPOCHS
     steps_per_epoch = math.ceil(len(data._examples("train").inputs) / data.batch_size)
     return min(max(math.ceil(_ENOUGH_STEPS / steps_per_epoch), _MIN_EPOCHS), _MAX_EPOCHS)

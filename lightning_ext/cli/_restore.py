@@ -42,6 +42,8 @@ def restore_model(checkpoint: dict[str, Any], config: Namespace) -> MaskedLossMo
     parser.add_argument("--model", type=MaskedLossModule, default=DEFAULT_MODEL)
     changed = yaml.safe_load(parser.dump(Namespace(model=config), skip_default=True))
     given = changed.get("model", {})
+    if SECTION not in checkpoint:
+        return _adopt_plain(checkpoint, config, given)
     stored, left_out = checkpoint["hyper_parameters"], checkpoint[SECTION]["left_out"]
     arguments = given.get("init_args", {})
     ignored = [
@@ -55,13 +57,34 @@ def restore_model(checkpoint: dict[str, Any], config: Namespace) -> MaskedLossMo
         warnings.warn(
             f"Ignoring {', '.join(ignored)}: the model comes from the checkpoint.", stacklevel=1
         )
-    again = Namespace({name: config.init_args[name] for name in left_out if name in arguments})
-    if again:
-        parser = ArgumentParser()
-        cls = find_class(config.class_path)
-        parser.add_class_arguments(cls, "model", instantiate=False, fail_untyped=False)
-        again = parser.instantiate_classes(Namespace(model=again)).model
-    return MaskedLossModule._from_checkpoint(checkpoint, vars(again))
+    again = _instantiated(config, [name for name in left_out if name in arguments])
+    return MaskedLossModule._from_checkpoint(checkpoint, again)
+
+
+def _adopt_plain(
+    checkpoint: dict[str, Any], config: Namespace, given: dict[str, Any]
+) -> MaskedLossModule:
+    """Load a plain LightningModule's checkpoint, which does not say what class it is for."""
+    if _class_name(config.class_path) == _class_name(DEFAULT_MODEL["class_path"]):
+        raise InputError(
+            "--ckpt_path is not a checkpoint of a lightning_ext module. If it is from before your "
+            "class adopted MaskedLossModule, name that class with --model."
+        )
+    cls: Any = find_class(config.class_path)
+    arguments = _instantiated(config, list(given.get("init_args", {})))
+    model: MaskedLossModule = cls._from_checkpoint(checkpoint, arguments)
+    return model
+
+
+def _instantiated(config: Namespace, names: list[str]) -> dict[str, Any]:
+    """Return some of the ``--model`` arguments, as objects."""
+    if not names:
+        return {}
+    parser = ArgumentParser()
+    cls = find_class(config.class_path)
+    parser.add_class_arguments(cls, "model", instantiate=False, fail_untyped=False)
+    chosen = Namespace({name: config.init_args[name] for name in names})
+    return dict(vars(parser.instantiate_classes(Namespace(model=chosen)).model))
 
 
 def _agrees(given: Any, stored: Any) -> bool:

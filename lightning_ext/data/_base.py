@@ -2,9 +2,7 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Literal
 
 import numpy as np
@@ -12,30 +10,44 @@ from lightning.pytorch import LightningDataModule
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_ext._core import InputError, check_count, check_format_version, check_fraction
+from lightning_ext._core import (
+    InputError,
+    check_count,
+    check_format_version,
+    check_fraction,
+    overrides,
+)
 from lightning_ext.data._batches import FlatSequences, already_padded
+from lightning_ext.data._codecs import ClassCodec, Codec
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._files import check_exists
 from lightning_ext.data._notices import inform, shown, warn
 from lightning_ext.data._shuffling import BatchOrder, TrainingLoader
 from lightning_ext.data._split import held_out
 from lightning_ext.data._tables import Source, as_path
-from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec
+from lightning_ext.text import DataSpec, DescribesData, EncodedTexts, KeepsDataSpec
 
 Split = Literal["train", "val", "test", "predict"]
 
 DEFAULT_VAL_FRACTION = 0.1
 _SPLITS: tuple[Split, ...] = ("train", "val", "test", "predict")
+_LOADERS: dict[str | None, str] = {
+    "fit": "train_dataloader",
+    "validate": "val_dataloader",
+    "test": "test_dataloader",
+    "predict": "predict_dataloader",
+}
 _FORMAT_VERSION = 1
 
 
 class SequenceData(LightningDataModule, DescribesData):
-    """A DataModule of labelled sequences. A subclass reads, describes and encodes examples.
+    """A DataModule of labelled sequences. A subclass reads and encodes inputs, its codec targets.
 
     Under a Trainer, rows are read when they are first needed, and encoded when a loader is made.
     Only then has a checkpoint restored the column choices and the model's tokenizer and labels.
     """
 
+    _codec: Codec = ClassCodec()
     _source_suffix = "_file"  # of the arguments that name the four sources
 
     def __init__(
@@ -71,9 +83,6 @@ class SequenceData(LightningDataModule, DescribesData):
         self._shuffle_seed: int | None = None
         self._resumed = False
         self._forget()
-        if not self._has_validation:
-            # Lightning's own method is how it is told that there is no validation loop.
-            self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
 
     def _forget(self) -> None:
         """Drop everything that was derived from the sources."""
@@ -97,15 +106,16 @@ class SequenceData(LightningDataModule, DescribesData):
     def _encode(self, examples: Examples, spec: DataSpec) -> FlatSequences:
         """Turn examples into numbers."""
 
-    def _strata(self, examples: Examples) -> Sequence[Hashable]:
-        """Return for each example the class that the split keeps in proportion."""
-        return examples.labels
-
-    def _class_targets(self, examples: Examples, spec: DataSpec) -> NDArray[np.int32] | None:
-        if not examples.labels:
-            return None
-        indices = examples.class_indices(spec.labels or ())
-        return np.fromiter(map(indices.__getitem__, examples.labels), np.int32)
+    def _with_targets(
+        self,
+        values: NDArray[Any],
+        offsets: NDArray[np.int64],
+        examples: Examples,
+        spec: DataSpec,
+        tokens: EncodedTexts | None = None,
+    ) -> FlatSequences:
+        targets = self._codec.encode(examples, spec, tokens) if examples.labels else None
+        return FlatSequences(values, offsets, targets, per_position=self._codec.per_position)
 
     @property
     def _has_validation(self) -> bool:
@@ -113,11 +123,10 @@ class SequenceData(LightningDataModule, DescribesData):
         return "val" in self._sources or ("train" in self._sources and self.val_fraction > 0)
 
     def setup(self, stage: str | None = None) -> None:
-        if stage == "validate" and not self._has_validation:
-            raise InputError(
-                f"There is nothing to validate on. Give val{self._source_suffix}, or "
-                f"train{self._source_suffix} with a val_fraction above 0."
-            )
+        """Check that the stage has its data. A subclass's own loader may bring its own."""
+        own = stage in _LOADERS and overrides(self, SequenceData, _LOADERS[stage])
+        if stage == "validate" and not own:
+            self._check_has_validation()
         needed: dict[str | None, list[Split]] = {
             "fit": ["train", *(split for split in _SPLITS[1:3] if split in self._sources)],
             "validate": ["val" if "val" in self._sources else "train"],
@@ -125,27 +134,27 @@ class SequenceData(LightningDataModule, DescribesData):
             "predict": ["predict"],
         }
         for split in needed.get(stage, list(self._sources)):
+            if own and split not in self._sources:
+                continue
             if path := as_path(self._source(split)):
                 check_exists(path)
             if self.trainer is None:
                 self._examples(split)
 
     def complete_spec(self, known: DataSpec) -> DataSpec:
-        complete = known.labels is not None and self._describes_inputs(known)
-        if complete or not self._can_read_training_rows():
+        knows_targets, knows_inputs = self._codec.is_described(known), self._describes_inputs(known)
+        if (knows_targets and knows_inputs) or not self._can_read_training_rows():
             return known
         if known not in self._specs:
             train = self._examples("train")
-            spec = replace(known, labels=known.labels or train.class_names())
-            if not self._describes_inputs(spec):
-                spec = self._describe_inputs(spec, train)
-            self._specs[known] = spec
+            spec = known if knows_targets else self._codec.describe(known, train)
+            self._specs[known] = spec if knows_inputs else self._describe_inputs(spec, train)
         return self._specs[known]
 
     def train_dataloader(self) -> DataLoader[Any]:
         rows = self._dataset("train")
         if "test" in self._sources:  # a faulty test file is better found before training
-            self._examples("test").class_indices(self._spec().labels or ())
+            self._codec.check(self._examples("test"), self._spec())
         if self.trainer and self.trainer.overfit_batches:  # type: ignore[attr-defined]
             return self._sequential(rows)  # Lightning wants the same batches in each epoch
         if self._shuffle_seed is None or not self._resumed:
@@ -160,8 +169,12 @@ class SequenceData(LightningDataModule, DescribesData):
         return TrainingLoader(rows, sampler=order, **self._loader_options())
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
+        """Return the validation rows' loader, or an empty list if there are no such rows."""
+        if self.trainer and self.trainer.state.fn == "validate":
+            self._check_has_validation()
         # With one row in each class there is none to hold out, which `_hold_out` has reported.
-        return self._sequential(self._dataset("val")) if self._examples("val").inputs else []
+        has_rows = self._has_validation and self._examples("val").inputs
+        return self._sequential(self._dataset("val")) if has_rows else []
 
     def test_dataloader(self) -> DataLoader[Any]:
         return self._sequential(self._dataset("test"))
@@ -179,12 +192,21 @@ class SequenceData(LightningDataModule, DescribesData):
         return {"format_version": _FORMAT_VERSION, "split": self._split, "seed": self._shuffle_seed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "format_version" not in state_dict:  # from a subclass's own state_dict
+            return
         what = f"The checkpoint's {type(self).__name__} state"
         check_format_version(what, state_dict.get("format_version"), _FORMAT_VERSION)
         self._shuffle_seed, self._resumed = state_dict["seed"], True
         if state_dict["split"] not in (None, self._split):
             self._split = state_dict["split"]
             self._forget()
+
+    def _check_has_validation(self) -> None:
+        if not self._has_validation:
+            raise InputError(
+                f"There is nothing to validate on. Give val{self._source_suffix}, or "
+                f"train{self._source_suffix} with a val_fraction above 0."
+            )
 
     def _source(self, split: Split) -> Source:
         if split not in self._sources:
@@ -205,7 +227,7 @@ class SequenceData(LightningDataModule, DescribesData):
         source = self._source(origin)
         examples = self._read(source, str(as_path(source) or origin + self._source_suffix), origin)
         if origin == "train":
-            examples.class_names()  # refuses a single class
+            self._codec.describe(DataSpec(), examples)  # to refuse bad rows before they are split
         if holding_out:
             self._rows["train"], self._rows["val"] = self._hold_out(examples)
         else:
@@ -228,7 +250,7 @@ class SequenceData(LightningDataModule, DescribesData):
                 f"val_fraction={asked[0]} and split_seed={asked[1]} are ignored: the checkpoint "
                 f"was trained with {stored['fraction']} and {stored['seed']}, and keeps its split."
             )
-        chosen = held_out(self._strata(examples), stored["fraction"], stored["seed"] % 2**32)
+        chosen = held_out(self._codec.strata(examples), stored["fraction"], stored["seed"] % 2**32)
         if chosen.any():
             inform(f"Holding out {chosen.sum():,} of {len(chosen):,} rows for validation.")
         elif stored["fraction"]:
@@ -245,7 +267,7 @@ class SequenceData(LightningDataModule, DescribesData):
 
     def _dataset(self, split: Split) -> FlatSequences:
         examples, spec = self._examples(split), self._spec()
-        if examples.labels and spec.labels is None:
+        if examples.labels and not self._codec.is_described(spec):
             raise self._untrained("class names")
         if split not in self._encoded or self._encoded[split][0] != spec:
             self._encoded[split] = spec, self._encode(examples, spec)

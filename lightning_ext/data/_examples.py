@@ -1,18 +1,16 @@
 """Examples as they were read, before a model's tokenizer and labels turn them into numbers."""
 
-import re
 import unicodedata
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from difflib import get_close_matches
 from typing import Any
 
 from lightning_ext._core import InputError
 from lightning_ext.data._cells import CellError, label_name
 from lightning_ext.data._limits import MAX_CLASSES
-from lightning_ext.data._notices import counted, listed, shown, warn
+from lightning_ext.data._notices import listed, shown, warn
 
 
 @dataclass
@@ -69,35 +67,6 @@ class Examples:
     def at(self, positions: Sequence[int]) -> str:
         """Name the first few of some positions: ``lines 4, 9``."""
         return f"{self.unit}{'s' * (len(positions) > 1)} {listed(positions)}"
-
-    def class_names(self) -> tuple[str, ...]:
-        """Return the classes in a fixed order, with whole numbers by their value."""
-        if len(self.classes) < 2:
-            found = f"only one class, {shown(min(self.classes))}" if self.classes else "no labels"
-            raise InputError(
-                f"{self.source} has {found}, but training needs at least two classes. Add examples "
-                "of another, or check that the labels come from the right column."
-            )
-        if all(re.fullmatch(r"[-+]?\d{1,18}", name) for name in self.classes):
-            return tuple(sorted(self.classes, key=lambda name: (int(name), name)))
-        return tuple(sorted(self.classes))
-
-    def class_indices(self, names: Sequence[str]) -> dict[str, int]:
-        """Return the index of each of a model's classes, which must include all of these."""
-        indices = {name: index for index, name in enumerate(names)}
-        unseen = [name for name in self.classes if name not in indices]
-        if unseen:
-            by_case = {name.casefold(): name for name in names}
-            close = get_close_matches(unseen[0].casefold()[:100], by_case, n=1, cutoff=0.8)
-            hint = (
-                f" Is {shown(unseen[0])} meant to be {shown(by_case[close[0]])}?" if close else ""
-            )
-            raise InputError(
-                f"{self.source} has {counted(len(unseen), 'label')} never seen in training: "
-                f"{self.located(unseen)}. The model knows {listed(list(map(shown, names)), 10)}."
-                f"{hint} Correct or remove those rows, or train with examples of them."
-            )
-        return indices
 
     def report_case_twins(self) -> None:
         """Warn of labels that differ only by case. They stay apart, as they may be meant to."""

@@ -87,4 +87,4 @@ class FeatureSequenceData(SequenceData):
                 f"{len(spec.feature_mean)}. Give the same features, as [time, features]."
             )
         offsets = np.cumsum([0, *map(len, examples.inputs)])
-        return FlatSequences(values, offsets, self._class_targets(examples, spec))
+        return self._with_targets(values, offsets, examples, spec)

@@ -13,29 +13,19 @@ _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 
 
 def write_predictions(
-    path: str | os.PathLike[str],
-    texts: Sequence[str],
-    labels: Sequence[str],
-    probabilities: Sequence[float],
+    path: str | os.PathLike[str], columns: Sequence[str], rows: Iterable[Sequence[object]]
 ) -> None:
-    """Write ``text,label,probability`` so that a spreadsheet shows each as it is."""
-    rows = (
-        (_inert(text), label if _NUMBER.fullmatch(label) else _inert(label), round(float(share), 6))
-        for text, label, share in zip(texts, labels, probabilities, strict=True)
-    )
-    write_rows(path, ["text", "label", "probability"], rows)
+    """Write a CSV file such that a spreadsheet shows each cell as it is.
 
-
-def write_rows(
-    path: str | os.PathLike[str], columns: Sequence[str], rows: Iterable[Iterable[object]]
-) -> None:
-    """Write a CSV file. An earlier one at ``path`` stays whole until the new one is complete."""
+    An earlier file at ``path`` stays whole until the new one is complete.
+    """
+    cells = ([_inert(c, cell) for c, cell in zip(columns, row, strict=False)] for row in rows)
     try:
         # Without the byte-order mark, Excel reads UTF-8 as the local code page.
         with replacing(Path(path)) as new, new.open("w", encoding="utf-8-sig", newline="") as file:
             # Quoting every text keeps it one cell where Excel splits at semicolons.
             file.write(",".join(columns) + "\r\n")
-            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
+            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
     except OSError as error:
         raise InputError(
             f"{path} cannot be written: {error.strerror or error}. Close it if a spreadsheet has "
@@ -43,6 +33,8 @@ def write_rows(
         ) from error
 
 
-def _inert(text: str) -> str:
+def _inert(column: str, cell: object) -> object:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    return f"'{text}" if _STARTS_A_FORMULA.match(text) else text
+    if not isinstance(cell, str) or (column != "text" and _NUMBER.fullmatch(cell)):
+        return cell
+    return f"'{cell}" if _STARTS_A_FORMULA.match(cell) else cell

@@ -104,7 +104,7 @@ class TextClassificationData(SequenceData):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        stored = TableOptions(**state_dict["reading"])
+        stored = TableOptions(**state_dict.get("reading", asdict(self._trained_with)))
         if stored != self._trained_with:
             self._trained_with = stored
             self._forget()
@@ -137,9 +137,8 @@ class TextClassificationData(SequenceData):
     def _encode(self, examples: Examples, spec: DataSpec) -> FlatSequences:
         if spec.tokenizer is None:
             raise self._untrained("tokenizer")
-        targets = self._class_targets(examples, spec)
-        encoded = self._tokenizing.encode(examples, spec.tokenizer, spec.tokenizer.encode)
-        return FlatSequences(encoded.ids, encoded.offsets, targets)
+        tokens = self._tokenizing.encode(examples, spec.tokenizer, spec.tokenizer.encode)
+        return self._with_targets(tokens.ids, tokens.offsets, examples, spec, tokens)
 
 
 def _refuse_ids_as_labels(examples: Examples, column: str) -> None:

@@ -1,19 +1,14 @@
 """The DataModule for sentences that have a label for each word."""
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any
-
-import numpy as np
 
 from lightning_ext._core import InputError
 from lightning_ext.data._base import DEFAULT_VAL_FRACTION, SequenceData, Split
-from lightning_ext.data._batches import IGNORED, FlatSequences
+from lightning_ext.data._batches import FlatSequences
+from lightning_ext.data._codecs import TagCodec
 from lightning_ext.data._conll import read_sentences
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._notices import counted, inform
 from lightning_ext.data._options import check_encoding
 from lightning_ext.data._tables import Source
 from lightning_ext.data._tokenizing import TokenizerOptions
@@ -45,6 +40,8 @@ class TokenClassificationData(SequenceData):
         group_by_length: Whether a training batch holds sentences of like length.
         num_workers: Loader processes.
     """
+
+    _codec = TagCodec()
 
     def __init__(
         self,
@@ -93,18 +90,13 @@ class TokenClassificationData(SequenceData):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         given = {name: column for name, column in self._columns.items() if column is not None}
-        if (columns := state_dict["reading"] | given) != self._columns:
+        if (columns := state_dict.get("reading", self._columns) | given) != self._columns:
             self._columns = columns
             self._forget()
 
     def _read(self, source: Source, name: str, split: Split) -> Examples:
         columns = self._columns["text_column"], self._columns["label_column"]
         return read_sentences(source, name, *columns, self._encoding, labelled=split != "predict")
-
-    def _strata(self, examples: Examples) -> Sequence[Hashable]:
-        """Class a sentence by its rarest tag, so that rare tags are shared out too."""
-        counts = Counter(chain.from_iterable(examples.labels))
-        return [min(tags, key=counts.__getitem__, default="") for tags in examples.labels]
 
     def _describes_inputs(self, spec: DataSpec) -> bool:
         return spec.tokenizer is not None
@@ -115,20 +107,5 @@ class TokenClassificationData(SequenceData):
     def _encode(self, examples: Examples, spec: DataSpec) -> FlatSequences:
         if spec.tokenizer is None:
             raise self._untrained("tokenizer")
-        indices = examples.class_indices(spec.labels or ()) | {"": IGNORED}
-        encoded = self._tokenizing.encode(examples, spec.tokenizer, spec.tokenizer.encode_words)
-        if not examples.labels or encoded.words is None:
-            return FlatSequences(encoded.ids, encoded.offsets)
-
-        tags = np.fromiter((indices[tag] for row in examples.labels for tag in row), np.int32)
-        first_words = np.cumsum([0, *map(len, examples.labels[:-1])])
-        words = encoded.words + np.repeat(first_words, np.diff(encoded.offsets))
-        starts = encoded.words >= 0
-        targets = np.full(len(encoded.ids), IGNORED, np.int32)
-        targets[starts] = tags[words[starts]]
-        if lost := len(tags) - int(starts.sum()):
-            inform(
-                f"{examples.source}: not scoring {counted(lost, 'word')} with no token, "
-                "such as invisible characters and words past max_length."
-            )
-        return FlatSequences(encoded.ids, encoded.offsets, targets, per_position=True)
+        tokens = self._tokenizing.encode(examples, spec.tokenizer, spec.tokenizer.encode_words)
+        return self._with_targets(tokens.ids, tokens.offsets, examples, spec, tokens)

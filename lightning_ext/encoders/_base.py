@@ -1,16 +1,16 @@
 """What an encoder is."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor, nn
 
-from lightning_ext._core import name_arguments
+from lightning_ext._core import RecordsArguments
 
 Pooling = Literal["last", "first", "mean", "max", "attention"]
 
 
-class Encoder(nn.Module, ABC):
+class Encoder(nn.Module, RecordsArguments, ABC):
     """Turns ``[batch, time, input_size]`` into ``[batch, time, output_size]``.
 
     Any ``nn.Module`` with ``build``, ``output_size`` and ``forward`` serves as an encoder.
@@ -24,12 +24,6 @@ class Encoder(nn.Module, ABC):
 
     output_size: int
     default_pooling: Pooling = "max"
-    _arguments: dict[str, Any]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        encoder = super().__new__(cls)
-        vars(encoder)["_arguments"] = name_arguments(cls, args, kwargs)
-        return encoder
 
     @abstractmethod
     def build(self, input_size: int) -> None:

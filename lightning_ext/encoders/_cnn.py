@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_ext._core import InputError, check_count, check_fraction
 from lightning_ext.encoders._base import Encoder
-from lightning_ext.encoders._padding import clear_padding
+from lightning_ext.encoders._padding import Lengths, as_lengths, clear_padding
 
 
 class CNNEncoder(Encoder):
@@ -48,7 +48,8 @@ class CNNEncoder(Encoder):
             _Convolutions(size, self.num_filters, self.kernel_sizes) for size in sizes
         )
 
-    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lengths: Lengths) -> Tensor:
+        lengths = as_lengths(lengths)
         for depth, layer in enumerate(self.layers):
             if depth:
                 x = F.dropout(x, self.dropout, self.training)

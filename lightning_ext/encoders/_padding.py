@@ -1,17 +1,33 @@
 """Lengths and padding: checks, clearing, and the copy of the lengths that stays on the host."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_ext._core import InputError, length_mask, readable, send
 
+Lengths = Tensor | Sequence[int] | NDArray[Any]
+
 _HOST_COPY = "_lightning_ext_host_copy"
+
+
+def as_lengths(lengths: Lengths) -> Tensor:
+    """Return lengths as a tensor. A list or an array serves too, as it does in torch."""
+    if isinstance(lengths, Tensor):
+        return lengths
+    try:
+        return torch.as_tensor(lengths, dtype=None if len(lengths) else torch.int64)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"lengths is a {type(lengths).__name__}, but must be a tensor or a list of integers."
+        ) from None
 
 
 def check_lengths(lengths: Tensor, padded: Tensor) -> None:
     """Refuse lengths that do not describe the ``[batch, time, ...]`` tensor ``padded``."""
-    if not isinstance(lengths, Tensor):
-        raise InputError(f"lengths is a {type(lengths).__name__}, but must be a tensor.")
     if lengths.shape != padded.shape[:1]:
         raise InputError(
             f"lengths has shape {tuple(lengths.shape)}, but inputs has shape "

@@ -10,7 +10,7 @@ from lightning_ext.encoders._base import Pooling
 from lightning_ext.encoders._padding import attended, clear_padding
 
 
-class Pool(nn.Module):
+class Pooler(nn.Module):
     """Pool by name.
 
     Args:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_ext._core import InputError, check_count, length_mask, require
 from lightning_ext.encoders._base import Encoder
-from lightning_ext.encoders._padding import attended
+from lightning_ext.encoders._padding import Lengths, as_lengths, attended
 
 
 class PretrainedEncoder(Encoder):
@@ -78,8 +78,9 @@ class PretrainedEncoder(Encoder):
     def build(self, input_size: int) -> None:
         """Do nothing: the layers are made already."""
 
-    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lengths: Lengths) -> Tensor:
         """Encode token ids, ``[batch, time]``."""
+        lengths = as_lengths(lengths)
         ids = torch.where(length_mask(lengths, x), x, self._pad_id)
         outputs = self.model(input_ids=ids, attention_mask=attended(lengths, x).long())
         features: Tensor = outputs[0]

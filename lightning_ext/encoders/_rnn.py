@@ -7,7 +7,13 @@ from torch import Tensor, nn
 
 from lightning_ext._core import check_choice, check_count, check_fraction
 from lightning_ext.encoders._base import Encoder
-from lightning_ext.encoders._padding import check_lengths, clear_padding, host_lengths
+from lightning_ext.encoders._padding import (
+    Lengths,
+    as_lengths,
+    check_lengths,
+    clear_padding,
+    host_lengths,
+)
 from lightning_ext.encoders._recurrence import run_grouped, run_packed
 
 _CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}
@@ -57,7 +63,8 @@ class RNNEncoder(Encoder):
             bidirectional=self.bidirectional,
         )
 
-    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lengths: Lengths) -> Tensor:
+        lengths = as_lengths(lengths)
         on_host = host_lengths(lengths)
         check_lengths(on_host, x)
         # cuDNN is at its best on packed sequences. A CPU has a fast kernel for padded ones only,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_ext._core import InputError, check_count, check_fraction
 from lightning_ext.encoders._base import Encoder
-from lightning_ext.encoders._padding import attended, clear_padding
+from lightning_ext.encoders._padding import Lengths, as_lengths, attended, clear_padding
 
 
 class TransformerEncoder(Encoder):
@@ -51,7 +51,8 @@ class TransformerEncoder(Encoder):
         )
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lengths: Lengths) -> Tensor:
+        lengths = as_lengths(lengths)
         x = self.projection(clear_padding(x, lengths))
         x = x + _positions(x)
         padding = ~attended(lengths, x)

@@ -15,7 +15,7 @@ from lightning_ext.losses._checks import (
     widen,
 )
 from lightning_ext.losses._cross_entropy import check_smoothing
-from lightning_ext.losses._masking import apply_masked
+from lightning_ext.losses._masking import Elementwise, apply_masked
 from lightning_ext.losses._reduction import Reduction, Scores, reduce
 
 
@@ -49,8 +49,8 @@ def masked_binary_cross_entropy_with_logits(
         tensor(0.6931)
     """
     check_smoothing(label_smoothing)
-    scores = _binary_scores(input, target, mask, weight, pos_weight, label_smoothing)
-    return reduce(scores, weights, reduction)
+    formula = _binary_cross_entropy(weight, pos_weight, label_smoothing)
+    return reduce(_binary_scores(formula, input, target, mask), weights, reduction)
 
 
 class MaskedBCEWithLogitsLoss(MaskedLossBase):
@@ -83,39 +83,38 @@ class MaskedBCEWithLogitsLoss(MaskedLossBase):
     def check(self, target: Tensor, mask: Tensor | None = None) -> None:
         check_probabilities(target, keep_present(target, mask))
 
-    def _predictions(self, input: Tensor) -> Tensor:
+    def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
+        return _binary_cross_entropy(self.weight, self.pos_weight, self.label_smoothing)(
+            input, target
+        )
+
+    def to_predictions(self, input: Tensor) -> Tensor:
         return input.sigmoid()
 
     def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
-        return _binary_scores(
-            input, target, mask, self.weight, self.pos_weight, self.label_smoothing
-        )
+        return _binary_scores(self._formula(MaskedBCEWithLogitsLoss), input, target, mask)
 
 
-def _binary_scores(
-    input: Tensor,
-    target: Tensor,
-    mask: Tensor | None,
-    weight: Numbers | None,
-    pos_weight: float | Numbers | None,
-    label_smoothing: float,
-) -> Scores:
+def _binary_scores(fn: Elementwise, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
     check_same_shape(input, target)
     input, keep = widen(input), keep_present(target, mask)
     check_probabilities(target, keep)
-    scale, positive_scale = (
-        _factor("weight", weight, input),
-        _factor("pos_weight", pos_weight, input),
-    )
+    return Scores(apply_masked(fn, input, target.to(input.dtype), keep), keep)
 
+
+def _binary_cross_entropy(
+    weight: Numbers | None, pos_weight: float | Numbers | None, label_smoothing: float
+) -> Elementwise:
     def loss(input: Tensor, target: Tensor) -> Tensor:
         if label_smoothing:
             target = target * (1 - label_smoothing) + label_smoothing / 2
+        scale = _factor("weight", weight, input)
+        positive_scale = _factor("pos_weight", pos_weight, input)
         return F.binary_cross_entropy_with_logits(
             input, target, scale, pos_weight=positive_scale, reduction="none"
         )
 
-    return Scores(apply_masked(loss, input, target.to(input.dtype), keep), keep)
+    return loss
 
 
 def _factor(name: str, values: float | Numbers | None, input: Tensor) -> Tensor | None:

@@ -19,7 +19,7 @@ from lightning_ext.losses._labels import (
     keep_distributions,
     keep_indices,
 )
-from lightning_ext.losses._masking import apply_masked
+from lightning_ext.losses._masking import Elementwise, apply_masked
 from lightning_ext.losses._reduction import Reduction, Scores, reduce
 
 
@@ -54,7 +54,8 @@ def masked_cross_entropy(
         tensor(0.6931)
     """
     check_smoothing(label_smoothing)
-    scores = _class_scores(input, target, mask, weight, ignore_index, label_smoothing)
+    formula = _cross_entropy(weight, ignore_index, label_smoothing)
+    scores = _class_scores(formula, input, target, mask, weight, ignore_index)
     return reduce(scores, weights, reduction)
 
 
@@ -97,13 +98,16 @@ class MaskedCrossEntropyLoss(MaskedLossBase):
         elif target.ndim > 1:  # a flat one is refused, or checked, when it meets its input
             check_probabilities(target, keep_distributions(target, mask, self.ignore_index))
 
-    def _predictions(self, input: Tensor) -> Tensor:
+    def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
+        """Return each position's loss, ``[...]``, from logits ``[..., classes]``."""
+        return _cross_entropy(self.weight, self.ignore_index, self.label_smoothing)(input, target)
+
+    def to_predictions(self, input: Tensor) -> Tensor:
         return input.softmax(-1)
 
     def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
-        return _class_scores(
-            input, target, mask, self.weight, self.ignore_index, self.label_smoothing
-        )
+        formula = self._formula(MaskedCrossEntropyLoss, over_classes=True)
+        return _class_scores(formula, input, target, mask, self.weight, self.ignore_index)
 
 
 def check_smoothing(label_smoothing: float) -> None:
@@ -123,26 +127,30 @@ def class_shares(weight: Tensor | None, target: Tensor, keep: Tensor | None) -> 
 
 
 def _class_scores(
+    fn: Elementwise,
     input: Tensor,
     target: Tensor,
     mask: Tensor | None,
     weight: Numbers | None,
     ignore_index: int,
-    label_smoothing: float,
 ) -> Scores:
     input = widen(input)
     indexed = holds_indices(target, input.shape)
     classes = input.shape[-1]
-    scale = None if weight is None else per_class("weight", weight, classes, input)
+    shares = None
     if indexed:
         target = target.long()
         keep = keep_indices(target, mask, ignore_index)
         check_labels(target, keep, classes)
+        shares = class_shares(_class_weights(weight, input), target, keep)
     else:
         keep = keep_distributions(target, mask, ignore_index)
         check_probabilities(target, keep)
         target = target.to(input.dtype)
+    return Scores(apply_masked(fn, input, target, keep), keep, shares)
 
+
+def _cross_entropy(weight: Numbers | None, ignore_index: int, smoothing: float) -> Elementwise:
     def loss(input: Tensor, target: Tensor) -> Tensor:
         if input.ndim > 2:
             positions = input.shape[:-1]
@@ -151,11 +159,15 @@ def _class_scores(
         return F.cross_entropy(
             input,
             target,
-            scale,
-            ignore_index=ignore_index if indexed else -1,  # probabilities allow no real class here
+            _class_weights(weight, input),
+            # Probabilities allow no real class here.
+            ignore_index=-1 if target.is_floating_point() else ignore_index,
             reduction="none",
-            label_smoothing=label_smoothing,
+            label_smoothing=smoothing,
         )
 
-    shares = class_shares(scale, target, keep) if indexed else None
-    return Scores(apply_masked(loss, input, target, keep), keep, shares)
+    return loss
+
+
+def _class_weights(weight: Numbers | None, input: Tensor) -> Tensor | None:
+    return None if weight is None else per_class("weight", weight, input.shape[-1], input)

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from lightning_ext._core import InputError
 from lightning_ext.losses._base import MaskedLossBase
-from lightning_ext.losses._checks import check_same_shape, keep_present, widen
-from lightning_ext.losses._masking import apply_masked
+from lightning_ext.losses._checks import check_same_shape
 from lightning_ext.losses._reduction import Reduction, Scores
 
 
@@ -30,6 +29,8 @@ class MaskedLoss(MaskedLossBase):
         tensor(0.5000)
     """
 
+    _formula_name = "fn"
+
     # With a narrower return type, YAML would refuse every function that has no annotations.
     def __init__(
         self, fn: nn.Module | Callable[..., Any], *, reduction: Reduction = "mean"
@@ -42,18 +43,10 @@ class MaskedLoss(MaskedLossBase):
             )
         self.fn = fn
 
-    def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
-        check_same_shape(input, target)
-        input, keep = widen(input), keep_present(target, mask)
-        if target.is_floating_point():
-            target = target.to(input.dtype)
-        return Scores(apply_masked(self._call_fn, input, target, keep, foreign=True), keep)
-
-    def _call_fn(self, input: Tensor, target: Tensor) -> Tensor:
+    def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
         values: Tensor = self.fn(input, target)
-        if values.shape != input.shape:
-            raise InputError(
-                f"fn returned shape {tuple(values.shape)}, but must return a loss for each "
-                f"element, of shape {tuple(input.shape)}. Give torch's losses reduction='none'."
-            )
-        return values.to(input.dtype)
+        return values
+
+    def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+        check_same_shape(input, target)  # torch's losses would broadcast
+        return super()._scores(input, target, mask)

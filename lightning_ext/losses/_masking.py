@@ -10,11 +10,13 @@ as integers, which is vectorised and turns NaN into zero like any other value.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_ext._core import InputError
 from lightning_ext.losses._checks import on_host, spread
 
 Elementwise = Callable[[Tensor, Tensor], Tensor]
@@ -24,30 +26,54 @@ _BITWISE_FROM = 8192
 _INTEGER_OF = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
-def apply_masked(
-    fn: Elementwise, input: Tensor, target: Tensor, keep: Tensor | None, *, foreign: bool = False
-) -> Tensor:
+@dataclass(frozen=True)
+class OwnFormula:
+    """A user's formula, for which masked elements are replaced by copies of a counted one.
+
+    Zeros will not do: it may refuse them, or have parameters that a NaN slope would reach.
+
+    Attributes:
+        fn: The formula.
+        name: What the user calls it.
+        over_classes: It gives one loss for all of the input's last dimension.
+    """
+
+    fn: Elementwise
+    name: str
+    over_classes: bool = False
+
+    def __call__(self, input: Tensor, target: Tensor) -> Tensor:
+        values = self.fn(input, target)
+        expected = input.shape[:-1] if self.over_classes else target.shape
+        if values.shape != expected:
+            raise InputError(
+                f"{self.name} returned shape {tuple(values.shape)}, but must return a loss "
+                f"for each element, of shape {tuple(expected)}. Give torch's losses "
+                "reduction='none'."
+            )
+        return values.to(input.dtype)
+
+
+def apply_masked(fn: Elementwise, input: Tensor, target: Tensor, keep: Tensor | None) -> Tensor:
     """Return ``fn(input, target)`` where ``keep`` is true, and zero elsewhere.
 
     Args:
         fn: Each element of its result depends on the same element of its arguments alone.
-        input: ``float32`` or ``float64``. It may have one more dimension than the result.
-        target: It may have that dimension too.
+        input: ``float32`` or ``float64``. It may have more dimensions than the result, last.
+        target: It may have those too.
         keep: Broadcasts against the result.
-        foreign: ``fn`` is a user's. It may refuse some values, or have parameters that a NaN slope
-            would reach, so masked elements are replaced by copies of a counted one.
     """
+    foreign = isinstance(fn, OwnFormula)
     if keep is None or input.numel() == 0:
         return fn(input, target)
     # Anomaly detection would report the NaN slopes that the bitwise way computes and then drops.
     if on_host(input) and input.numel() >= _BITWISE_FROM and not torch.is_anomaly_enabled():
         return _apply_bitwise(fn, input, target, keep, foreign)
+    fills: tuple[Any, Any] = (0, 0)
     if foreign:
-        first = keep.flatten().to(torch.uint8).argmax()
-        input_fill, target_fill = _stand_ins(input, target, keep, first)
-        input, target = input.where(keep, input_fill), target.where(keep, target_fill)
-    else:
-        input, target = input.where(spread(keep, input), 0), target.where(spread(keep, target), 0)
+        fills = _stand_ins(input, target, keep, keep.flatten().to(torch.uint8).argmax())
+    input = input.where(spread(keep, input), fills[0])
+    target = target.where(spread(keep, target), fills[1])
     return fn(input, target).where(keep, 0)
 
 
@@ -55,11 +81,14 @@ def _stand_ins(input: Tensor, target: Tensor, keep: Tensor, first: Tensor) -> tu
     """Return the input and target at ``keep``'s flat position ``first``, if that one counts."""
     first = first.reshape(1)
     found = keep.flatten()[first]
-    position = first * (input.numel() // keep.numel())
+
+    def element(values: Tensor, otherwise: float) -> Tensor:
+        listed = values.detach().reshape(-1, *values.shape[keep.ndim :])
+        chosen = listed[first * (len(listed) // keep.numel())].squeeze(0)
+        return chosen.where(found.squeeze(0), values.new_full((), otherwise))
+
     # With nothing to copy, 0.5 against 1 is inside the domain of the usual losses.
-    input_fill = input.detach().flatten()[position].where(found, 0.5)
-    target_fill = target.detach().flatten()[position].where(found, target.new_ones(()))
-    return input_fill.squeeze(0), target_fill.squeeze(0)
+    return element(input, 0.5), element(target, 1)
 
 
 def _apply_bitwise(

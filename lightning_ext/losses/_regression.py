@@ -78,15 +78,21 @@ def masked_huber_loss(
 class MaskedMSELoss(MaskedLossBase):
     """`masked_mse_loss` as a module."""
 
+    def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
+        return _squared(input, target)
+
     def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
-        return _errors(_squared, input, target, mask)
+        return _errors(self._formula(MaskedMSELoss), input, target, mask)
 
 
 class MaskedL1Loss(MaskedLossBase):
     """`masked_l1_loss` as a module."""
 
+    def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
+        return _absolute(input, target)
+
     def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
-        return _errors(_absolute, input, target, mask)
+        return _errors(self._formula(MaskedL1Loss), input, target, mask)
 
 
 class MaskedHuberLoss(MaskedLossBase):
@@ -102,8 +108,11 @@ class MaskedHuberLoss(MaskedLossBase):
         check_positive("delta", delta)
         self.delta = delta
 
+    def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
+        return _huber(self.delta)(input, target)
+
     def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
-        return _errors(_huber(self.delta), input, target, mask)
+        return _errors(self._formula(MaskedHuberLoss), input, target, mask)
 
 
 def _errors(fn: Elementwise, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:

@@ -15,7 +15,7 @@ from lightning_ext.losses._checks import (
     keep_present,
     widen,
 )
-from lightning_ext.losses._masking import apply_masked
+from lightning_ext.losses._masking import Elementwise, apply_masked
 from lightning_ext.losses._reduction import Reduction, Scores, reduce
 
 
@@ -46,7 +46,7 @@ def masked_gaussian_nll_loss(
         tensor(2.)
     """
     check_positive("eps", eps)
-    return reduce(_gaussian_scores(input, target, mask, full, eps), weights, reduction)
+    return reduce(_gaussian_scores(_gaussian(full, eps), input, target, mask), weights, reduction)
 
 
 def masked_quantile_loss(
@@ -74,7 +74,8 @@ def masked_quantile_loss(
         tensor(1.8000)
     """
     _check_quantiles(quantiles)
-    return reduce(_quantile_scores(input, target, mask, quantiles), weights, reduction)
+    scores = _quantile_scores(_pinball(quantiles), input, target, mask, len(quantiles))
+    return reduce(scores, weights, reduction)
 
 
 class MaskedGaussianNLLLoss(MaskedLossBase):
@@ -94,8 +95,11 @@ class MaskedGaussianNLLLoss(MaskedLossBase):
         self.full = full
         self.eps = eps
 
+    def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
+        return _gaussian(self.full, self.eps)(input, target)
+
     def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
-        return _gaussian_scores(input, target, mask, self.full, self.eps)
+        return _gaussian_scores(self._formula(MaskedGaussianNLLLoss), input, target, mask)
 
 
 class MaskedQuantileLoss(MaskedLossBase):
@@ -114,13 +118,15 @@ class MaskedQuantileLoss(MaskedLossBase):
         # Not a buffer, which a model cast to half precision would round.
         self.quantiles = [float(level) for level in quantiles]
 
+    def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
+        return _pinball(self.quantiles)(input, target)
+
     def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
-        return _quantile_scores(input, target, mask, self.quantiles)
+        formula = self._formula(MaskedQuantileLoss)
+        return _quantile_scores(formula, input, target, mask, len(self.quantiles))
 
 
-def _gaussian_scores(
-    input: Tensor, target: Tensor, mask: Tensor | None, full: bool, eps: float
-) -> Scores:
+def _gaussian_scores(fn: Elementwise, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
     check_last_dimension(input, target, 2, "the mean and the variance")
     input, keep = widen(input), keep_present(target, mask)
     if (stray := first_outside(input[..., 1], keep, 0, math.inf)) is not None:
@@ -128,7 +134,10 @@ def _gaussian_scores(
             f"input holds the variance {stray} in input[..., 1], but a variance must be at least "
             "0. Pass that output of the model through softplus or exp."
         )
+    return Scores(apply_masked(fn, input, target.to(input.dtype), keep), keep)
 
+
+def _gaussian(full: bool, eps: float) -> Elementwise:
     # torch's own function reads the variance on the host, on every device.
     def loss(input: Tensor, target: Tensor) -> Tensor:
         mean, variance = input.unbind(-1)
@@ -136,7 +145,7 @@ def _gaussian_scores(
         values = 0.5 * (variance.log() + (mean - target).square() / variance)
         return values + 0.5 * math.log(2 * math.pi) if full else values
 
-    return Scores(apply_masked(loss, input, target.to(input.dtype), keep), keep)
+    return loss
 
 
 def _check_quantiles(quantiles: Sequence[float]) -> None:
@@ -147,14 +156,17 @@ def _check_quantiles(quantiles: Sequence[float]) -> None:
 
 
 def _quantile_scores(
-    input: Tensor, target: Tensor, mask: Tensor | None, quantiles: Sequence[float]
+    fn: Elementwise, input: Tensor, target: Tensor, mask: Tensor | None, num_quantiles: int
 ) -> Scores:
-    check_last_dimension(input, target, len(quantiles), "a prediction for each quantile")
+    check_last_dimension(input, target, num_quantiles, "a prediction for each quantile")
     input, keep = widen(input), keep_present(target, mask)
-    levels = send(torch.tensor(quantiles, dtype=input.dtype), input.device)
+    return Scores(apply_masked(fn, input, target.to(input.dtype), keep), keep)
 
+
+def _pinball(quantiles: Sequence[float]) -> Elementwise:
     def loss(input: Tensor, target: Tensor) -> Tensor:
+        levels = send(torch.tensor(quantiles, dtype=input.dtype), input.device)
         error = target.unsqueeze(-1) - input
         return torch.maximum(levels * error, (levels - 1) * error).mean(-1)
 
-    return Scores(apply_masked(loss, input, target.to(input.dtype), keep), keep)
+    return loss

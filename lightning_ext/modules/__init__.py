@@ -1,9 +1,18 @@
-"""LightningModule bases."""
+"""LightningModule bases, and metrics for them."""
 
-from lightning_ext.modules._masked import MaskedLossModule
-from lightning_ext.modules._restorable import SECTION as SECTION, read_checkpoint as read_checkpoint
-from lightning_ext.modules._sequence_classifier import Prediction, SequenceClassifier
-from lightning_ext.modules._serialise import find_class as find_class
-from lightning_ext.modules._token_classifier import TokenClassifier
+from lightning_ext.modules._checkpoint import SECTION as SECTION, read_checkpoint as read_checkpoint
+from lightning_ext.modules._classifier._base import Classifier
+from lightning_ext.modules._classifier._sequence import Prediction, SequenceClassifier
+from lightning_ext.modules._classifier._token import TokenClassifier
+from lightning_ext.modules._module import MaskedLossModule
+from lightning_ext.modules._per_column import PerColumn
+from lightning_ext.modules._rebuild import find_class as find_class
 
-__all__ = ["MaskedLossModule", "Prediction", "SequenceClassifier", "TokenClassifier"]
+__all__ = [
+    "Classifier",
+    "MaskedLossModule",
+    "PerColumn",
+    "Prediction",
+    "SequenceClassifier",
+    "TokenClassifier",
+]

@@ -8,13 +8,17 @@ from lightning_ext._core import InputError
 from lightning_ext.data._predictions import write_predictions
 
 
+def write(path, *columns):
+    write_predictions(path, ["text", "label", "probability"], zip(*columns, strict=True))
+
+
 def read(path):
     return pd.read_csv(path, dtype={"text": str, "label": str}, keep_default_na=False)
 
 
 def test_each_text_has_one_row_and_accents_survive_excel():
     texts = ["café, s'il vous plaît", "", 'two\n"lines"', "NA"]
-    write_predictions("new/out.csv", texts, ["a", "é", "a", "-1"], [0.5, 0.25, 1, 0.123456789])
+    write("new/out.csv", texts, ["a", "é", "a", "-1"], [0.5, 0.25, 1, 0.123457])
     assert Path("new/out.csv").read_bytes().startswith(codecs.BOM_UTF8 + b"text,label,probability")
     assert read("new/out.csv").to_dict("list") == {
         "text": texts,
@@ -25,14 +29,14 @@ def test_each_text_has_one_row_and_accents_survive_excel():
 
 @pytest.mark.parametrize("text", ["=1+1", "+49 30", "-so bad", "@ana", " =1", "\t1"])
 def test_what_a_spreadsheet_would_run_stays_text(text):
-    write_predictions("out.csv", [text], [text], [1.0])
+    write("out.csv", [text], [text], [1.0])
     assert read("out.csv").iloc[0].tolist() == [f"'{text}", f"'{text}", 1.0]
 
 
 def test_a_failed_write_leaves_the_earlier_file_whole():
-    write_predictions("out.csv", ["old"], ["a"], [1.0])
+    write("out.csv", ["old"], ["a"], [1.0])
     with pytest.raises(ValueError, match="shorter"):
-        write_predictions("out.csv", ["new", "newer"], ["a"], [1.0])
+        write("out.csv", ["new", "newer"], ["a"], [1.0])
     assert read("out.csv").text.tolist() == ["old"]
     assert [path.name for path in Path().iterdir()] == ["out.csv"]
 
@@ -40,4 +44,4 @@ def test_a_failed_write_leaves_the_earlier_file_whole():
 def test_a_path_that_cannot_be_written_is_named():
     Path("taken").mkdir()
     with pytest.raises(InputError, match="taken cannot be written"):
-        write_predictions("taken", ["a"], ["b"], [1.0])
+        write("taken", ["a"], ["b"], [1.0])

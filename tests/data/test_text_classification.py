@@ -112,8 +112,7 @@ def test_numbers_as_labels_are_ordered_by_value():
 
 def test_nothing_is_validated_with_a_fraction_of_zero():
     data = TextClassificationData(numbered_rows(30), val_fraction=0)
-    with pytest.warns(UserWarning, match="have no `val_dataloader`"):
-        model = fitted(data, Recorder())
+    model = fitted(data, Recorder())
     with pytest.raises(InputError, match="nothing to validate on"):
         quiet_trainer().validate(model, data)
     assert (len(model.targets("train")), model.rows("val"), data._has_validation) == (30, [], False)

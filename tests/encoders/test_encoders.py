@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from lightning_ext._core import length_mask
 from lightning_ext.encoders import CNNEncoder, PretrainedEncoder, RNNEncoder, TransformerEncoder
-from lightning_ext.encoders._pooling import Pool
+from lightning_ext.encoders._pooling import Pooler
 from tests.support.models import ENCODERS, save_tiny_bert
 
 
@@ -36,7 +36,7 @@ def test_the_cnn_is_torchs_convolution():
 
 @pytest.mark.parametrize("kind", ["first", "last", "mean", "max", "attention"])
 def test_pooling_is_the_plain_formula_on_each_rows_real_part(kind):
-    pool, query = Pool(kind, 3), torch.randn(3)
+    pool, query = Pooler(kind, 3), torch.randn(3)
     if kind == "attention":
         pool.query.data = query
     plain = {
@@ -54,7 +54,7 @@ def test_pooling_is_the_plain_formula_on_each_rows_real_part(kind):
 
 def test_a_long_mean_does_not_overflow_in_half_precision():
     x = torch.full((1, 1000, 2), 300.0, dtype=torch.float16)
-    torch.testing.assert_close(Pool("mean", 2)(x, torch.tensor([1000])), x[:, 0])
+    torch.testing.assert_close(Pooler("mean", 2)(x, torch.tensor([1000])), x[:, 0])
 
 
 def test_a_pretrained_encoder_gives_the_models_own_features_and_is_ready_to_train():

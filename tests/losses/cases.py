@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_ext import losses
+from tests.support.devices import as_if_on_accelerator
 
 PATHS = ["small", "bitwise", "accelerator"]
 REDUCTIONS = ["mean", "sample_mean", "sum", "none"]
@@ -28,9 +29,7 @@ def taking(path):
         if path == "bitwise":
             stack.enter_context(mock.patch("lightning_ext.losses._masking._BITWISE_FROM", 0))
         if path == "accelerator":
-            stack.enter_context(
-                mock.patch("lightning_ext.losses._checks.readable", return_value=False)
-            )
+            stack.enter_context(as_if_on_accelerator())
         yield
 
 

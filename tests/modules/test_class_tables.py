@@ -6,7 +6,7 @@ import pytest
 from sklearn import metrics as sk
 
 from lightning_ext import JSONLogger, SequenceClassifier, TextClassificationData
-from lightning_ext.modules._confusion_picture import draw_confusion
+from lightning_ext.modules._tasks._confusion_picture import draw_confusion
 from tests.support.models import labelled_texts
 from tests.support.trainers import quiet_trainer
 
@@ -47,8 +47,7 @@ def test_tables_agree_with_scikit_learn_and_a_fit_draws_one_picture():
 
 @pytest.mark.parametrize(("classes", "shown"), [(2, 2), (77, 77), (300, 100)])
 def test_the_picture_names_classes_without_overlap_or_cropping(classes, shown):
-    counts = np.eye(classes, dtype=np.int64) * 9
-    counts[-1, 0] = 4
+    counts = {(i, i): 9 for i in range(classes)} | {(classes - 1, 0): 4}
     figure = draw_confusion(counts, [f"$cost_{i}$ of a long-named class" for i in range(classes)])
     figure.draw_without_rendering()
     labels = figure.axes[0].get_yticklabels()

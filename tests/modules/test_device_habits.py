@@ -14,11 +14,8 @@ from lightning_ext import (
     TextClassificationData,
     TokenClassifier,
 )
-from lightning_ext._core import _masks
-from lightning_ext.encoders import _padding, _recurrence, _rnn
-from lightning_ext.losses import _checks
-from lightning_ext.modules import _inputs
-from tests.support.devices import StrictDevice, host_reads
+from lightning_ext.encoders import _recurrence, _rnn
+from tests.support.devices import StrictDevice, as_if_on_accelerator, host_reads
 from tests.support.models import ENCODERS, labelled_texts, sgd
 from tests.support.trainers import quiet_trainer
 
@@ -44,11 +41,10 @@ def fit_watching_quiet_steps(model, watch, **options):
 
 
 @pytest.mark.parametrize("name", ["default", "bag", "transformer"])
-def test_a_step_that_logs_nothing_reads_nothing_on_the_host(name, monkeypatch):
-    for module in (_masks, _checks, _padding, _inputs):
-        monkeypatch.setattr(module, "readable", lambda tensor: False)
+def test_a_step_that_logs_nothing_reads_nothing_on_the_host(name):
     model = SequenceClassifier(ENCODERS.get(name, lambda: None)(), optimizer=sgd())
-    assert fit_watching_quiet_steps(model, host_reads) == []
+    with as_if_on_accelerator():
+        assert fit_watching_quiet_steps(model, host_reads) == []
 
 
 @pytest.mark.parametrize("pooling", ["last", "first", "mean", "max", "attention", None])

@@ -1,6 +1,8 @@
 """Catch, on a CPU, the habits that would be slow or wrong on a GPU."""
 
 import contextlib
+import sys
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -51,3 +53,13 @@ class StrictDevice(TorchDispatchMode):
             if isinstance(t, torch.Tensor) and t.is_meta:
                 assert t.dtype != torch.float64, f"{func} makes float64 on the device"
         return result
+
+
+@contextlib.contextmanager
+def as_if_on_accelerator():
+    """Make the package treat CPU tensors as it does those whose values it must not read."""
+    with contextlib.ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("lightning_ext.") and hasattr(module, "readable"):
+                stack.enter_context(mock.patch.object(module, "readable", return_value=False))
+        yield

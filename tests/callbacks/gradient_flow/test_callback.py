@@ -11,9 +11,9 @@ from lightning_ext._core import InputError
 from lightning_ext.callbacks.gradient_flow import (
     GradientFlowCheck,
     GradientFlowError,
+    _callback,
     _measures,
     _recorder,
-    _strategies,
 )
 from tests.callbacks.gradient_flow.models import Net, batches, fit, names
 from tests.support.devices import StrictDevice, host_reads
@@ -147,7 +147,7 @@ def test_skipping_the_rest_of_an_epoch_leaves_no_hook():
 
 
 def test_a_strategy_that_hides_gradients_is_said_so(monkeypatch):
-    monkeypatch.setattr(_strategies, "hides_gradients", lambda trainer: True)
+    monkeypatch.setattr(_callback, "hides_gradients", lambda trainer: True)
     with pytest.warns(UserWarning, match="GradientFlowCheck is off"):
         quiet_trainer(callbacks=[GradientFlowCheck()]).fit(cut(), iter(batches(6)))
 

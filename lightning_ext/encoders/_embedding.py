@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lightning_ext._core import length_mask
-from lightning_ext.encoders import clear_padding
+from lightning_ext.encoders._padding import clear_padding
 
 _INITIAL_STD = 0.1  # torch's 1.0 leaves a rare word mostly noise for the whole of a short run
 

@@ -1,9 +1,8 @@
 """What the classifiers share: embedding, encoder and head, and how they come to be built."""
 
-import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -11,18 +10,38 @@ import torch.nn.functional as F
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 
-from lightning_ext._core import InputError, check_fraction, length_mask
+from lightning_ext._core import InputError, check_fraction, length_mask, map_tensors, overrides
 from lightning_ext._lightning import attached_trainer, datamodule_of
-from lightning_ext.encoders import CNNEncoder, PretrainedEncoder, move_lengths
-from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedLossBase
-from lightning_ext.modules._class_evaluation import ClassEvaluation
-from lightning_ext.modules._embedding import Standardise, TokenEmbedding
-from lightning_ext.modules._evaluation import Evaluation, Metrics
-from lightning_ext.modules._inputs import check_inputs, padded_sequences
-from lightning_ext.modules._masked import MaskedLossModule
-from lightning_ext.modules._optimisation import warm_up_and_decay
-from lightning_ext.modules._sizes import Sizes
+from lightning_ext.encoders import (
+    CNNEncoder,
+    Lengths,
+    PretrainedEncoder,
+    Standardise,
+    TokenEmbedding,
+    as_lengths,
+    build_encoder,
+    built_width,
+    move_lengths,
+)
+from lightning_ext.losses import MaskedLossBase
+from lightning_ext.modules._batches import padded_sequences
+from lightning_ext.modules._classifier._blueprint import Blueprint, Sizes, settle
+from lightning_ext.modules._classifier._inputs import check_inputs
+from lightning_ext.modules._metrics import Metrics
+from lightning_ext.modules._module import MaskedLossModule
+from lightning_ext.modules._optimizers import warm_up_and_decay
+from lightning_ext.modules._tasks import ClassTask, Multiclass
 from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec, Tokenizer, read_word_vectors
+
+READERS = (
+    "forward",
+    "encode",
+    "forward_batch",
+    "objective_terms",
+    "training_loss",
+    "training_step",
+)
+"""The methods whose overrides may give a batch's values another meaning."""
 
 _EMBEDDING_DIM = 128
 
@@ -30,8 +49,12 @@ _EMBEDDING_DIM = 128
 class Classifier(MaskedLossModule, KeepsDataSpec):
     """Embedding, encoder and linear head, built as soon as the sizes are known.
 
+    It is the base of `SequenceClassifier` and `TokenClassifier`. A subclass of your own writes
+    ``forward(inputs, lengths)``, from `encode` and ``head``, and gives logits ``[batch, classes]``.
+
     Args:
-        encoder: An `Encoder`, or any module with its interface. By default, a `CNNEncoder`.
+        encoder: An `Encoder`, or any module with its interface. By default, a `CNNEncoder`. One
+            that has been trained keeps its weights, and shares them with its other model.
         num_classes: By default, from the DataModule.
         vocab_size: For token ids. By default, from the DataModule.
         input_size: For float features, their width. By default, from the DataModule.
@@ -50,10 +73,12 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         optimizer: Makes another optimizer from the parameters. It turns the default schedule off.
         lr_scheduler: Makes a scheduler from the optimizer.
         lr_scheduler_interval: When that is stepped.
+        train_metrics: Also log accuracy, macro F1 and ``metrics`` over each training epoch.
     """
 
     embedding: nn.Module | None
     head: nn.Linear | None
+    _task: ClassTask = Multiclass()
 
     def __init__(
         self,
@@ -76,16 +101,18 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         optimizer: OptimizerCallable | None = None,
         lr_scheduler: LRSchedulerCallable | None = None,
         lr_scheduler_interval: Literal["epoch", "step"] = "epoch",
+        train_metrics: bool = False,
     ) -> None:
         if loss is not None and (class_weights is not None or label_smoothing):
             raise InputError("With a loss of your own, give class weights and smoothing to it.")
         super().__init__(
-            loss or self._default_loss(class_weights, label_smoothing or 0.0),
+            loss or self._task.default_loss(class_weights, label_smoothing or 0.0),
             metrics=metrics,
             learning_rate=learning_rate,
             optimizer=optimizer,
             lr_scheduler=lr_scheduler,
             lr_scheduler_interval=lr_scheduler_interval,
+            train_metrics=train_metrics,
         )
         check_fraction("token_dropout", token_dropout)
         check_fraction("dropout", dropout)
@@ -105,7 +132,7 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         self._freeze_embedding = freeze_embedding
         self._token_dropout = token_dropout
 
-        self._spec = DataSpec(labels=None if labels is None else tuple(map(str, labels)))
+        tokenizer = None
         if isinstance(encoder, PretrainedEncoder):
             if word_vectors or embedding_dim or input_size:
                 raise InputError(
@@ -115,29 +142,25 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
             vocab_size = encoder._vocab_size
             if encoder._tokenizer_definition is not None:
                 tokenizer = Tokenizer(encoder._tokenizer_definition, encoder.max_length)
-                self._spec = replace(self._spec, tokenizer=tokenizer)
-        self._sizes = self._given_sizes = Sizes(num_classes, vocab_size, input_size, embedding_dim)
-        self._given_labels = self._spec.labels
-        self._adopt(self._spec)
+        self._given = self._blueprint = Blueprint(
+            Sizes(num_classes, vocab_size, input_size, embedding_dim),
+            DataSpec(None if labels is None else tuple(map(str, labels)), tokenizer),
+        )
+        self._adopt(settle(self._given))
 
     @property
     def data_spec(self) -> DataSpec:
         """The tokenizer and label names, which a DataModule must encode with."""
-        return self._spec
+        return self._blueprint.spec
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The class names in the order of the logits: their numbers, if they have no others."""
-        return self._spec.labels or tuple(map(str, range(self._sizes.num_classes or 0)))
+        return self._task.labels
 
     def configure_model(self) -> None:
         """Take what is not known yet from the DataModule, and build. It can be called again."""
-        trainer = attached_trainer(self)
-        data = trainer and datamodule_of(trainer)
-        if trainer is None or not isinstance(data, DescribesData) or self._awaits_checkpoint():
-            return
-        if trainer.state.fn == "fit" or self.head is None:
-            self._adopt(data.complete_spec(self._spec))
+        self._after_configure_model()
 
     def configure_optimizers(self) -> Any:
         self._check_built()
@@ -148,16 +171,17 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         schedule = {"scheduler": warm_up_and_decay(configured, trainer), "interval": "step"}
         return {"optimizer": configured, "lr_scheduler": schedule}
 
-    def encode(self, inputs: Tensor, lengths: Tensor) -> Tensor:
+    def encode(self, inputs: Tensor, lengths: Lengths) -> Tensor:
         """Return the encoder's features, ``[batch, time, width]``.
 
         Args:
             inputs: Token ids ``[batch, time]`` or features ``[batch, time, input_size]``, padded
                 on the right with anything.
-            lengths: ``[batch]``.
+            lengths: ``[batch]``, as a tensor or a list.
         """
         self._check_built()
-        check_inputs(inputs, lengths, self._sizes)
+        lengths = as_lengths(lengths)
+        check_inputs(inputs, lengths, self._blueprint.sizes)
         if inputs.shape[1] == 0:
             inputs = F.pad(inputs, (0, 0) * (inputs.ndim - 2) + (0, 1))
         x = inputs if self.embedding is None else self.embedding(inputs, lengths)
@@ -180,94 +204,90 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
 
         So whatever carries weights builds the model too: ``ddp_spawn`` returns nothing else.
         """
-        state = json.dumps({"sizes": asdict(self._sizes), "data": self._spec.to_dict()})
-        return torch.frombuffer(bytearray(state.encode()), dtype=torch.uint8)
+        return torch.frombuffer(bytearray(self._blueprint.to_json().encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        stored = json.loads(state.cpu().numpy().tobytes())
-        sizes, spec = Sizes(**stored["sizes"]), DataSpec.from_dict(stored["data"])
-        given = asdict(self._given_sizes) | {"labels": self._given_labels}
-        for name, value in (asdict(sizes) | {"labels": spec.labels}).items():
-            if value is not None and given[name] not in (None, value):
-                raise InputError(
-                    f"{name} is {given[name]}, but the weights were trained with {value}. To reuse "
-                    "a part of them, load it into a new model: new.encoder.load_state_dict(...)."
-                )
-        self._spec = replace(spec, labels=spec.labels or self._given_labels)
-        if sizes.complete and (self.head is None or sizes != self._sizes):
-            self._sizes = sizes
-            self._build()
+        self._adopt_trained(state.cpu().numpy().tobytes())
 
-    def _default_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
-        return MaskedCrossEntropyLoss(weight, label_smoothing=smoothing)
+    def _run_state(self) -> dict[str, Any]:
+        own = overrides(self, Classifier, "get_extra_state", "set_extra_state")
+        return super()._run_state() | ({"blueprint": self._blueprint.to_json()} if own else {})
 
-    def _awaits_checkpoint(self) -> bool:
-        """Say whether the encoder is a pretrained one's empty shell, which must not be trained."""
-        return isinstance(self.encoder, PretrainedEncoder) and self._spec.tokenizer is None
+    def _restore_run_state(self, section: dict[str, Any]) -> None:
+        super()._restore_run_state(section)
+        if "blueprint" in section:
+            self._adopt_trained(section["blueprint"])
 
-    def _adopt(self, spec: DataSpec) -> None:
-        """Take on a description of the data, and build if that was all that was missing."""
-        self._sizes, previous, self._spec = self._sizes.settled_by(spec), self._spec, spec
-        self._check_classes(self._sizes.num_classes)
-        if self.head is None and self._sizes.complete and not self._awaits_checkpoint():
-            if self._word_vectors is None:
-                self._build()
-            elif spec.tokenizer is not None:
-                self._build_on_vectors(self._word_vectors, spec.tokenizer)
-        if isinstance(self.embedding, Standardise) and spec.feature_mean != previous.feature_mean:
+    def _after_configure_model(self) -> None:
+        trainer = attached_trainer(self)
+        data = trainer and datamodule_of(trainer)
+        if trainer is None or not isinstance(data, DescribesData) or self._awaits_checkpoint():
+            return
+        if trainer.state.fn == "fit" or self.head is None:
+            self._adopt(settle(self._given, self._blueprint, data.complete_spec(self.data_spec)))
+
+    def _adopt_trained(self, stored: str | bytes) -> None:
+        blueprint = settle(self._given, Blueprint.from_json(stored))
+        if isinstance(self.encoder, PretrainedEncoder) and (tokenizer := blueprint.spec.tokenizer):
+            # So that it can serve another model, as a downloaded one does.
+            self.encoder._tokenizer_definition = tokenizer.definition
+            self.encoder.max_length = tokenizer.max_length
+        self._adopt(blueprint, weights_follow=True)
+
+    def _adopt(self, blueprint: Blueprint, *, weights_follow: bool = False) -> None:
+        """Take on what has been settled, and build if the layers are missing or do not fit it."""
+        before, self._blueprint, spec = self._blueprint, blueprint, blueprint.spec
+        self._task = replace(self._task, labels=blueprint.labels, tokenizer=spec.tokenizer)
+        self._task.check_classes(self.loss)
+        path = None if weights_follow else self._word_vectors
+        waiting = self._awaits_checkpoint() or (path is not None and spec.tokenizer is None)
+        outdated = self.head is None or blueprint.sizes != before.sizes
+        if outdated and blueprint.sizes.complete and not waiting:
+            self._build(path)
+        is_new = spec.feature_mean != before.spec.feature_mean and not weights_follow
+        if is_new and isinstance(self.embedding, Standardise):
             self.embedding.set_statistics(spec.feature_mean or (), spec.feature_std or ())
 
-    def _check_classes(self, num_classes: int | None) -> None:
-        if num_classes is None or not isinstance(self.loss, MaskedCrossEntropyLoss):
-            return
-        if num_classes == 1:
-            raise InputError(
-                "num_classes is 1, so every answer would be right. For yes or no, use two classes, "
-                "or one with task='multilabel'."
-            )
-        if self.loss.weight is not None and self.loss.weight.shape != (num_classes,):
-            raise InputError(
-                f"class_weights holds {self.loss.weight.numel()} weights, but there are "
-                f"{num_classes} classes: {', '.join(self.labels[:20])}."
-            )
-
-    def _build_on_vectors(self, path: str | os.PathLike[str], tokenizer: Tokenizer) -> None:
-        vectors = read_word_vectors(path, tokenizer)
-        width = len(next(iter(vectors.values())))
-        if self._sizes.embedding_dim not in (None, width):
-            raise InputError(
-                f"embedding_dim is {self._sizes.embedding_dim}, but the vectors in {path} have "
-                f"{width} values. Leave embedding_dim out."
-            )
-        self._sizes = replace(self._sizes, embedding_dim=width)
-        self._build()
-        assert isinstance(self.embedding, TokenEmbedding)
-        self.embedding.load_vectors(vectors)
-
-    def _build(self) -> None:
-        sizes = self._sizes
+    def _build(self, word_vectors: str | os.PathLike[str] | None) -> None:
+        sizes, vectors = self._blueprint.sizes, None
         assert sizes.num_classes is not None
-        width = sizes.input_size or sizes.embedding_dim or _EMBEDDING_DIM
+        width = (
+            sizes.input_size or sizes.embedding_dim or built_width(self.encoder) or _EMBEDDING_DIM
+        )
+        if word_vectors is not None:
+            vectors = read_word_vectors(word_vectors, self._tokenizer())
+            width = len(next(iter(vectors.values())))
+            if sizes.embedding_dim not in (None, width):
+                raise InputError(
+                    f"embedding_dim is {sizes.embedding_dim}, but the vectors in {word_vectors} "
+                    f"have {width} values. Leave embedding_dim out."
+                )
         if sizes.input_size:
             self.embedding = Standardise(width)
         elif sizes.vocab_size and not isinstance(self.encoder, PretrainedEncoder):
-            self._sizes = replace(sizes, embedding_dim=width)
+            self._blueprint = replace(self._blueprint, sizes=replace(sizes, embedding_dim=width))
             self.embedding = TokenEmbedding(sizes.vocab_size, width, self._token_dropout)
             self.embedding.requires_grad_(not self._freeze_embedding)
-        self.encoder.build(width)
+            if vectors is not None:
+                self.embedding.load_vectors(vectors)
+        self.encoder = build_encoder(self.encoder, width, keep=self.head is None)
         self._build_head(self.encoder.output_size, sizes.num_classes)
         self.to(self.device).train(self.training)
 
     def _build_head(self, width: int, num_classes: int) -> None:
         self.head = nn.Linear(width, num_classes)
 
+    def _awaits_checkpoint(self) -> bool:
+        """Say whether the encoder is a pretrained one's empty shell, which must not be trained."""
+        return isinstance(self.encoder, PretrainedEncoder) and self.data_spec.tokenizer is None
+
     def _tokenizer(self) -> Tokenizer:
-        if self._spec.tokenizer is None:
+        if self.data_spec.tokenizer is None:
             raise InputError(
                 f"This {type(self).__name__} has no tokenizer, because it was not trained with a "
                 "DataModule of text. Call it with inputs and lengths instead."
             )
-        return self._spec.tokenizer
+        return self.data_spec.tokenizer
 
     def _check_built(self) -> nn.Linear:
         if self._awaits_checkpoint():
@@ -284,32 +304,20 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         return self.head
 
     def _before_move(self, batch: Any, device: torch.device) -> Any:
-        sequences = padded_sequences(batch)
-        if sequences is None or not self._has_standard_batches():
+        batch = super()._before_move(batch, device)
+        if (sequences := padded_sequences(batch)) is None:
             return batch
-        if type(self).forward.__module__.startswith("lightning_ext."):  # or it may take others
+        lengths = sequences[1]
+        return map_tensors(lambda t: move_lengths(t, device) if t is lengths else t, batch)
+
+    def _check_batch(self, batch: Any) -> None:
+        if (sequences := padded_sequences(batch)) is not None:
             self._check_built()
-            check_inputs(*sequences, self._sizes)
-        inputs, lengths = sequences
-        _, *rest = super()._before_move(batch, device)
-        return ((inputs, move_lengths(lengths, device)), *rest)
+            check_inputs(*sequences, self._blueprint.sizes)
+            super()._check_batch(batch)
 
-    def _new_evaluation(self) -> Evaluation:
-        return ClassEvaluation(self._metrics, self.device, self.labels, self._name_input)
-
-    def _name_input(self, batch: Any, position: list[int]) -> str | None:
-        """Return the text behind a row, or behind a position in a row, as the model saw it."""
-        sequences, tokenizer = padded_sequences(batch), self._spec.tokenizer
-        if sequences is None or tokenizer is None:
-            return None
-        ids = sequences[0][position[0], : int(sequences[1][position[0]])].tolist()
-        return tokenizer.decode(ids, mark=position[1] if len(position) > 1 else None)
-
-    def _check_targets(self, target: Tensor, mask: Tensor | None) -> None:
-        if isinstance(self.loss, MaskedCrossEntropyLoss):
-            self.loss.check(target, mask, num_classes=self._sizes.num_classes)
-        else:
-            self.loss.check(target, mask)
+    def _may_read_batches_otherwise(self) -> bool:
+        return True  # its forward is the subclass's
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         if not isinstance(self.encoder, PretrainedEncoder):

@@ -1,30 +1,31 @@
 """One label, or several, for a whole sequence."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
-from lightning_ext._core import InputError, align_mask, check_choice
+from lightning_ext._core import InputError, check_choice, overrides
 from lightning_ext._lightning import attached_trainer
-from lightning_ext.encoders import Encoder, Pool, Pooling, RNNEncoder
-from lightning_ext.losses import (
-    LossTerms,
-    MaskedBCEWithLogitsLoss,
-    MaskedCrossEntropyLoss,
-    MaskedLossBase,
-    first_outside,
+from lightning_ext.encoders import (
+    Encoder,
+    Lengths,
+    NGramScores,
+    Pooler,
+    Pooling,
+    RNNEncoder,
+    as_lengths,
 )
-from lightning_ext.modules._class_evaluation import MultilabelEvaluation
-from lightning_ext.modules._classifier import Classifier
-from lightning_ext.modules._evaluation import Evaluation
-from lightning_ext.modules._inference import logits_by_row
-from lightning_ext.modules._ngrams import NGramScores
-from lightning_ext.modules._optimisation import table_group
+from lightning_ext.losses import LossTerms
+from lightning_ext.modules._classifier._base import READERS, Classifier
+from lightning_ext.modules._classifier._inference import logits_by_row
+from lightning_ext.modules._optimizers import table_group
+from lightning_ext.modules._step_result import ScoredTerms, scored
+from lightning_ext.modules._tasks import Multiclass, Multilabel
 
+_TASKS = {"multiclass": Multiclass, "multilabel": Multilabel}
 _DEFAULT_SMOOTHING = 0.1
 
 
@@ -72,39 +73,57 @@ class SequenceClassifier(Classifier):
         **kwargs: Any,
     ) -> None:
         check_choice("pooling", pooling, (*get_args(Pooling), None))
-        check_choice("task", task, ("multiclass", "multilabel"))
-        self.task = task
+        check_choice("task", task, _TASKS)
+        self.task, self._task = task, _TASKS[task]()
         self._pooling = pooling
-        self._held_apart: list[Tensor] | None = None  # a list while `training_loss` runs
+        self._member: Literal["network", "ngrams"] | None = None  # None for their average
+        self._member_ran = False
         self._wants_ngrams = encoder is None if ngrams is None else ngrams
         choices = encoder, kwargs.get("loss"), kwargs.get("label_smoothing")
         if task == "multiclass" and choices == (None, None, None):
             kwargs["label_smoothing"] = _DEFAULT_SMOOTHING
         super().__init__(encoder, **kwargs)
 
-    def forward(self, inputs: Tensor, lengths: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, lengths: Lengths) -> Tensor:
         """Return logits, ``[batch, num_classes]``. The arguments are `encode`'s."""
-        features = self.encode(inputs, lengths)
-        logits: Tensor = self._check_built()(self.dropout(self.pool(features, lengths)))
-        if self.ngrams is None:
-            return logits
-        scores: Tensor = self.ngrams(inputs, lengths)
-        if self._held_apart is None:
-            return (logits + scores) / 2
-        self._held_apart.append(scores)
+        lengths, members = as_lengths(lengths), []
+        if self._member != "ngrams":
+            features = self.encode(inputs, lengths)
+            members.append(self._check_built()(self.dropout(self.pool(features, lengths))))
+        if self._member != "network" and self.ngrams is not None:
+            members.append(self.ngrams(inputs, lengths))
+        if self._member is not None:
+            self._member_ran = True
+        logits: Tensor = members[0] if len(members) == 1 else (members[0] + members[1]) / 2
         return logits
 
     def training_loss(self, batch: Any) -> LossTerms:
-        """Score the network and the linear model apart: trained as one, each leans on the other."""
-        held: list[Tensor] = []
-        self._held_apart = held if self.training else None
+        """Train the network and the linear model apart: trained as one, each leans on the other.
+
+        So ``forward`` runs once for each, and whatever an override does to its logits, it does to
+        those of both. The loss is the mean of the two.
+        """
+        self._check_built()
+        if self.ngrams is None or not self.training:
+            return super().training_loss(batch)
+        network = self._score_member("network", batch)
+        if not self._member_ran:  # an override that does not call this class's forward
+            return network
+        linear = self._score_member("ngrams", batch)
+        assert network.source is not None
+        assert linear.source is not None
+        output, target, mask = network.source
+        total = torch.stack([network.total, linear.total]).mean()
+        if self._bookkeeping.train_metrics:
+            output = (output + linear.source[0]) / 2
+        return scored(LossTerms(total, network.count), output, target, mask)
+
+    def _score_member(self, member: Literal["network", "ngrams"], batch: Any) -> ScoredTerms:
+        self._member, self._member_ran = member, False
         try:
-            output, target, mask = self.forward_batch(batch)
+            return self._score_outputs(*self.forward_batch(batch))
         finally:
-            self._held_apart = None
-        parts = [output, *(scores for scores in held if scores.shape == output.shape)]
-        terms = [self.loss.terms(logits, target, mask) for logits in parts]
-        return LossTerms(torch.stack([part.total for part in terms]).mean(), terms[0].count)
+            self._member = None
 
     def classify(self, texts: Iterable[str], batch_size: int = 64) -> list[Prediction]:
         """Return a prediction for each text, in order."""
@@ -117,39 +136,21 @@ class SequenceClassifier(Classifier):
         rows = logits_by_row(self, self._tokenizer().encode(listed), batch_size)
         predictions = []
         for logits in rows:
-            values = dict(zip(self.labels, self._probabilities(logits).tolist(), strict=True))
+            values = dict(zip(self.labels, self._task.probabilities(logits).tolist(), strict=True))
             label = self.labels[int(logits.argmax())]
             predictions.append(Prediction(label, values[label], values))
         return predictions
 
-    def _targets(self, batch: Any) -> tuple[Tensor, Tensor | None]:
-        target, mask = super()._targets(batch)
-        has_distributions = target.shape[1:] == (self._sizes.num_classes,)
-        if not has_distributions or not isinstance(self.loss, MaskedCrossEntropyLoss):
-            return target, mask
-        keep = None if mask is None else align_mask(mask, target.shape[:1], to="the batch")
-        if total := first_outside(target.sum(1), keep, -math.inf, 1.05):
-            raise InputError(
-                f"A row of targets adds up to {total:g}, but class probabilities add up to "
-                "1. For several labels a row, pass task='multilabel'."
-            )
-        return target, mask
-
-    def _default_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
-        if self.task == "multiclass":
-            return super()._default_loss(weight, smoothing)
-        return MaskedBCEWithLogitsLoss(weight=weight, label_smoothing=smoothing)
-
-    def _probabilities(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid() if self.task == "multilabel" else logits.softmax(-1)
+    def _may_read_batches_otherwise(self) -> bool:
+        return overrides(self, SequenceClassifier, *READERS)
 
     def _build_head(self, width: int, num_classes: int) -> None:
         encoder = self.encoder
         default = encoder.default_pooling if isinstance(encoder, Encoder) else "max"
         both_ways = isinstance(encoder, RNNEncoder) and encoder.bidirectional
-        self.pool = Pool(self._pooling or default, width, bidirectional=both_ways)
+        self.pool = Pooler(self._pooling or default, width, bidirectional=both_ways)
         super()._build_head(width, num_classes)
-        tokens = self._sizes.vocab_size
+        tokens = self._blueprint.sizes.vocab_size
         self.ngrams = NGramScores(tokens, num_classes) if self._wants_ngrams and tokens else None
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
@@ -162,8 +163,3 @@ class SequenceClassifier(Classifier):
         known = set(tables)
         groups[0]["params"] = [p for p in groups[0]["params"] if p not in known]
         return [*groups, table_group(tables, self.learning_rate, attached_trainer(self))]
-
-    def _new_evaluation(self) -> Evaluation:
-        if self.task == "multiclass":
-            return super()._new_evaluation()
-        return MultilabelEvaluation(self._metrics, self.device, self.labels, self._name_input)

@@ -1,9 +1,5 @@
-"""Constructor arguments as data that safe loading accepts, and back.
+"""Turn the constructor arguments that a checkpoint describes into objects again."""
 
-An object is stored as LightningCLI writes it: ``{"class_path": ..., "init_args": ...}``.
-"""
-
-import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
@@ -16,11 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric, MetricCollection
 
-from lightning_ext._core import InputError, construct, constructor_parameters
-from lightning_ext.encoders import Encoder
+from lightning_ext._core import FACTORIES, InputError, construct, constructor_parameters
 from lightning_ext.losses import MaskedLossBase
-
-_FACTORIES = (Optimizer, LRScheduler)  # stored without their first argument
 
 # What a stored class must be, by the name of its argument. Another name takes any of them.
 _EXPECTED: dict[str, Callable[[type], bool]] = {
@@ -30,20 +23,6 @@ _EXPECTED: dict[str, Callable[[type], bool]] = {
     "lr_scheduler": lambda cls: issubclass(cls, LRScheduler),
     "metrics": lambda cls: issubclass(cls, Metric | MetricCollection),
 }
-
-
-class NotStorableError(Exception):
-    """A value has no form that safe loading accepts."""
-
-
-def class_path(cls: type) -> str:
-    """Return a class's shortest import path, which outlives a move between private files."""
-    parts = cls.__module__.split(".")
-    for end in range(1, len(parts)):
-        package = ".".join(parts[:end])
-        if getattr(import_module(package), cls.__name__, None) is cls:
-            return f"{package}.{cls.__name__}"
-    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def find_class(path: str) -> type:
@@ -60,46 +39,6 @@ def find_class(path: str) -> type:
     if not isinstance(found, type):
         raise InputError(f"The checkpoint names {path} as a class, but it is not one.")
     return found
-
-
-def describe(value: object) -> Any:
-    """Return ``value`` as plain data, or raise `NotStorableError`."""
-    match value:
-        case np.generic():
-            return describe(value.item())
-        case _ if value is None or type(value) in (bool, int, float, str):
-            return value
-        case os.PathLike():
-            return os.fspath(value)
-        case Tensor():
-            return value.detach().to("cpu", copy=True)
-        case list() | tuple() if type(value) in (list, tuple):
-            return type(value)(map(describe, value))
-        case Mapping():
-            return {describe(key): describe(item) for key, item in value.items()}
-        case Encoder():
-            return _describe_call(type(value), value._arguments)
-        case MaskedLossBase():
-            return _describe_call(type(value), _loss_arguments(value))
-        case partial(func=type() as cls, args=()) if issubclass(cls, _FACTORIES):
-            return _describe_call(cls, value.keywords)
-        case type() if issubclass(value, _FACTORIES):
-            return _describe_call(value, {})
-    raise NotStorableError
-
-
-def _describe_call(cls: type, arguments: Mapping[str, object]) -> dict[str, Any]:
-    if "<locals>" in cls.__qualname__:
-        raise NotStorableError
-    return {"class_path": class_path(cls), "init_args": describe(arguments)}
-
-
-def _loss_arguments(loss: MaskedLossBase) -> dict[str, object]:
-    names = constructor_parameters(type(loss))
-    if not all(hasattr(loss, name) for name in names):
-        raise NotStorableError
-    values = {name: getattr(loss, name) for name in names}
-    return {name: v.tolist() if isinstance(v, Tensor) else v for name, v in values.items()}
 
 
 def can_rebuild(name: str, value: object) -> bool:
@@ -125,7 +64,12 @@ def rebuild_arguments(cls: type, described: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _make(cls: type, arguments: dict[str, Any]) -> object:
-    return partial(cls, **arguments) if issubclass(cls, _FACTORIES) else construct(cls, arguments)
+    if cls is np.ndarray:
+        values = arguments["values"]
+        return np.array(
+            values.cpu().numpy() if isinstance(values, Tensor) else values, arguments["dtype"]
+        )
+    return partial(cls, **arguments) if issubclass(cls, FACTORIES) else construct(cls, arguments)
 
 
 def _rebuild(name: str, value: Any, make: Callable[[type, dict[str, Any]], object]) -> Any:
@@ -138,7 +82,7 @@ def _rebuild(name: str, value: Any, make: Callable[[type, dict[str, Any]], objec
 
     cls = find_class(value["class_path"])
     tests = [_EXPECTED[name]] if name in _EXPECTED else _EXPECTED.values()
-    if not any(accepts(cls) for accepts in tests):
+    if cls is not np.ndarray and not any(accepts(cls) for accepts in tests):
         raise InputError(
             f"The checkpoint gives {value['class_path']} for the argument {name}, but that class "
             "is not of a type that may be loaded there."

@@ -1,20 +1,10 @@
-"""A classifier's inputs: finding them in a batch, and checking them."""
-
-from typing import Any
+"""Check a classifier's inputs against its sizes."""
 
 from torch import Tensor
 
 from lightning_ext._core import InputError, length_mask, readable
 from lightning_ext.encoders import check_lengths
-from lightning_ext.modules._sizes import Sizes
-
-
-def padded_sequences(batch: Any) -> tuple[Tensor, Tensor] | None:
-    """Return ``(inputs, lengths)`` if the batch starts with them."""
-    match batch:
-        case [[Tensor() as inputs, Tensor() as lengths], *_]:
-            return inputs, lengths
-    return None
+from lightning_ext.modules._classifier._blueprint import Sizes
 
 
 def check_inputs(inputs: Tensor, lengths: Tensor, sizes: Sizes) -> None:

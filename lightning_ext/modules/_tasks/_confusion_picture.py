@@ -1,28 +1,35 @@
 """A confusion matrix that stays readable with many classes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 _MAX_CLASSES = 100
 _LONGEST_NAME = 32
 
 
-def draw_confusion(counts: NDArray[np.int64], labels: Sequence[str]) -> Any:
-    """Return a figure: right answers in blue, mistakes in red, each by its share of its row."""
+def draw_confusion(pairs: Mapping[tuple[int, int], int], labels: Sequence[str]) -> Any:
+    """Return a figure: right answers in blue, mistakes in red, each by its share of its row.
+
+    Args:
+        pairs: How often each label got each prediction, by their indices.
+        labels: The class names.
+    """
     from matplotlib.figure import Figure
 
-    title = f"{counts.trace():,} of {counts.sum():,} right"
-    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+    label, predicted, count = np.array([(*pair, count) for pair, count in pairs.items()]).T
+    title = f"{count[label == predicted].sum():,} of {count.sum():,} right"
     shown = np.arange(len(labels))
     if len(labels) > _MAX_CLASSES:
-        errors = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
+        wrong = count * (label != predicted)
+        errors = np.bincount(label, wrong, len(labels)) + np.bincount(predicted, wrong, len(labels))
         shown = np.sort(np.argsort(-errors, kind="stable")[:_MAX_CLASSES])
         title += f". The {_MAX_CLASSES} most confused of {len(labels):,} classes"
-    counts, shares = counts[np.ix_(shown, shown)], shares[np.ix_(shown, shown)]
-    names = [_shorten(labels[index]) for index in shown.tolist()]
+    indices = shown.tolist()
+    counts = np.array([[pairs.get((row, column), 0) for column in indices] for row in indices])
+    shares = counts / np.bincount(label, count, len(labels))[shown, None].clip(min=1)
+    names = [_shorten(labels[index]) for index in indices]
 
     cell = 0.55 if len(shown) <= 12 else 0.2  # inches
     font = 10 if len(shown) <= 12 else 7

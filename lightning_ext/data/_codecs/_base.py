@@ -1,0 +1,42 @@
+"""What a DataModule asks about its targets."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from lightning_ext.data._examples import Examples
+from lightning_ext.text import DataSpec, EncodedTexts
+
+
+class Codec(ABC):
+    """Describes a kind of target to the model, and encodes it as the model's task takes it.
+
+    Attributes:
+        per_position: Whether there is a target for each position, and not for each sequence.
+    """
+
+    per_position = False
+
+    @abstractmethod
+    def is_described(self, spec: DataSpec) -> bool:
+        """Say whether ``spec`` holds all that a model needs to know of the targets."""
+
+    @abstractmethod
+    def describe(self, known: DataSpec, train: Examples) -> DataSpec:
+        """Add what `is_described` asks for. Refuse rows that nothing can be learnt from."""
+
+    @abstractmethod
+    def check(self, examples: Examples, spec: DataSpec) -> None:
+        """Refuse labels that `encode` would refuse, without the cost of encoding."""
+
+    @abstractmethod
+    def strata(self, examples: Examples) -> Sequence[Hashable]:
+        """Return for each example the group that the validation split keeps in proportion."""
+
+    @abstractmethod
+    def encode(
+        self, examples: Examples, spec: DataSpec, tokens: EncodedTexts | None
+    ) -> NDArray[Any]:
+        """Return the targets of labelled examples. ``tokens`` are their inputs, if text."""

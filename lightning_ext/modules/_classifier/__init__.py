@@ -1,0 +1,1 @@
+"""The classifiers: embedding, encoder and head, and how they come to be built."""

@@ -1,0 +1,239 @@
+"""Give each torchmetrics object the counted elements, in the form that it expects."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import CosineSimilarity, KLDivergence, Metric, MetricCollection
+from torchmetrics.text import Perplexity
+from torchmetrics.wrappers import MultioutputWrapper
+
+from lightning_ext._core import InputError
+from lightning_ext.losses import at_least_float32
+from lightning_ext.modules._per_column import (
+    PerColumn,
+    compares_elements,
+    fresh_copy,
+    is_from,
+    targets_for,
+)
+
+Metrics = Metric | MetricCollection | Sequence[Metric] | Mapping[str, Metric]
+Warn = Callable[[str], None]
+
+MISSING = -100
+"""What a table of labels holds in place of one that does not count."""
+
+
+def name_metrics(metrics: Metrics | None) -> dict[str, Metric]:
+    """Return the metrics by the names that they are logged under."""
+    if isinstance(metrics, MetricCollection | Mapping):
+        named = dict(metrics.items())
+    else:
+        listed = metrics if isinstance(metrics, Sequence) else [] if metrics is None else [metrics]
+        named = {_default_name(metric): metric for metric in listed}
+        if len(named) < len(listed):
+            raise InputError("metrics holds two of one class. Pass a dictionary that names them.")
+    for name, metric in named.items():
+        if not isinstance(metric, Metric):
+            raise InputError(f"metrics holds {metric!r}, but must hold torchmetrics objects.")
+        if name == "loss":
+            raise InputError("metrics holds the name 'loss', which is taken. Choose another.")
+    return named
+
+
+def _default_name(metric: object) -> str:
+    return type(metric.metric if isinstance(metric, PerColumn) else metric).__name__
+
+
+@dataclass(frozen=True)
+class MetricInputs:
+    """A batch in which something counts.
+
+    Attributes:
+        output: The model's.
+        target: It starts with the shape of ``counted``.
+        counted: True where an element of the loss counts.
+        to_predictions: Turns outputs into what metrics take. Left to itself, torchmetrics guesses
+            for each batch whether it holds logits, so a score would depend on the batch size.
+        positions: The last dimension of ``counted`` is known not to hold columns.
+    """
+
+    output: Tensor
+    target: Tensor
+    counted: Tensor
+    to_predictions: Callable[[Tensor], Tensor]
+    positions: bool = False
+
+    @property
+    def num_columns(self) -> int:
+        """How many separate quantities the last dimension may hold."""
+        return self.counted.shape[-1] if self.counted.ndim > 1 and not self.positions else 1
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each element has one output, and not one for each class or quantile."""
+        return self.output.shape == self.counted.shape
+
+    @cached_property
+    def flat(self) -> tuple[Tensor, Tensor]:
+        """Predictions and targets of the counted elements, ``[n, ...]``."""
+        return self.to_predictions(_widen(self.output[self.counted])), self.target[self.counted]
+
+    @cached_property
+    def table(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Predictions, targets and ``counted`` as ``[rows, columns, ...]``, without empty rows."""
+        counted = self.counted.reshape(-1, self.num_columns)
+        rows, skip = counted.any(1), self.counted.ndim
+        output, target = (
+            whole.reshape(*counted.shape, *whole.shape[skip:])[rows]
+            for whole in (self.output, self.target)
+        )
+        return self.to_predictions(_widen(output)), target, counted[rows]
+
+
+class MetricSet:
+    """Copies of a module's metrics, for one run over one loader.
+
+    Args:
+        metrics: Not changed.
+        device: Where the batches are.
+        warn: Says each thing once.
+        own_get_tables: Metrics of the user's own classes get ``[rows, labels]``, as multi-label
+            ones do.
+    """
+
+    def __init__(
+        self,
+        metrics: Mapping[str, Metric],
+        device: torch.device,
+        warn: Warn,
+        *,
+        own_get_tables: bool = False,
+    ) -> None:
+        self._metrics = {name: fresh_copy(metric).to(device) for name, metric in metrics.items()}
+        self._warn = warn
+        self._own_get_tables = own_get_tables
+
+    def __bool__(self) -> bool:
+        return bool(self._metrics)
+
+    def update(self, inputs: MetricInputs) -> None:
+        """Show every metric a batch."""
+        for name, metric in self._metrics.items():
+            with _naming(name, metric):
+                self._update(name, metric, inputs)
+
+    def compute(self) -> dict[str, Tensor]:
+        """Return the scores over all ranks, one number a name."""
+        scores = {}
+        for name, metric in self._metrics.items():
+            with _naming(name, metric), warnings.catch_warnings():
+                # Some ranks may have had nothing to add.
+                warnings.filterwarnings("ignore", message=".*called before the ``update``")
+                result = metric.compute()
+            if isinstance(metric, PerColumn):
+                scores[name] = torch.stack(list(result.values())).nanmean()
+                scores |= {f"{name}/{column}": value for column, value in result.items()}
+                continue
+            for key, value in result.items() if isinstance(result, dict) else [("", result)]:
+                full_name = f"{name}_{key}" if key else name
+                if not isinstance(value, Tensor) or value.ndim > 1:
+                    self._warn(f"The metric {full_name} is not logged: it is not a number.")
+                elif value.numel() == 1:
+                    scores[full_name] = value.squeeze()
+                else:
+                    scores |= {f"{full_name}_{i}": item for i, item in enumerate(value)}
+        return scores
+
+    def _update(self, name: str, metric: Metric, inputs: MetricInputs) -> None:
+        parts = list(metric.modules())  # a wrapper needs what the metrics inside it need
+        wants_table = any(getattr(part, "num_labels", None) for part in parts) or (
+            self._own_get_tables and not is_from("torchmetrics", type(metric))
+        )
+        if isinstance(metric, PerColumn):
+            metric.update(*inputs.table)
+        elif any(isinstance(part, Perplexity) for part in parts):
+            _update_with_logits(metric, inputs)
+        elif inputs.is_elementwise and wants_table:
+            _update_with_labels(metric, inputs)
+        elif inputs.is_elementwise and any(map(_needs_rows, parts)):
+            _update_with_rows(name, metric, inputs)
+        else:
+            if inputs.num_columns > 1 and compares_elements(metric):
+                self._warn(
+                    f"The metric {name} pools the last dimension. If that holds columns, their "
+                    "different means alone give a constant answer a good score. To score them "
+                    f"apart, pass PerColumn({type(metric).__name__}())."
+                )
+            predictions, target = inputs.flat
+            metric.update(predictions, targets_for(metric, target))
+
+
+def _needs_rows(metric: Any) -> bool:
+    return (
+        isinstance(metric, MultioutputWrapper | CosineSimilarity | KLDivergence)
+        or getattr(metric, "num_outputs", 1) > 1
+        or getattr(metric, "multioutput", "uniform_average") != "uniform_average"
+    )
+
+
+def _update_with_rows(name: str, metric: Metric, inputs: MetricInputs) -> None:
+    predictions, target, counted = inputs.table
+    for part in metric.modules():
+        is_wrapper = isinstance(part, MultioutputWrapper)
+        width = len(part.metrics) if is_wrapper else getattr(part, "num_outputs", 1)  # type: ignore[arg-type]
+        if width not in (1, inputs.num_columns):
+            raise InputError(
+                f"The metric {name} has num_outputs={width}, but the targets have "
+                f"{inputs.num_columns} in their last dimension."
+            )
+    if not counted.all():
+        raise InputError(
+            f"The metric {name} ({type(metric).__name__}) takes whole rows, but some of a row's "
+            "targets are missing. Wrap a metric for one column in PerColumn, such as "
+            "PerColumn(MeanAbsoluteError()), which scores each column over its known targets."
+        )
+    metric.update(predictions, targets_for(metric, target, distributions=False))
+
+
+def _update_with_labels(metric: Metric, inputs: MetricInputs) -> None:
+    predictions, target, counted = inputs.table
+    ignoring: list[Any] = [part for part in metric.modules() if hasattr(part, "ignore_index")]
+    chosen = (part.ignore_index for part in ignoring if part.ignore_index is not None)
+    missing = next(chosen, MISSING)
+    for part in ignoring:
+        part.ignore_index = missing
+    labels = (target > 0.5).long().where(counted, missing)
+    metric.update(predictions.where(counted, 0), labels)
+
+
+def _update_with_logits(metric: Metric, inputs: MetricInputs) -> None:
+    logits, target = _widen(inputs.output[inputs.counted]), inputs.target[inputs.counted].long()
+    try:
+        metric.update(logits, target)  # a subclass may add the batch dimension itself
+    except ValueError:
+        metric.update(logits[None], target[None])
+
+
+def _widen(output: Tensor) -> Tensor:
+    return output.to(at_least_float32(output.dtype))
+
+
+@contextmanager
+def _naming(name: str, metric: Metric) -> Iterator[None]:
+    """Say which metric an error came from: torchmetrics' own messages do not."""
+    try:
+        yield
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except (ValueError, RuntimeError, IndexError) as error:
+        raise InputError(
+            f"The metric {name} ({type(metric).__name__}) cannot score this model's outputs: "
+            f"{error}"
+        ) from error

@@ -1,0 +1,50 @@
+"""What differs between kinds of target, and the plainest kind."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_ext._core import KnowsPadding
+from lightning_ext.losses import MaskedLossBase
+from lightning_ext.modules._evaluation import Evaluation
+from lightning_ext.modules._metrics import MetricSet, Warn
+
+Table = tuple[Sequence[str], Sequence[Sequence[Any]]]
+"""Column names, and rows."""
+
+
+class Task:
+    """Targets that only the loss understands. Other tasks know more about theirs."""
+
+    def targets(
+        self, batch: Any, model: KnowsPadding, loss: MaskedLossBase
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return a standard batch's target, and the mask that the loss gets."""
+        return batch[1], batch[2] if len(batch) == 3 else None
+
+    def check_targets(self, target: Tensor, mask: Tensor | None, loss: MaskedLossBase) -> None:
+        """Refuse bad values in targets that are still on the CPU."""
+        loss.check(target, mask)
+
+    def evaluation(
+        self, loss: MaskedLossBase, metrics: Mapping[str, Metric], device: torch.device, warn: Warn
+    ) -> Evaluation:
+        """Return an empty evaluation, which computes the user's ``metrics`` and the task's own."""
+        return Evaluation(loss, MetricSet(metrics, device, warn))
+
+    def decode(self, output: Tensor, inputs: Sequence[Any] | None) -> list[Any]:
+        """Return what `prediction_table` needs of each row of a batch, as plain values.
+
+        Args:
+            output: The model's.
+            inputs: All the examples as they were read, if they are known.
+        """
+        return list(output.unsqueeze(-1).flatten(1).tolist())
+
+    def prediction_table(self, decoded: list[Any], inputs: Sequence[Any] | None) -> Table:
+        """Return the predictions file's content, from what `decode` gave for all rows."""
+        width = max(map(len, decoded), default=0)
+        return [f"output_{column}" for column in range(width)], decoded
