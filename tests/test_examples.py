@@ -50,6 +50,38 @@ def test_a_configuration_learns_its_synthetic_data(name):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize("name", ["losses", "models", "reading", "report", "summaries"])
-def test_a_benchmark_checks_its_results_and_prints_a_table(name):
-    assert "|" in output_of(ROOT / f"benchmarks/{name}.py", "--quick")
+BENCHMARKS = {
+    "losses": ["Masked Huber", "Masked MSE", "MaskedLoss(", "Cross-entropy", "Linear head"],
+    "models": ["Step of 50", "Step of 300", "An epoch", "A whole fit"],
+    "reading": [".csv", ".jsonl"],
+    "report": ["Report of"],
+    "summaries": ["Histogram and", "161 tensors", "300 small", "10 moving averages"],
+}
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_a_benchmark_prints_each_of_its_measurements(name):
+    printed = output_of(ROOT / f"benchmarks/{name}.py", "--quick")
+    rows = [line.strip("| ").split(" | ") for line in printed.splitlines() if line.startswith("| ")]
+    rows = [row for row in rows if row[0] != "File"]
+    shown = {next(work for work in BENCHMARKS[name] if row[0].startswith(work)) for row in rows}
+    assert shown == set(BENCHMARKS[name])
+    for row in rows:
+        figures = [re.fullmatch(r"([\d.e+-]+) ?(ms|s|MiB|MB|x)", cell) for cell in row[-2:]]
+        assert all(figure and float(figure[1]) >= 0 for figure in figures), row
+        if row[-1].endswith("x"):
+            ours, peer, ratio = (float(cell.rstrip("xmsMiB ")) for cell in row[-3:])
+            assert ratio == pytest.approx(peer / ours, rel=0.02, abs=0.006), row
+
+
+def test_a_benchmark_refuses_to_time_a_wrong_result():
+    program = f"""
+import runpy, sys
+from lightning_ext.losses import _regression
+_regression._squared = _regression._absolute
+sys.path.insert(0, {str(ROOT / "benchmarks")!r})
+runpy.run_module("losses", run_name="__main__")
+"""
+    done = run_python("-c", program, "--quick")
+    assert "AssertionError" in done.stderr
+    assert "Masked MSE" not in done.stdout

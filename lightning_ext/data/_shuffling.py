@@ -67,6 +67,9 @@ class TrainingLoader(DataLoader[Any]):
     _resuming = False
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self.batch_size is None:  # a copy that Lightning has made, to predict on these rows
+            yield from super().__iter__()
+            return
         # As a generator this starts late, which matters: on resuming, Lightning asks for the
         # iterator before it sets the epoch, and workers would fetch another epoch's rows.
         epoch, done = self._position

@@ -67,8 +67,11 @@ class RNNEncoder(Encoder):
         lengths = as_lengths(lengths)
         on_host = host_lengths(lengths)
         check_lengths(on_host, x)
-        # cuDNN is at its best on packed sequences. A CPU has a fast kernel for padded ones only,
-        # and that fails under autocast on processors without bfloat16.
-        run = run_grouped if x.is_cpu and not torch.is_autocast_enabled("cpu") else run_packed
         # An empty row runs for one step, on zeros.
-        return run(self.rnn, clear_padding(x, lengths), on_host.long().clamp(min=1))
+        x, steps = clear_padding(x, lengths), on_host.long().clamp(min=1)
+        if not x.is_cpu:  # cuDNN is at its best on packed sequences
+            return run_packed(self.rnn, x, steps)
+        # A CPU has a fast kernel for padded ones only, which fails under autocast on processors
+        # without bfloat16.
+        with torch.autocast("cpu", enabled=False):
+            return run_grouped(self.rnn, x.to(next(self.rnn.parameters()).dtype), steps)

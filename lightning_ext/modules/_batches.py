@@ -18,6 +18,11 @@ def is_standard(batch: Any) -> bool:
     return isinstance(batch, tuple | list) and len(batch) in (2, 3) and isinstance(batch[1], Tensor)
 
 
+def lacks_targets(batch: Any) -> bool:
+    """Say whether a batch would be standard, but has a placeholder for its targets."""
+    return isinstance(batch, tuple | list) and len(batch) in (2, 3) and batch[1] is _ABSENT
+
+
 def check_standard(batch: Any) -> None:
     """Refuse a batch of another form."""
     if not is_standard(batch):
@@ -64,38 +69,31 @@ class UnlabelledBatches:
     """
 
     def __init__(self) -> None:
-        self._lacks_targets = False  # remembered, so that a run does not call forward twice a batch
+        self._placeholders = 0  # remembered, so that a run does not call forward twice a batch
 
     def output(self, module: Any, batch: Any, *, first: bool) -> Any:
         """Return the output for a batch, which is the ``first`` of its loader or a later one."""
-        failure = None
-        if first or not self._lacks_targets:
-            self._lacks_targets = False
+        errors = {}
+        # None, one for the targets, and another for a mask.
+        for count in dict.fromkeys([0 if first else self._placeholders, 0, 1, 2]):
             try:
-                return module.forward_batch(_shallow_copy(batch))[0]
+                output = module.forward_batch(_with_placeholders(batch, count, module.forward))[0]
             except (LookupError, ValueError, TypeError, AttributeError) as error:
-                failure = error
-        try:
-            output = module.forward_batch(_with_placeholders(batch, module.forward))[0]
-            if not any(leaf is _ABSENT for leaf in leaves_of(output)):
-                self._lacks_targets = True
+                errors[count] = error
+                continue
+            # A placeholder reaches the output if what is missing is an input.
+            if not count or not any(leaf is _ABSENT for leaf in leaves_of(output)):
+                self._placeholders = count
                 return output
-        except Exception:
-            if failure is None:
-                raise
-        if failure is None:  # an input is missing, and not a target: let the method say which
-            return module.forward_batch(batch)[0]
-        raise failure
+        raise errors[0]
 
 
-def _shallow_copy(batch: Any) -> Any:
-    return copy.copy(batch) if isinstance(batch, MutableMapping) else batch  # it may pop its parts
-
-
-def _with_placeholders(batch: Any, forward: Callable[..., Any]) -> Any:
+def _with_placeholders(batch: Any, count: int, forward: Callable[..., Any]) -> Any:
+    if not count:
+        return copy.copy(batch) if isinstance(batch, MutableMapping) else batch  # it may be popped
     if isinstance(batch, Mapping):
         return _Forgiving(batch)
-    return inputs_of(batch, forward), _ABSENT
+    return inputs_of(batch, forward), *[_ABSENT] * count
 
 
 class _Absent:

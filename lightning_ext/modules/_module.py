@@ -24,6 +24,7 @@ from lightning_ext.modules._batches import (
     check_standard,
     inputs_of,
     is_standard,
+    lacks_targets,
 )
 from lightning_ext.modules._checkpoint import Restorable
 from lightning_ext.modules._evaluation import Evaluation
@@ -96,6 +97,8 @@ class MaskedLossModule(Restorable, KnowsPadding):
 
     def forward_batch(self, batch: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return ``(output, target, mask)``. Override it for batches of another form."""
+        if lacks_targets(batch):  # an override has handed on a batch to predict on
+            return call_forward(self, batch[0]), batch[1], batch[1]
         check_standard(batch)
         return call_forward(self, batch[0]), *self._task.targets(batch, self, self.loss)
 

@@ -249,17 +249,30 @@ def test_word_vectors_start_the_embedding(frozen, tmp_path):
     assert torch.equal(rows, expected) == frozen
 
 
+def accuracy_after(model, **options):
+    trainer = quiet_trainer(max_epochs=6, **options)
+    trainer.fit(
+        model, TextClassificationData(labelled_texts(), labelled_texts(30, 1), batch_size=8)
+    )
+    return trainer.callback_metrics["val/accuracy"]
+
+
 def test_clipping_works_with_the_default_optimizer_under_mixed_precision():
-    trainer = quiet_trainer(precision="bf16-mixed", gradient_clip_val=1.0)
-    trainer.fit(SequenceClassifier(), TextClassificationData(labelled_texts()))
-    assert trainer.callback_metrics["val/loss"].isfinite()
+    norms = []
+
+    class Watched(SequenceClassifier):
+        def on_before_zero_grad(self, optimizer):  # the last step's, as the optimizer saw them
+            gradients = [p.grad for p in self.parameters() if p.grad is not None]
+            norms.append(float(torch.nn.utils.get_total_norm(gradients)))
+
+    assert accuracy_after(Watched(), precision="bf16-mixed", gradient_clip_val=0.25) == 1
+    assert max(norms) == pytest.approx(0.25, rel=1e-3)
 
 
 @pytest.mark.parametrize(("name", "precision"), [("bilstm", "bf16-mixed"), ("cnn", "16-true")])
 def test_half_precision_trains(name, precision):
-    model = SequenceClassifier(ENCODERS[name]())
-    quiet_trainer(precision=precision).fit(model, TextClassificationData(labelled_texts()))
-    assert all(parameter.abs().max() < 5 for parameter in model.parameters())
+    model = SequenceClassifier(ENCODERS[name](), learning_rate=0.01)
+    assert accuracy_after(model, precision=precision) > 0.9
 
 
 def test_the_network_and_the_linear_model_learn_apart_and_answer_together():

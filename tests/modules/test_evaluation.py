@@ -25,6 +25,8 @@ from lightning_ext.losses import MaskedBCEWithLogitsLoss
 from tests.support.models import Regressor, sgd
 from tests.support.trainers import quiet_trainer, run_on_ranks
 
+pytestmark = pytest.mark.filterwarnings("ignore:The metric rank pools")
+
 ROWS = 67  # which neither 2 nor 3 divides
 
 

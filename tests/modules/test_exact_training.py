@@ -31,6 +31,7 @@ class Case:
     unsized: bool = False
     later_k: int | None = None
     sharded: bool = False
+    learned: bool = False
 
 
 CASES = [
@@ -40,11 +41,14 @@ CASES = [
     Case(3, penalty=0.1),
     Case(4, unsized=True),
     Case(1, later_k=3),
+    Case(1, learned=True),
+    Case(3, learned=True, penalty=0.1),
 ]
 SHARDED = [
     *(Case(k, sharded=True) for k in (1, 3, 4)),
     Case(3, weighted=True, unsized=True, later_k=4, sharded=True),
     Case(4, clip=0.05, sharded=True),
+    Case(1, learned=True, sharded=True),
 ]
 
 
@@ -78,6 +82,10 @@ class Tagger(MaskedLossModule):
 
     def forward(self, x):
         return self.net(x)
+
+    def objective_terms(self, output, target, mask):
+        weights = output[..., 0].sigmoid() if self.case.learned else None
+        return self.loss.terms(output, target, mask, weights=weights)
 
     def regularizer(self):
         return self.case.penalty * self.net[0].weight.square().sum() if self.case.penalty else None
@@ -141,8 +149,13 @@ def train_plainly(case, ranks=1):
                 parameter.grad = torch.zeros_like(parameter)
             if mask.any():
                 loss = F.cross_entropy(net(x[mask]), target[mask], weight)
-                (loss + case.penalty * net[0].weight.square().sum()).backward()
                 share = float(weight[target[mask]].sum())
+                if case.learned:
+                    output = net(x[mask])
+                    shares = output[:, 0].sigmoid()
+                    each = F.cross_entropy(output, target[mask], reduction="none")
+                    loss, share = each @ shares / shares.sum(), shares.sum().item()
+                (loss + case.penalty * net[0].weight.square().sum()).backward()
                 total, count = total + loss.item() * share, count + share
             seen.append(flat(parameter.grad for parameter in net.parameters()))
             if case.clip:
