@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lightning_ext._core import read_numbers
 from lightning_ext._lightning import closes_window, current_step, gather_for
-from lightning_ext.callbacks._averaging import AveragingCallback
-from lightning_ext.callbacks._schedule import Schedule
+from lightning_ext.callbacks._shared._averaging import AveragingCallback
+from lightning_ext.callbacks._shared._schedule import Schedule
 from lightning_ext.stats import Gather, Histogram, describe, measure, statistics_of
 from lightning_ext.summary import DEFAULT_COLLECTION, Recorder, Recording
 from lightning_ext.writers import writer_for

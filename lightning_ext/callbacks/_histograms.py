@@ -26,10 +26,10 @@ from lightning_ext._lightning import (
     gradient_scale,
     hides_parameters,
 )
-from lightning_ext.callbacks._activations import ActivationTap
-from lightning_ext.callbacks._filters import NameFilter
-from lightning_ext.callbacks._schedule import Schedule
-from lightning_ext.callbacks._series import Series
+from lightning_ext.callbacks._shared._activations import ActivationTap
+from lightning_ext.callbacks._shared._filters import NameFilter
+from lightning_ext.callbacks._shared._schedule import Schedule
+from lightning_ext.callbacks._shared._selection import TensorSelection
 from lightning_ext.stats import (
     SCALES,
     Gather,
@@ -118,7 +118,7 @@ class HistogramSummary(Callback):
                 "updates, and leave histograms on or list some statistics."
             )
         self._schedule = Schedule(every_n_steps, every_n_epochs)
-        self._series = Series(NameFilter(include, exclude), max_series)
+        self._series = TensorSelection(NameFilter(include, exclude), max_series)
         self._step: _Step | None = None
         self._was_due = False
 

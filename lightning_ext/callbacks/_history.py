@@ -7,8 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ext._core import check_count, check_format_version
 from lightning_ext._lightning import pending_logs
-from lightning_ext.callbacks._listening import ListeningCallback
-from lightning_ext.callbacks._schedule import is_new_run
+from lightning_ext.callbacks._shared._listening import ListeningCallback
+from lightning_ext.callbacks._shared._schedule import is_new_run
 
 FORMAT_VERSION = 1
 
@@ -89,7 +89,7 @@ class ScalarHistory(ListeningCallback):
         if is_new_run(trainer) and trainer.ckpt_path is None:
             self._series.clear()
 
-    def _hear(self, name: str, step: int, value: float) -> None:
+    def _add_scalar(self, name: str, step: int, value: float) -> None:
         points = self._series.setdefault(name, deque(maxlen=self.max_length))
         if points and points[-1][0] == step:
             points.pop()

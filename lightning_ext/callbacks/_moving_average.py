@@ -11,9 +11,9 @@ from torch import Tensor
 
 from lightning_ext._core import InputError, logged_keys
 from lightning_ext._lightning import callbacks_of, closes_window, current_step, step_values
-from lightning_ext.callbacks._averaging import AveragingCallback
-from lightning_ext.callbacks._filters import check_patterns
-from lightning_ext.callbacks._schedule import is_logging_step, is_new_run
+from lightning_ext.callbacks._shared._averaging import AveragingCallback
+from lightning_ext.callbacks._shared._filters import check_patterns
+from lightning_ext.callbacks._shared._schedule import is_logging_step, is_new_run
 from lightning_ext.losses import LOSS_TERMS_KEY, LossTerms
 from lightning_ext.stats import total_and_count
 from lightning_ext.writers import writer_for

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 
 from lightning_ext._core import InputError
 from lightning_ext._lightning import current_step, is_trial
-from lightning_ext.callbacks._schedule import Schedule, fires
+from lightning_ext.callbacks._shared._schedule import Schedule, fires
 
 _STEP_HOOKS = {
     "on_train_batch_start",

@@ -4,8 +4,8 @@ from lightning.pytorch import LightningModule, Trainer
 from tqdm import tqdm
 
 from lightning_ext._lightning import current_step
-from lightning_ext.callbacks._listening import ListeningCallback
-from lightning_ext.callbacks._schedule import Schedule, fires
+from lightning_ext.callbacks._shared._listening import ListeningCallback
+from lightning_ext.callbacks._shared._schedule import Schedule, fires
 
 
 class ScalarPrinter(ListeningCallback):
@@ -49,7 +49,7 @@ class ScalarPrinter(ListeningCallback):
         super().on_train_end(trainer, pl_module)
         self._print(trainer)
 
-    def _hear(self, name: str, step: int, value: float) -> None:
+    def _add_scalar(self, name: str, step: int, value: float) -> None:
         self._latest[name] = value
 
     def _print(self, trainer: Trainer) -> None:

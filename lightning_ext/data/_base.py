@@ -20,11 +20,10 @@ from lightning_ext._core import (
 from lightning_ext.data._batches import FlatSequences, already_padded
 from lightning_ext.data._codecs import ClassCodec, Codec
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._files import check_exists
+from lightning_ext.data._formats._files import check_exists
+from lightning_ext.data._formats._sources import Source, as_path
 from lightning_ext.data._notices import inform, shown, warn
-from lightning_ext.data._shuffling import BatchOrder, TrainingLoader
-from lightning_ext.data._split import held_out
-from lightning_ext.data._tables import Source, as_path
+from lightning_ext.data._sampling import BatchOrder, TrainingLoader, held_out
 from lightning_ext.text import DataSpec, DescribesData, EncodedTexts, KeepsDataSpec
 
 Split = Literal["train", "val", "test", "predict"]

@@ -1,10 +1,8 @@
-"""The one shape that every format is read into, and what a cell's value means."""
+"""What a cell's value means, as a text or as a label."""
 
 import datetime
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,35 +11,10 @@ from lightning_ext._core import InputError
 from lightning_ext.data._limits import MAX_CELL_LENGTH
 from lightning_ext.data._notices import shown
 
-Row = tuple[int, Sequence[Any]]
-
-SAMPLE_ROWS = 1000  # how many rows the layout of a table is judged by
-
 _SURROGATES = re.compile("[\ud800-\udfff]")
 # Three zeros after the mark may be a thousand. The exponent is how NumPy saves a number.
 _WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]00?|(\.0+)?[eE]\+00)")
 _INVISIBLE = "\u200b\u200e\u200f\u2060\ufeff"
-
-
-@dataclass(frozen=True)
-class Table:
-    """Rows of cells, to be read once.
-
-    Attributes:
-        name: What messages call it.
-        rows: Each row's number and cells.
-        unit: What those numbers count.
-        columns: Their names, if the format holds them apart from the rows.
-        delimiter: What separates the cells, if the rows were split from lines of text.
-        form: How it was read, for the user.
-    """
-
-    name: str
-    rows: Iterator[Row]
-    unit: str = "line"
-    columns: list[str] | None = None
-    delimiter: str | None = None
-    form: str = ""
 
 
 class CellError(InputError):

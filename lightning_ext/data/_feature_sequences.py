@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from lightning_ext._core import InputError
-from lightning_ext.data._arrays import read_feature_sequences
 from lightning_ext.data._base import DEFAULT_VAL_FRACTION, SequenceData, Split
 from lightning_ext.data._batches import FlatSequences
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._tables import Source
+from lightning_ext.data._feature_arrays import read_feature_sequences
+from lightning_ext.data._formats._sources import Source
 from lightning_ext.text import DataSpec
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from lightning_ext._core import InputError
-from lightning_ext.data._cells import Table, preview
+from lightning_ext.data._cells import preview
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._layout import Layout, Picked, lay_out, picked
+from lightning_ext.data._formats._sources import Source, as_path, open_table
+from lightning_ext.data._formats._table import Table
+from lightning_ext.data._guessing._layout import Layout, Picked, lay_out, picked
 from lightning_ext.data._notices import counted, inform, progress, warn
 from lightning_ext.data._options import TableOptions
-from lightning_ext.data._tables import Source, as_path, open_table
 
 
 def read_labelled_texts(

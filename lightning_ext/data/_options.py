@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass
 
 from lightning_ext._core import InputError
-from lightning_ext.data._names import fold
+from lightning_ext.data._column_names import fold
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from lightning_ext._core import InputError
 from lightning_ext.data._base import DEFAULT_VAL_FRACTION, SequenceData, Split
 from lightning_ext.data._batches import FlatSequences
 from lightning_ext.data._examples import Examples
+from lightning_ext.data._formats._sources import Source
 from lightning_ext.data._labelled_texts import read_texts
 from lightning_ext.data._notices import inform, listed, shown
 from lightning_ext.data._options import TableOptions
-from lightning_ext.data._tables import Source
 from lightning_ext.data._tokenizing import TokenizerOptions
 from lightning_ext.text import DataSpec
 

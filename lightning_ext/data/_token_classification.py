@@ -7,10 +7,10 @@ from lightning_ext._core import InputError
 from lightning_ext.data._base import DEFAULT_VAL_FRACTION, SequenceData, Split
 from lightning_ext.data._batches import FlatSequences
 from lightning_ext.data._codecs import TagCodec
-from lightning_ext.data._conll import read_sentences
 from lightning_ext.data._examples import Examples
+from lightning_ext.data._formats._sources import Source
 from lightning_ext.data._options import check_encoding
-from lightning_ext.data._tables import Source
+from lightning_ext.data._tagged_sentences import read_sentences
 from lightning_ext.data._tokenizing import TokenizerOptions
 from lightning_ext.text import DataSpec
 

@@ -15,7 +15,7 @@ from lightning_ext.data import (
     TokenClassificationData,
     _tokenizing,
 )
-from lightning_ext.data._split import held_out
+from lightning_ext.data._sampling import held_out
 from lightning_ext.text import DataSpec, Tokenizer
 from tests.data.support import HEADER, ROWS, Keeper, Recorder, numbered_rows, rows_of, save_csv
 from tests.support.trainers import quiet_trainer

@@ -11,6 +11,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ext._core import check_choice, check_count, logged_keys
+from lightning_ext._diagnosis import (
+    Finding,
+    GradientFlowError,
+    GradientFlowWarning,
+    StepReport,
+    merge,
+)
 from lightning_ext._lightning import (
     closes_window,
     current_step,
@@ -18,16 +25,10 @@ from lightning_ext._lightning import (
     hides_gradients,
     loss_scale,
 )
-from lightning_ext.callbacks._filters import NameFilter
-from lightning_ext.callbacks._schedule import fires
+from lightning_ext.callbacks._shared._filters import NameFilter
+from lightning_ext.callbacks._shared._schedule import fires
 from lightning_ext.callbacks.gradient_flow import _picture
-from lightning_ext.callbacks.gradient_flow._findings import (
-    Finding,
-    GradientFlowError,
-    GradientFlowWarning,
-)
-from lightning_ext.callbacks.gradient_flow._report import Report, merge
-from lightning_ext.callbacks.gradient_flow._run import Run
+from lightning_ext.callbacks.gradient_flow._checked_fit import CheckedFit
 from lightning_ext.writers import is_placeholder, writer_for
 
 
@@ -83,7 +84,7 @@ class GradientFlowCheck(Callback):
         self.picture_every_n_steps = picture_every_n_steps
         self.findings: list[Finding] = []
         self._filter = NameFilter(include, exclude)
-        self._run: Run | None = None
+        self._run: CheckedFit | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the running fit, which holds hooks and autograd's nodes."""
@@ -97,7 +98,9 @@ class GradientFlowCheck(Callback):
                 "gradients on the model's parameters. Use check_gradient_flow on one device."
             )
             return
-        self._run = Run(trainer, self._filter, self.patience, may_trace=self.trace != "never")
+        self._run = CheckedFit(
+            trainer, self._filter, self.patience, may_trace=self.trace != "never"
+        )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
@@ -157,7 +160,7 @@ class GradientFlowCheck(Callback):
             )
         if (period := self.picture_every_n_steps) and report.step - run.drawn_at >= period:
             self._draw(trainer, run)
-        self._act(trainer, run, run.judge.hear(report), warned=bool(report.urgent))
+        self._act(trainer, run, run.judge.assess(report), warned=bool(report.urgent))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._remove_hooks()  # a module that skips the rest of an epoch skips the batch's end too
@@ -196,7 +199,7 @@ class GradientFlowCheck(Callback):
             self._run.observer.close()
 
     def _act(
-        self, trainer: Trainer, run: Run, findings: list[Finding], warned: bool = False
+        self, trainer: Trainer, run: CheckedFit, findings: list[Finding], warned: bool = False
     ) -> None:
         """Every rank comes here with the same findings."""
         if not findings:
@@ -210,7 +213,7 @@ class GradientFlowCheck(Callback):
         if self.on_finding == "stop":
             trainer.should_stop = True
 
-    def _record(self, trainer: Trainer, run: Run, findings: list[Finding]) -> None:
+    def _record(self, trainer: Trainer, run: CheckedFit, findings: list[Finding]) -> None:
         self.findings += findings
         for finding in findings:
             writer_for(trainer).text(logged_keys.FLOW_FINDINGS, finding.message, step=run.step)
@@ -219,7 +222,7 @@ class GradientFlowCheck(Callback):
         for finding in findings:
             warnings.warn(f"GradientFlowCheck: {finding}", GradientFlowWarning, stacklevel=2)
 
-    def _draw(self, trainer: Trainer, run: Run) -> None:
+    def _draw(self, trainer: Trainer, run: CheckedFit) -> None:
         if not run.profiles or run.profiles[-1].step == run.drawn_at:
             return
         first, latest = run.profiles[0], run.profiles[-1]
@@ -237,6 +240,6 @@ class GradientFlowCheck(Callback):
                 writer.image(logged_keys.FLOW_PICTURE, picture, step=latest.step)
 
 
-def _over_ranks(report: Report, trainer: Trainer) -> Report:
+def _over_ranks(report: StepReport, trainer: Trainer) -> StepReport:
     """Give every rank the same report, so that all of them decide alike with one collective."""
     return report if trainer.world_size == 1 else merge(gather_for(trainer)(report))

@@ -21,9 +21,8 @@ from lightning_ext._core import (
     set_registries,
     uncompiled,
 )
+from lightning_ext._diagnosis import FEW_STEPS, Finding
 from lightning_ext.callbacks.gradient_flow._callback import GradientFlowCheck
-from lightning_ext.callbacks.gradient_flow._evidence import FEW_STEPS
-from lightning_ext.callbacks.gradient_flow._findings import Finding
 
 LossFunction = Callable[[Any, Any], Tensor]
 _STEPS = ("forward", "training_step", "validation_step", "test_step", "predict_step")

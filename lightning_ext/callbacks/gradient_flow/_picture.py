@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from lightning_ext.callbacks.gradient_flow._inventory import owner
-from lightning_ext.callbacks.gradient_flow._report import Reading, Report, largest
+from lightning_ext._diagnosis import Reading, StepReport, largest, owner
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,7 +23,7 @@ class Profile(NamedTuple):
     rows: list[tuple[str, float | None, float | None]]
 
 
-def profile(report: Report) -> Profile:
+def profile(report: StepReport) -> Profile:
     """Pool the parameters of each module, in the order in which the model lists them."""
     layers: defaultdict[str, list[Reading]] = defaultdict(list)
     for name, reading in report.readings.items():

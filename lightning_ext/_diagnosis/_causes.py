@@ -1,0 +1,111 @@
+"""Read a traced step's record: where was each gradient lost, zeroed or made non-finite?"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from lightning_ext._core import read_numbers
+from lightning_ext._diagnosis._graph import Cut, Lineage, Operation, union
+from lightning_ext._diagnosis._lineage import LineageTracker
+from lightning_ext._diagnosis._sites import Site
+
+How = Literal[
+    "cut",  # the values reach the loss, the graph does not
+    "target",  # the same, but the values serve as a target: a stop-gradient teacher
+    "escaped",  # the values left torch, and were not seen to come back
+    "discarded",  # the result was computed and never reaches the loss
+    "unused",  # no operation took the parameter
+    "no_backward",  # backward was not called
+    "dropped",  # the graph is whole, yet backward left no gradient
+    "zeroed",  # backward turns to zero on its way to the parameter
+    "zero_input",  # backward arrives, but the parameter's own operation gives zero
+    "after_cut",  # the same, behind a cut: a cast to an integer makes small values 0
+    "forward",  # a non-finite value arises in the forward pass
+    "backward",  # or in the backward pass
+]
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Plain values, so that ranks can exchange them. ``source`` names a bad input."""
+
+    how: How
+    site: Site | None = None
+    source: str | None = None
+
+
+class Diagnosis:
+    """Answers questions about one finished trace."""
+
+    def __init__(self, tracker: LineageTracker) -> None:
+        self._recorder = tracker
+        self._graph = tracker.graph
+        self._read: list[float] | None = None
+        self._arrivals: list[Operation] | None = None
+
+    def missing(self, name: str) -> Cause:
+        """Explain why a parameter has no gradient."""
+        bit, tracker = self._graph.bits[name], self._recorder
+        if union(reaches for _, reaches in tracker.losses) & bit:
+            return Cause("dropped")
+        if cuts := _cuts_of(bit, (lineage for lineage, _ in tracker.losses)):
+            cut = max(cuts, key=lambda cut: (not cut.is_mask, cut.order))
+            return Cause("target" if cut.compared and not cut.computed_with else "cut", cut.site)
+        if cuts := _cuts_of(bit, tracker.escapes):
+            return Cause("escaped", cuts[-1].site)
+        if not tracker.used & bit:
+            return Cause("unused")
+        last = next(op for op in reversed(tracker.operations) if op.reaches & bit)
+        return Cause("discarded", last.site)
+
+    def zero(self, name: str) -> Cause | None:
+        """Find the earliest operation after a parameter at which a gradient still arrives."""
+        if self._arrivals is None:
+            steps = self._graph.backward_steps
+            arrived = {step.operation for step in steps if any(self._peaks(step.received))}
+            self._arrivals = [op for op in self._recorder.operations if op in arrived]
+        bit = self._graph.bits[name]
+        first = next((op for op in self._arrivals if op.reaches & bit), None)
+        if first is None:
+            return None
+        if any(parent.reaches & bit for parent in first.parents):
+            return Cause("zeroed", first.site)
+        return Cause("after_cut" if first.after_cut else "zero_input", first.site)
+
+    def non_finite(self) -> Cause | None:
+        """Find where the NaN or inf that reaches the gradients is first made."""
+        for lineage, _ in self._recorder.losses:
+            if not self._finite(lineage.operation.peaks):
+                return self._forward_origin(lineage.operation)
+        for step in self._graph.backward_steps:
+            if self._finite(step.received) and not self._finite(step.passed_on):
+                # A NaN that `where` hid from the loss still comes back through the gradient.
+                if self._has_nan(step.operation):
+                    return self._forward_origin(step.operation)
+                return Cause("backward", step.operation.site)
+        return None
+
+    def _forward_origin(self, operation: Operation) -> Cause:
+        """Follow bad inputs back. NaN comes first, since -inf is also an honest mask."""
+        while bad := [parent for parent in operation.parents if not self._finite(parent.peaks)]:
+            parent = max(bad, key=self._has_nan)
+            if parent.source is not None:
+                return Cause("forward", operation.site, parent.source)
+            operation = parent
+        return Cause("forward", operation.site, operation.source)
+
+    def _peaks(self, positions: list[int]) -> list[float]:
+        if self._read is None:  # a healthy step is never read
+            self._read = read_numbers(self._graph.measures)
+        return [self._read[position] for position in positions]
+
+    def _finite(self, positions: list[int]) -> bool:
+        return all(map(math.isfinite, self._peaks(positions)))
+
+    def _has_nan(self, operation: Operation) -> bool:
+        return any(map(math.isnan, self._peaks(operation.peaks)))
+
+
+def _cuts_of(bit: int, lineages: Iterable[Lineage]) -> list[Cut]:
+    return [cut for lineage in lineages for cut, lost in lineage.lost.items() if lost & bit]

@@ -1,0 +1,158 @@
+"""Gather one checked step's measurements on the device, and read them once at its end."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_ext._core import read_numbers
+from lightning_ext._diagnosis._causes import Cause, Diagnosis
+from lightning_ext._diagnosis._inventory import (
+    Inventory,
+    groups_by_parameter,
+    strays,
+)
+from lightning_ext._diagnosis._measures import (
+    fingerprint,
+    local_size,
+    peak,
+    peak_and_norm,
+)
+from lightning_ext._diagnosis._readings import Group, Reading, StepReport, largest
+from lightning_ext._diagnosis._trace import Trace
+
+Rates = dict[tuple[int, int], float | None]
+
+
+class Observer:
+    """Watches one step, which may be several batches and several backward passes."""
+
+    def __init__(
+        self, model: nn.Module, inventory: Inventory, optimizers: Sequence[Optimizer], traced: bool
+    ) -> None:
+        self._model = model
+        self._optimizers = optimizers
+        self._traced = traced
+        self._inventory = inventory
+        self._strays = strays(optimizers, self._inventory)
+        self._parameters = self._inventory.parameters | self._strays
+        # Manual optimization switches `requires_grad` off and on within a step.
+        self._trainable = {name for name, p in self._parameters.items() if p.requires_grad}
+        self._rates = learning_rates(optimizers)
+        self._stepped: set[int] = set()
+        self._losses: list[Tensor] = []
+        self._gradients: list[tuple[str, Tensor, Tensor]] = []
+        self._scale: float | None = None
+        self._trace: Trace | None = None
+        self._non_finite: Cause | None = None
+        self._has_read_gradients = False
+
+    def start_batch(self) -> None:
+        self.close()
+        if self._trace is not None and not self._trace.failed and self._non_finite is None:
+            self._non_finite = Diagnosis(self._trace.tracker).non_finite()
+        if self._traced:
+            self._trace = Trace(self._model, self._parameters, self._inventory.modules)
+            self._trace.start()
+
+    def note_loss(self, loss: Tensor, *, ends_forward: bool) -> None:
+        if self._trace is not None:
+            self._trace.note_loss(loss)
+            if ends_forward:
+                self._trace.stop_forward()
+        self._losses.append(peak(loss))
+
+    def note_step(self, optimizer: Optimizer) -> None:
+        """Note that ``step`` was called, and the learning rates that it will use."""
+        self._rates |= learning_rates(self._optimizers)
+        self._stepped |= {i for i, other in enumerate(self._optimizers) if other is optimizer}
+        if not self._losses:  # a plain `loss.backward()` calls no hook
+            self.read_gradients(None)
+
+    def read_gradients(self, scale: float | None) -> None:
+        """Measure the gradients as they are now, ``scale`` times their true size."""
+        self._has_read_gradients, self._scale = True, scale
+        for name, parameter in self._parameters.items():
+            if parameter.grad is not None:
+                self._gradients.append((name, *peak_and_norm(parameter.grad)))
+
+    def close(self) -> None:
+        """Remove every hook."""
+        if self._trace is not None:
+            self._trace.stop()
+
+    def report(self, step: int, epoch: int, first_rates: Rates) -> StepReport:
+        """Read everything. ``first_rates`` are the learning rates as first seen in this fit."""
+        self.close()
+        if not self._has_read_gradients:
+            self.read_gradients(None)
+        names = [
+            name
+            for name, p in self._parameters.items()
+            if (name in self._trainable or p.requires_grad) and not nn.parameter.is_lazy(p)
+            if p.numel()
+        ]
+        scalars = [fingerprint(self._parameters[name]) for name in names] + self._losses
+        read = iter(read_numbers(scalars + [s for _, *pair in self._gradients for s in pair]))
+        fingerprints = {name: next(read) for name in names}
+        loss = largest([next(read) for _ in self._losses])
+        gradients = self._largest_gradients(read)
+
+        trace = self._trace
+        diagnosis = Diagnosis(trace.tracker) if trace and not trace.failed else None
+        group_of, groups = groups_by_parameter(self._optimizers), self._groups(first_rates)
+        readings = {}
+        for name in names:
+            parameter = self._parameters[name]
+            top, norm = gradients.get(name, (None, 0.0))
+            cause = None
+            if loss is None and not gradients:
+                cause = Cause("no_backward")
+            elif diagnosis is not None and not top:
+                cause = diagnosis.missing(name) if top is None else diagnosis.zero(name)
+            readings[name] = Reading(
+                shape=tuple(parameter.shape),
+                dtype=str(parameter.dtype).removeprefix("torch."),
+                size=local_size(parameter),
+                peak=top,
+                norm=norm,
+                fingerprint=fingerprints[name],
+                group=groups[group_of[id(parameter)]] if id(parameter) in group_of else None,
+                hidden_in=self._inventory.hidden.get(name),
+                library=self._inventory.libraries.get(name),
+                stray=name in self._strays,
+                cause=cause,
+            )
+        non_finite = self._non_finite
+        if diagnosis and not non_finite and not all(r.is_finite for r in readings.values()):
+            non_finite = diagnosis.non_finite()
+        return StepReport(step, epoch, readings, loss, self._scale, bool(diagnosis), non_finite)
+
+    def _largest_gradients(self, read: Iterable[float]) -> dict[str, tuple[float, float]]:
+        """Keep each parameter's peak and norm from the backward pass that gave it most."""
+        values, scale = iter(read), self._scale or 1.0
+        gradients: dict[str, tuple[float, float]] = {}
+        for name, _, _ in self._gradients:
+            top, relative_norm = next(values) / scale, next(values)
+            if name not in gradients or largest([gradients[name][0], top]) is top:
+                gradients[name] = (top, top * relative_norm if top else 0.0)
+        return gradients
+
+    def _groups(self, first_rates: Rates) -> Mapping[tuple[int, int], Group]:
+        groups = {}
+        for key, now in learning_rates(self._optimizers).items():
+            lr = self._rates.get(key, now)
+            first = first_rates.setdefault(key, lr)
+            planned = self._optimizers[key[0]].param_groups[key[1]].get("initial_lr", first)
+            planned = None if planned is None else float(planned)
+            groups[key] = Group(key, lr, planned, stepped=key[0] in self._stepped)
+        return groups
+
+
+def learning_rates(optimizers: Sequence[Optimizer]) -> Rates:
+    """Return each group's learning rate, by the numbers of its optimizer and of the group."""
+    return {
+        (which, position): None if group.get("lr") is None else float(group["lr"])
+        for which, optimizer in enumerate(optimizers)
+        for position, group in enumerate(optimizer.param_groups)
+    }

@@ -1,0 +1,1 @@
+"""From bytes, or objects in memory, to rows of cells."""
