@@ -45,7 +45,7 @@ def test_the_table_of_keys_is_what_a_run_logs():
             share = torch.tensor(1.0 if batch_idx else torch.nan)
             return super().training_step(batch, batch_idx) | {"share": share}
 
-    model = Model(metrics={"recall": MulticlassRecall(3)})
+    model = Model(metrics={"recall": ext.PerColumn(MulticlassRecall(3), ["all"])})
     model.forgotten = torch.nn.Linear(1, 1)
     callbacks = [
         ext.MovingAverageSummary(keys=["share"]),
@@ -67,6 +67,7 @@ def test_the_table_of_keys_is_what_a_run_logs():
     meanings = {
         "stage": "(val|test)",
         "metric": "recall",
+        "column": "all",
         "key": "share",
         "statistic": "rms",
         "histogram": "(weights|gradients|activations|updates)/[^/]+",
