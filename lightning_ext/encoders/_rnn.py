@@ -74,4 +74,6 @@ class RNNEncoder(Encoder):
         # A CPU has a fast kernel for padded ones only, which fails under autocast on processors
         # without bfloat16.
         with torch.autocast("cpu", enabled=False):
-            return run_grouped(self.rnn, x.to(next(self.rnn.parameters()).dtype), steps)
+            x = x.to(next(self.rnn.parameters()).dtype)
+            features: Tensor = run_grouped(self.rnn, x, steps)
+        return features
