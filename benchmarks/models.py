@@ -7,13 +7,12 @@ synthetic text.
 import copy
 import logging
 import tempfile
-import time
 import warnings
 
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
-from timing import median_seconds, options, print_row
+from timing import median_seconds, options, print_row, time_hooks
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import DataLoader
@@ -133,25 +132,14 @@ def compare_epochs(rows, settings):
 
 
 def compare_monitoring(rows, settings):
-    """Whole fits differ by more than the callbacks cost, so also add up the time in their hooks."""
     data, weights, in_hooks = TextClassificationData(rows), {}, []
-
-    def timed(hook):
-        def call(*args, **kwargs):
-            start = time.perf_counter()
-            hook(*args, **kwargs)
-            in_hooks[-1] += time.perf_counter() - start
-
-        return call
 
     def run(monitored):
         callbacks = [MovingAverageSummary(), HistogramSummary(), GradientFlowCheck()] * monitored
         if monitored:
             in_hooks.append(0.0)
         for callback in callbacks:
-            own = {name for cls in type(callback).__mro__[:-2] for name in vars(cls)}
-            for name in (name for name in own if name.startswith("on_")):
-                setattr(callback, name, timed(getattr(callback, name)))
+            time_hooks(callback, in_hooks)
         torch.manual_seed(0)
         model = SequenceClassifier()
         fit(model, data, settings, callbacks=callbacks, max_epochs=1 if settings.quick else 10)

@@ -39,3 +39,19 @@ def print_row(work, peer, ours_seconds, peer_seconds):
     """Print a Markdown row: the work, the peer, both times, and how many times faster we are."""
     times = f"{ours_seconds * 1e3:.4g} ms | {peer_seconds * 1e3:.4g} ms"
     print(f"| {work} | {peer} | {times} | {peer_seconds / ours_seconds:.2f}x |", flush=True)
+
+
+def time_hooks(callback, seconds):
+    """Add the time in a callback's own hooks to ``seconds[-1]``. Whole fits vary by more."""
+
+    def timed(hook):
+        def call(*args, **kwargs):
+            start = time.perf_counter()
+            hook(*args, **kwargs)
+            seconds[-1] += time.perf_counter() - start
+
+        return call
+
+    own = {name for cls in type(callback).__mro__[:-2] for name in vars(cls)}
+    for name in (name for name in own if name.startswith(("on_", "_on_"))):
+        setattr(callback, name, timed(getattr(callback, name)))

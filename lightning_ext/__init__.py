@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from lightning_ext import summary
     from lightning_ext._core import InputError
     from lightning_ext.callbacks import (
+        ExactAccumulation,
         GradientFlowCheck,
         HistogramSummary,
         LogFile,
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _PACKAGE_OF = {
+    "ExactAccumulation": "callbacks",
     "FeatureSequenceData": "data",
     "GradientFlowCheck": "callbacks",
     "HistogramSummary": "callbacks",
@@ -61,6 +63,7 @@ _PACKAGE_OF = {
 }
 
 __all__ = [
+    "ExactAccumulation",
     "FeatureSequenceData",
     "GradientFlowCheck",
     "HistogramSummary",

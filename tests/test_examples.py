@@ -28,6 +28,19 @@ def test_the_forecast_beats_the_last_reading():
     assert forecast < last_reading
 
 
+def test_three_heads_score_alike_however_a_step_is_split():
+    printed = output_of(ROOT / "examples/several_heads.py", "--quick").splitlines()[-2:]
+    whole, split = ([float(score) for score in re.findall(r"\d\.\d+", line)] for line in printed)
+    assert split == pytest.approx(whole, abs=2e-3)
+    assert whole[2] > 0.8
+
+
+def test_the_language_models_update_is_off_without_the_callback_only():
+    printed = output_of(ROOT / "examples/language_model.py")
+    without, exact = map(float, re.findall(r"off by ([\d.]+)%", printed))
+    assert exact < 0.01 < 10 < without
+
+
 def test_the_planted_fault_is_shown_on_its_line():
     done = run_python(ROOT / "examples/planted_fault.py", "--quick")
     assert done.returncode == 0
@@ -51,6 +64,7 @@ def test_a_configuration_learns_its_synthetic_data(name):
 
 
 BENCHMARKS = {
+    "accumulation": ["A fit of"],
     "losses": ["Masked Huber", "Masked MSE", "MaskedLoss(", "Cross-entropy", "Linear head"],
     "models": ["Step of 50", "Step of 300", "An epoch", "A whole fit"],
     "reading": [".csv", ".jsonl"],

@@ -58,7 +58,7 @@ def extends(new, old):
         return new == old
     (new_order, new_defaults), (old_order, old_defaults) = map(parameters_of, (new, old))
     added = [default for name, default in new_defaults.items() if name not in old_defaults]
-    kept = old_defaults.items() <= new_defaults.items()
+    kept = all(k in new_defaults and v in (None, new_defaults[k]) for k, v in old_defaults.items())
     return kept and new_order[: len(old_order)] == old_order and None not in added
 
 

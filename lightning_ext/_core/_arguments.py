@@ -28,7 +28,10 @@ class NotStorableError(Exception):
 
 
 class RecordsArguments:
-    """Notes the arguments of the outermost constructor, whatever that makes of them."""
+    """Notes the arguments of the outermost constructor, whatever that makes of them.
+
+    `NotStorableError` itself stands in for an argument that has no stored form.
+    """
 
     _arguments: dict[str, Any]
 
@@ -39,11 +42,23 @@ class RecordsArguments:
         return made
 
     def _record_arguments(self, arguments: dict[str, Any]) -> None:
-        vars(self)["_arguments"] = arguments  # a module cannot take attributes before __init__
+        """Keep those that can be stored. Any other may be large, or may not survive a copy."""
+        kept = {name: _kept(type(self), name, value) for name, value in arguments.items()}
+        vars(self)["_arguments"] = kept  # a module cannot take attributes before __init__
 
     def _current_arguments(self) -> dict[str, Any]:
         """Return the arguments that make an object with this one's settings."""
         return self._arguments
+
+
+def _kept(cls: type, name: str, value: object) -> object:
+    if isinstance(value, Tensor):  # describing it would wait for its device
+        return value if value.is_leaf else value.detach()
+    try:
+        describe_argument(cls, name, value)
+    except NotStorableError:
+        return NotStorableError
+    return value
 
 
 def overrides(instance: object, base: type, *names: str) -> bool:
@@ -102,11 +117,13 @@ def describe_argument(cls: type, name: str, value: object) -> Any:
 
     LightningCLI checks stored arguments against the annotations, and YAML can hold a list.
     """
-    if isinstance(value, np.ndarray | Tensor):
+    if isinstance(value, range):
+        value = list(value)
+    if hasattr(value, "__array__") and hasattr(value, "tolist"):  # a pandas Series too
         signatures = map(constructor_parameters, cls.__mro__)  # it may pass through **kwargs
         annotation = next((str(s[name].annotation) for s in signatures if name in s), "")
         takes_list = re.search(r"\b(Sequence|[Ll]ist|[Tt]uple)\b", annotation)
-        if takes_list and (isinstance(value, np.ndarray) or "Tensor" in annotation):
+        if takes_list and (not isinstance(value, Tensor) or "Tensor" in annotation):
             value = value.tolist()
     return describe(value)
 
@@ -120,6 +137,8 @@ def describe(value: object) -> Any:
             return value
         case os.PathLike():
             return os.fspath(value)
+        case torch.nn.Parameter():
+            return torch.nn.Parameter(describe(value.data), value.requires_grad)
         case Tensor():
             return value.detach().to("cpu", copy=True)
         case np.ndarray() if type(value) is np.ndarray:

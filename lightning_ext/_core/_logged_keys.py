@@ -16,14 +16,16 @@ FLOW_LAYERS = "gradient_flow/layers"
 FLOW_PICTURE = "gradient_flow/picture"
 
 
-def key(stage: str, name: str, loader: int | None = None) -> str:
-    """Return the key of a stage's result. ``loader`` is given only if there are several.
+def key(stage: str, name: str, loader: int | None = None, *, of: str = "") -> str:
+    """Return the key of a stage's result. Give ``loader``, or the loss it is ``of``, if several.
 
     Example:
-        >>> key(VAL, "mae"), key(TEST, LOSS, 1)
-        ('val/mae', 'test/loss/dataloader_idx_1')
+        >>> key(VAL, "mae"), key(TEST, LOSS, 1), key(TRAIN, LOSS, of="price")
+        ('val/mae', 'test/loss/dataloader_idx_1', 'train/price/loss')
     """
-    return f"{stage}/{name}" if loader is None else f"{stage}/{name}{LOADER_SUFFIX}{loader}"
+    suffix = "" if loader is None else f"{LOADER_SUFFIX}{loader}"
+    return "/".join(filter(None, (stage, of, name))) + suffix
 
 
 TRAIN_LOSS, VAL_LOSS = key(TRAIN, LOSS), key(VAL, LOSS)
+LEARNING_RATE, THROUGHPUT = key(TRAIN, "learning_rate"), key(TRAIN, "elements_per_second")

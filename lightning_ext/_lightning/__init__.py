@@ -1,7 +1,14 @@
 """What Lightning does not offer in public: its private names, ranks, strategies and windows."""
 
-from lightning_ext._lightning._accumulation import Window
+from lightning_ext._lightning._accumulation import Counter, TermsWindow, Window, check_window
 from lightning_ext._lightning._hooks import HookedModule, put_first, remove_callbacks
+from lightning_ext._lightning._look_ahead import (
+    can_read_ahead,
+    restore_loaders,
+    rewind_loaders,
+    watch_fetches,
+)
+from lightning_ext._lightning._pace import Throughput, is_logging_step
 from lightning_ext._lightning._private import (
     attached_trainer,
     batch_index,
@@ -14,7 +21,6 @@ from lightning_ext._lightning._private import (
     is_trial,
     logged_so_far,
     logger_prefix,
-    logging_period,
     pending_logs,
     running_loaders,
     step_monitors,
@@ -29,6 +35,7 @@ from lightning_ext._lightning._ranks import (
 )
 from lightning_ext._lightning._repeats import without_repeats
 from lightning_ext._lightning._strategies import (
+    can_rescale_gradients,
     forbids_unused_parameters,
     gradient_scale,
     hides_gradients,
@@ -39,11 +46,17 @@ from lightning_ext._lightning._strategies import (
 )
 
 __all__ = [
+    "Counter",
     "HookedModule",
+    "TermsWindow",
+    "Throughput",
     "Window",
     "attached_trainer",
     "batch_index",
     "callbacks_of",
+    "can_read_ahead",
+    "can_rescale_gradients",
+    "check_window",
     "cli_arguments",
     "closes_window",
     "counted_here",
@@ -57,19 +70,22 @@ __all__ = [
     "gradient_scale",
     "hides_gradients",
     "hides_parameters",
+    "is_logging_step",
     "is_trial",
     "logged_so_far",
     "logger_prefix",
-    "logging_period",
     "loss_scale",
     "pending_logs",
     "put_first",
     "remove_callbacks",
+    "restore_loaders",
+    "rewind_loaders",
     "running_loaders",
     "step_monitors",
     "step_values",
     "stored_step",
     "swaps_parameters",
+    "watch_fetches",
     "why_untraceable",
     "without_repeats",
 ]

@@ -1,114 +1,226 @@
 """Scale each micro-batch's loss so that a window's gradient is that of one large batch."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import LBFGS
 
-from lightning_ext._core import InputError, multiply_all
-from lightning_ext._lightning._private import batch_index, closes_window, position_in_window
-from lightning_ext._lightning._strategies import can_rescale_gradients, swaps_parameters
+from lightning_ext._core import InputError, multiply_all, send
+from lightning_ext._lightning._look_ahead import can_read_ahead, rest_of_window
+from lightning_ext._lightning._private import (
+    batch_index,
+    closes_window,
+    ends_epoch,
+    position_in_window,
+)
+from lightning_ext._lightning._strategies import (
+    can_rescale_gradients,
+    gradient_divisor,
+    swaps_parameters,
+)
 from lightning_ext.losses import LossTerms, at_least_float32
+
+Counter = Callable[[Any], Sequence[Tensor | float]]
+"""Returns each loss's count for a batch, as the loader gives it."""
 
 
 class Window:
-    """Divides by a count that is not known until the window's last micro-batch.
-
-    The gradients so far are always those of the total so far over a *divisor*: the count so far,
-    over all ranks, extrapolated to the whole window. When a micro-batch changes the divisor, they
-    are rescaled. So they stay the size of a plain mean's, which half precision needs, and the last
-    divisor is the true count. All ranks use the same one, because FSDP2 mixes their gradients after
-    every micro-batch.
+    """Knows each loss's count over a whole accumulation window and all ranks, from its start.
 
     Attributes:
-        sums: ``[total, count]`` of the current window so far, over all ranks.
+        counts: ``[losses]``, or ``None`` between windows and in one that was not counted.
+    """
+
+    def __init__(self) -> None:
+        self.counts: Tensor | None = None
+
+    def count(self, first: Tensor, counter: Counter, trainer: Trainer) -> list[Sequence[Any]]:
+        """Add the later batches' counts to the running one's, with one all-reduce. Return them."""
+        later = [counter(batch) for batch in rest_of_window(trainer)]
+        local = first
+        if later:
+            sums = (torch.as_tensor(sum(c), dtype=first.dtype) for c in zip(*later, strict=True))
+            local = first + torch.stack([send(count, first.device) for count in sums])
+        self.counts = _sum_over_ranks(local, trainer)
+        return later
+
+    @staticmethod
+    def factors(divisors: Tensor, trainer: Trainer) -> Tensor:
+        """Return what to multiply totals by, so that the step's gradient is theirs over these."""
+        return gradient_divisor(trainer) / _nonzero(divisors)
+
+
+class TermsWindow(Window):
+    """A window of `LossTerms`, which show in the end whether the counts were right.
+
+    A single loss does not need them to be. Its gradients so far are always those of the total so
+    far over a *divisor*, and are rescaled when that changes. So the last divisor can be the true
+    count. If the count depends on the output, an earlier divisor is the count so far, extrapolated
+    to the whole window, which keeps the gradients at the size that half precision needs. All ranks
+    use the same one, because FSDP2 mixes their gradients after every micro-batch.
+
+    Attributes:
+        sums: ``[losses, 3]``: the totals, counts and counted elements of the window that has just
+            closed, over all ranks.
     """
 
     sums: Tensor
 
     def __init__(self) -> None:
-        self._divisor: Tensor | None = None
-        self._count_gradients: dict[Tensor, Tensor] = {}
+        super().__init__()
+        self._local: Tensor | None = None  # this rank's sums, while a window is open
+        self._divisors: Tensor | None = None
+        self._count_gradients: dict[int, dict[Tensor, Tensor]] = {}  # by loss and parameter
+        self._miscounted: Tensor | None = None  # since this was last read
 
-    def loss(self, terms: LossTerms, penalty: Tensor | None, trainer: Trainer) -> Tensor:
-        """Return what a micro-batch gives to ``backward``, and rescale the earlier gradients."""
-        size, position = trainer.accumulate_grad_batches, position_in_window(trainer)
+    def add(
+        self,
+        terms: Sequence[LossTerms],
+        elements: Sequence[Tensor],
+        counter: Counter | None,
+        trainer: Trainer,
+    ) -> tuple[list[Tensor], Tensor]:
+        """Take a micro-batch, and rescale the earlier gradients if need be.
+
+        Args:
+            terms: One for each loss.
+            elements: How many elements each is over.
+            counter: ``None`` if the counts cannot be known without the outputs.
+            trainer: The running one.
+
+        Returns:
+            The totals, and the divisors to give to `factors`.
+        """
+        dtype = at_least_float32(terms[0].total.dtype)
+        parts = (
+            part for t, n in zip(terms, elements, strict=True) for part in (t.total, t.count, n)
+        )
+        own = torch.stack([part.detach().to(dtype) for part in parts]).view(-1, 3)
+        earlier = self._local if position_in_window(trainer) else None
+        if earlier is None:  # also when a run resumes inside a window
+            self._open(own[:, 1], counter, trainer)
+        local, closes = own if earlier is None else earlier + own, closes_window(trainer)
+        self._local = None if closes else local
+        if closes or self.counts is None:
+            self.sums = _sum_over_ranks(local, trainer)
+
+        previous, divisors = self._divisors, self._choose_divisors(own[:, 1], trainer)
+        if previous is not None and divisors is not previous and self._can_rescale(own, trainer):
+            _scale_gradients(trainer, (_nonzero(previous) / _nonzero(divisors))[0])
+        self._divisors = divisors
+        return [self._through_count(i, part, trainer) for i, part in enumerate(terms)], divisors
+
+    def _open(self, first: Tensor, counter: Counter | None, trainer: Trainer) -> None:
+        self.counts, self._divisors, self._count_gradients = None, None, {}
         if batch_index(trainer) == 0:  # accumulation may change each epoch
-            _check_exactness(trainer)
-        dtype = at_least_float32(terms.total.dtype)
-        sums = torch.stack([terms.total.detach().to(dtype), terms.count.detach().to(dtype)])
-        if trainer.world_size > 1:
-            sums = trainer.strategy.reduce(sums, reduce_op="sum")
+            check_window(trainer)
+        if closes_window(trainer):
+            return
+        if counter is not None and can_read_ahead(trainer):
+            self.count(first, counter, trainer)
+        elif len(first) > 1:
+            raise InputError(
+                "Several losses need their counts before an accumulation window's first backward "
+                "pass, but these batches are not of a standard form. Override loss_counts(batch), "
+                "or use accumulate_grad_batches=1."
+            )
+        elif batch_index(trainer) == 0 and not can_rescale_gradients(trainer):
+            rank_zero_warn(
+                f"{type(trainer.strategy).__name__} keeps accumulated gradients to itself, and the "
+                "counts are not known from the batches, so each micro-batch has the same weight. "
+                "For exact training, override loss_counts(batch)."
+            )
 
-        previous = self._divisor if position else None
-        self.sums = sums if previous is None else self.sums + sums
-        closes, rescales = closes_window(trainer), can_rescale_gradients(trainer)
-        if size > 1 and not rescales:
-            divisor = sums[1] * size
-        else:
-            divisor = self.sums[1] if closes else self.sums[1] * (size / (position + 1))
-        divisor = divisor.where(divisor > 0, 1)  # nothing has counted, so the gradients are zero
-        if previous is not None and rescales:
-            _scale_gradients(trainer, previous / divisor)
-        self._divisor = None if closes else divisor
+    @staticmethod
+    def _can_rescale(by_loss: Tensor, trainer: Trainer) -> bool:
+        return len(by_loss) == 1 and can_rescale_gradients(trainer)
 
-        total = terms.total
-        if penalty is not None:  # one on each counted element adds up to one on the mean
-            total = total + penalty.to(total.dtype) * terms.count.detach()
-        if previous is None:
-            self._count_gradients = {}
-        if terms.count.requires_grad or self._count_gradients:
-            total = total + self._through_count(terms.count, trainer)
-        # Lightning divides by the window's size, and the strategy averages over the ranks.
-        return total * (size * trainer.world_size / divisor)
+    def _choose_divisors(self, own: Tensor, trainer: Trainer) -> Tensor:
+        size, closes = trainer.accumulate_grad_batches, closes_window(trainer)
+        if closes and (self._divisors is None or self._can_rescale(own, trainer)):
+            return self.sums[:, 1]
+        if self.counts is not None:
+            if closes:
+                self._check_counts(self.counts, trainer)
+            return self.counts
+        if self._can_rescale(own, trainer):
+            return self.sums[:, 1] * (size / (position_in_window(trainer) + 1))
+        return _sum_over_ranks(own, trainer) * size
 
-    def _through_count(self, count: Tensor, trainer: Trainer) -> Tensor | float:
-        """Return a zero whose gradient is the quotient rule's second part, for learned weights.
+    def _check_counts(self, counted: Tensor, trainer: Trainer) -> None:
+        """Refuse wrong counts. It waits for the device, so it looks at first and once an epoch."""
+        wrong = ~counted.isclose(self.sums[:, 1], rtol=1e-3).all()
+        is_first = self._miscounted is None
+        self._miscounted = wrong if self._miscounted is None else wrong | self._miscounted.to(wrong)
+        if (is_first or ends_epoch(trainer)) and self._miscounted:
+            self._miscounted = None
+            message = (
+                "The losses' counts are not those that loss_counts(batch) gave for the batches as "
+                "the loader made them, so accumulation is not exact. If a hook or an override "
+                "changes what counts, override loss_counts too, or use accumulate_grad_batches=1."
+            )
+            if len(counted) > 1:
+                raise InputError(message)
+            rank_zero_warn(message)
+
+    def _through_count(self, index: int, terms: LossTerms, trainer: Trainer) -> Tensor:
+        """Return the total, with the quotient rule's second part if the count has a gradient.
 
         The gradient of ``total / count`` is that of ``total - mean * count``, over the count. The
         mean is known at the window's end only, so the counts' gradients are kept until then.
         """
-        if not closes_window(trainer):
-            if swaps_parameters(trainer) or not can_rescale_gradients(trainer):
-                raise InputError(
-                    "The loss's count requires grad, as with learned weights. With this strategy "
-                    "that needs accumulate_grad_batches=1. Or detach the weights."
-                )
-            if count.requires_grad:
-                self._keep_gradients(count, trainer)
-            return 0.0
-        kept, self._count_gradients = self._count_gradients, {}
-        earlier = sum((gradient * p).sum() for p, gradient in kept.items())
-        counts: Tensor = count + earlier
-        return -LossTerms(*self.sums).mean() * (counts - counts.detach())
-
-    def _keep_gradients(self, count: Tensor, trainer: Trainer) -> None:
-        parameters = [p for p in _optimized(trainer) if p.requires_grad]
-        gradients = torch.autograd.grad(count, parameters, retain_graph=True, allow_unused=True)
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            if gradient is not None:
-                earlier = self._count_gradients.get(parameter)
-                self._count_gradients[parameter] = (
-                    gradient if earlier is None else earlier + gradient
-                )
-
-
-def _check_exactness(trainer: Trainer) -> None:
-    """Refuse, or warn about, the set-ups in which a window cannot be exact."""
-    accumulates = trainer.accumulate_grad_batches > 1
-    for optimizer in trainer.optimizers:
-        if isinstance(optimizer, LBFGS) and (accumulates or trainer.world_size > 1):
+        kept = self._count_gradients.setdefault(index, {})
+        if not terms.count.requires_grad and not kept:
+            return terms.total
+        if closes_window(trainer):
+            del self._count_gradients[index]
+            counts: Tensor = terms.count + sum((gradient * p).sum() for p, gradient in kept.items())
+            mean = LossTerms(self.sums[index, 0], self.sums[index, 1]).mean()
+            return terms.total - mean * (counts - counts.detach())
+        if swaps_parameters(trainer) or not can_rescale_gradients(trainer):
             raise InputError(
-                "LBFGS evaluates the loss again within a step, so it needs all of the step's rows "
-                "in one batch. Use one device and accumulate_grad_batches=1, or another optimizer."
+                "The loss's count requires grad, as with learned weights. With this strategy that "
+                "needs accumulate_grad_batches=1. Or detach the weights."
             )
-    if accumulates and not can_rescale_gradients(trainer):
-        rank_zero_warn(
-            f"{type(trainer.strategy).__name__} keeps accumulated gradients to itself, so each "
-            "micro-batch has the same weight, whatever its count. For exact training use "
-            "accumulate_grad_batches=1, DDP or ModelParallelStrategy."
+        if terms.count.requires_grad:
+            learning = [p for p in _optimized(trainer) if p.requires_grad]
+            found = torch.autograd.grad(terms.count, learning, retain_graph=True, allow_unused=True)
+            for p, gradient in zip(learning, found, strict=True):
+                if gradient is not None:
+                    kept[p] = kept.get(p, 0) + gradient
+        return terms.total
+
+
+def check_window(trainer: Trainer) -> None:
+    """Refuse, or warn about, the set-ups in which a window cannot be exact."""
+    size = trainer.accumulate_grad_batches
+    if size * trainer.world_size > 1 and any(isinstance(o, LBFGS) for o in trainer.optimizers):
+        raise InputError(
+            "LBFGS evaluates the loss again within a step, so it needs all of the step's rows "
+            "in one batch. Use one device and accumulate_grad_batches=1, or another optimizer."
         )
+    if trainer.strategy.handles_gradient_accumulation and trainer.num_training_batches % size > 0:
+        rank_zero_warn(
+            f"{type(trainer.strategy).__name__} lets an accumulation window run on into the next "
+            f"epoch. For exact training, make an epoch's batches a multiple of {size}, with "
+            "limit_train_batches."
+        )
+
+
+def _nonzero(divisors: Tensor) -> Tensor:
+    return divisors.where(divisors > 0, 1)  # where nothing counts, the gradients are zero
+
+
+def _sum_over_ranks(values: Tensor, trainer: Trainer) -> Tensor:
+    if trainer.world_size == 1:
+        return values
+    on_device = send(values, trainer.strategy.root_device).clone()  # it is reduced in place
+    summed: Tensor = trainer.strategy.reduce(on_device, reduce_op="sum")
+    return summed
 
 
 def _optimized(trainer: Trainer) -> list[Tensor]:

@@ -22,8 +22,8 @@ class HookedModule(LightningModule):
     def _before_load(self, checkpoint: dict[str, Any]) -> None:
         """Called before ``on_load_checkpoint``."""
 
-    def _after_save(self, checkpoint: dict[str, Any]) -> None:
-        """Called last, also for a checkpoint of weights alone, which callbacks never see."""
+    def _before_save(self, checkpoint: dict[str, Any]) -> None:
+        """Called before ``on_save_checkpoint``, also for weights alone, which no callback sees."""
 
     def _before_move(self, batch: Any, device: torch.device) -> Any:
         """Return the batch that is to be moved to an accelerator.
@@ -96,10 +96,22 @@ def _loaded(connector: Any) -> Any:
 
 
 def _dump(connector: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    checkpoint = original(connector, *args, **kwargs)
-    if (module := _hooked(connector)) is not None:
-        module._after_save(checkpoint)
-    return checkpoint
+    if (module := _hooked(connector)) is None:
+        return original(connector, *args, **kwargs)
+    # The checkpoint is made and handed to the hook within one method, so stand in for the hook.
+    attributes, name = vars(module), "on_save_checkpoint"
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = partial(_save, module, module.on_save_checkpoint)
+    try:
+        return original(connector, *args, **kwargs)
+    finally:
+        del attributes[name]
+        attributes.update(own)
+
+
+def _save(module: HookedModule, hook: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:
+    module._before_save(checkpoint)
+    hook(checkpoint)
 
 
 def _resolve_sampler(

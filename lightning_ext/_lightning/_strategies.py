@@ -22,7 +22,12 @@ _FLATTENING = {"FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
 
 def hides_parameters(trainer: Trainer) -> bool:
     """Say whether the strategy keeps whole parameters out of a callback's reach."""
-    return any(kind.__name__ in _FLATTENING for kind in type(trainer.strategy).__mro__)
+    return _is_any_of(trainer, _FLATTENING)
+
+
+def _is_any_of(trainer: Trainer, names: set[str]) -> bool:
+    """Go by name, which also serves a Trainer from ``pytorch_lightning``."""
+    return any(kind.__name__ in names for kind in type(trainer.strategy).__mro__)
 
 
 def hides_gradients(trainer: Trainer) -> bool:
@@ -35,6 +40,14 @@ def can_rescale_gradients(trainer: Trainer) -> bool:
     strategy = trainer.strategy
     known = isinstance(strategy, SingleDeviceStrategy | DDPStrategy | ModelParallelStrategy)
     return known and not strategy.handles_gradient_accumulation
+
+
+def gradient_divisor(trainer: Trainer) -> int:
+    """Return what a micro-batch's gradient is divided by on its way to the optimizer."""
+    # Lightning divides by the window's size, and the strategy averages over the ranks.
+    size = trainer.accumulate_grad_batches
+    engine = size if _is_any_of(trainer, {"DeepSpeedStrategy"}) else 1  # which divides again
+    return size * engine * trainer.world_size
 
 
 def swaps_parameters(trainer: Trainer) -> bool:

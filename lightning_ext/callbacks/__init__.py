@@ -1,6 +1,7 @@
-"""Callbacks that watch any ``LightningModule``, and write to all of a Trainer's loggers."""
+"""Callbacks for any ``LightningModule``. They write to all of a Trainer's loggers."""
 
 from lightning_ext.callbacks._collector import SummaryCollector
+from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
 from lightning_ext.callbacks._histograms import HistogramSummary
 from lightning_ext.callbacks._history import ScalarHistory
 from lightning_ext.callbacks._log_file import LogFile
@@ -10,6 +11,7 @@ from lightning_ext.callbacks._printer import ScalarPrinter
 from lightning_ext.callbacks.gradient_flow import GradientFlowCheck, check_gradient_flow
 
 __all__ = [
+    "ExactAccumulation",
     "GradientFlowCheck",
     "HistogramSummary",
     "LogFile",

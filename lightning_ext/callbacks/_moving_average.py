@@ -4,17 +4,25 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
 from lightning_ext._core import InputError, logged_keys
-from lightning_ext._lightning import callbacks_of, closes_window, current_step, step_values
+from lightning_ext._lightning import (
+    callbacks_of,
+    closes_window,
+    current_step,
+    is_logging_step,
+    step_values,
+)
+from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
 from lightning_ext.callbacks._shared._averaging import AveragingCallback
 from lightning_ext.callbacks._shared._filters import check_patterns
-from lightning_ext.callbacks._shared._schedule import is_logging_step, is_new_run
-from lightning_ext.losses import LOSS_TERMS_KEY, LossTerms
+from lightning_ext.callbacks._shared._schedule import is_new_run
+from lightning_ext.losses import LOSS_TERMS_KEY, NAMED_TERMS_KEY, LossTerms, at_least_float32
 from lightning_ext.stats import total_and_count
 from lightning_ext.writers import writer_for
 
@@ -58,6 +66,8 @@ class MovingAverageSummary(AveragingCallback):
         self._names = {key: key + suffix for key in (LOSS, *self.keys)}
         self._last_logged: dict[str, Tensor] = {}
         self._check_keys = False
+        self._number = ""  # what sets this instance's names apart from an earlier one's
+        self._exact: ExactAccumulation | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Two instances would both claim the loss's name, so later ones are numbered.
@@ -66,6 +76,9 @@ class MovingAverageSummary(AveragingCallback):
         for key in self._names:
             taken = sum(key in peer._names and peer.suffix == self.suffix for peer in earlier)
             self._names[key] = key + self.suffix + (f"_{taken + 1}" if taken else "")
+        self._number = self._names[LOSS].removeprefix(LOSS + self.suffix)
+        exact = (c for c in callbacks_of(trainer) if isinstance(c, ExactAccumulation))
+        self._exact = next(exact, None)
 
     def on_train_batch_end(
         self,
@@ -80,6 +93,18 @@ class MovingAverageSummary(AveragingCallback):
         # Lightning hands callbacks the loss after dividing it for accumulation.
         undivide = trainer.accumulate_grad_batches if pl_module.automatic_optimization else 1
         loss = returned.get(LOSS_TERMS_KEY, returned.get("loss"))
+        count = self._exact and self._exact._running_count()
+        if count is not None and isinstance(loss, Tensor):
+            total = (
+                loss.detach().sum(dtype=at_least_float32(loss.dtype)) * (undivide * count)
+                if count
+                else loss.new_zeros(())
+            )
+            loss = LossTerms(total, torch.tensor(count))
+        for name, terms in returned.get(NAMED_TERMS_KEY, {}).items():
+            key = logged_keys.key(logged_keys.TRAIN, logged_keys.LOSS, of=name)
+            self._names.setdefault(key, key + self.suffix + self._number)
+            self._note(key, step, terms)
         logged = self._newly_logged(trainer) if self.keys or loss is None else {}
         if loss is None:
             self._note(LOSS, step, next((logged[k] for k in _LOGGED_LOSSES if k in logged), None))
@@ -100,7 +125,7 @@ class MovingAverageSummary(AveragingCallback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
-        missing = [key for key, name in self._names.items() if name not in self._averages.series]
+        missing = [k for k in (LOSS, *self.keys) if self._names[k] not in self._averages.series]
         if missing and self._check_keys:
             rank_zero_warn(
                 f"MovingAverageSummary found no {', '.join(map(repr, missing))} in a whole epoch. "

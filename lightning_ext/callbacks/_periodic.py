@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 
 from lightning_ext._core import InputError
 from lightning_ext._lightning import current_step, is_trial
+from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
 from lightning_ext.callbacks._shared._schedule import Schedule, fires
 
 _STEP_HOOKS = {
@@ -46,9 +47,9 @@ class Periodic(Callback):
             callback, type
         ):
             raise InputError(f"callback is {callback!r}, but must be an instance of a Callback.")
-        if isinstance(callback, Checkpoint | EarlyStopping | ProgressBar):
+        if isinstance(callback, Checkpoint | EarlyStopping | ProgressBar | ExactAccumulation):
             raise InputError(
-                f"Periodic cannot wrap {type(callback).__name__}, which the Trainer finds by its "
+                f"Periodic cannot wrap {type(callback).__name__}, which is found by its "
                 "type. Use that callback's own arguments, or check_val_every_n_epoch."
             )
         if every_n_steps is None and every_n_epochs is None:

@@ -58,7 +58,9 @@ class PredictionFile(BasePredictionWriter):
         if not trainer.is_global_zero:
             return
         rows = [merged[key] for key in sorted(merged)]
-        write_predictions(self.path, *pl_module._task.prediction_table(rows, _inputs(trainer)))
+        write_predictions(
+            self.path, *pl_module._current_task().prediction_table(rows, _inputs(trainer))
+        )
         print(f"\nPredictions: {self.path}")
 
 

@@ -165,7 +165,9 @@ class SequenceData(LightningDataModule, DescribesData):
             seed=self._shuffle_seed,
             **(self.trainer and self.trainer.distributed_sampler_kwargs) or {},
         )
-        return TrainingLoader(rows, sampler=order, **self._loader_options())
+        loader = TrainingLoader(rows, sampler=order, **self._loader_options())
+        loader.accumulation = self._accumulation_steps
+        return loader
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
         """Return the validation rows' loader, or an empty list if there are no such rows."""
@@ -199,6 +201,9 @@ class SequenceData(LightningDataModule, DescribesData):
         if state_dict["split"] not in (None, self._split):
             self._split = state_dict["split"]
             self._forget()
+
+    def _accumulation_steps(self) -> int:
+        return self.trainer.accumulate_grad_batches if self.trainer else 1
 
     def _check_has_validation(self) -> None:
         if not self._has_validation:

@@ -1,6 +1,6 @@
 """Which rows are held out, and the order of the others: seeded, shared among ranks, resumable."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_ext._core import check_format_version
 from lightning_ext.data._batches import FlatSequences
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _BATCHES_IN_A_POOL = 50
 
 
@@ -44,8 +44,8 @@ def held_out(strata: Sequence[Hashable], fraction: float, seed: int) -> NDArray[
 class BatchOrder(DistributedSampler[int]):
     """This rank's rows for an epoch, batch after batch.
 
-    All ranks compute one order of global batches and take every n-th row of it, so at each step
-    they work on rows of like length, and together on the batch that one process would have had.
+    All ranks compute one order of optimizer steps and take every n-th row of it. So a step's rows
+    are of like length, and are the same however they are split into ranks and micro-batches.
     Being a ``DistributedSampler`` tells Lightning not to shard it again.
     """
 
@@ -64,6 +64,7 @@ class BatchOrder(DistributedSampler[int]):
         self.batch_size = batch_size
         self.group_by_length = group_by_length
         self.first_batch = 0
+        self.window = 1  # micro-batches in an optimizer step
         # Every rank must take as many steps. Rows repeat only if the last batch misses a rank.
         last = len(rows) % (batch_size * num_replicas)
         self.total_size = len(rows) + (num_replicas - last if 0 < last < num_replicas else 0)
@@ -78,8 +79,8 @@ class BatchOrder(DistributedSampler[int]):
         return map(int, mine[self.first_batch * self.batch_size :])
 
     def _group(self, order: NDArray[np.int64], random: np.random.Generator) -> None:
-        """Sort the full batches' rows within pools, then shuffle those batches, in place."""
-        size = self.batch_size * self.num_replicas
+        """Sort the full steps' rows within pools, then shuffle those steps, in place."""
+        size = self.batch_size * self.num_replicas * self.window
         full = order[: len(order) - len(order) % size]
         pools = np.arange(len(full)) // (size * _BATCHES_IN_A_POOL)
         batches = full[np.lexsort((self.lengths[full], pools))].reshape(-1, size)
@@ -92,6 +93,7 @@ class TrainingLoader(DataLoader[Any]):
     sampler: BatchOrder
     _position = (0, 0)  # the epoch, and how many of its batches have been handed out
     _resuming = False
+    accumulation: Callable[[], int] | None = None  # asked each epoch, as a schedule may change it
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if self.batch_size is None:  # a copy that Lightning has made, to predict on these rows
@@ -102,6 +104,8 @@ class TrainingLoader(DataLoader[Any]):
         epoch, done = self._position
         first = done if self._resuming and epoch == self.sampler.epoch else 0
         self.sampler.first_batch, self._resuming = first, False
+        if not first:  # a resumed epoch keeps the order that it began with
+            self.sampler.window = self.accumulation() if self.accumulation else 1
         for done, batch in enumerate(super().__iter__(), first + 1):
             self._position = (self.sampler.epoch, done)
             yield batch
@@ -109,9 +113,13 @@ class TrainingLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, int]:
         epoch, done = self._position
-        return {"format_version": _FORMAT_VERSION, "epoch": epoch, "batches": done}
+        state = {"format_version": 1, "epoch": epoch, "batches": done}
+        if self.sampler.window > 1:  # an order that format 1 cannot describe
+            state |= {"format_version": _FORMAT_VERSION, "window": self.sampler.window}
+        return state
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         check_format_version("The loader's state", state.get("format_version"), _FORMAT_VERSION)
         self._position = (state["epoch"], state["batches"])
+        self.sampler.window = state.get("window", 1)
         self._resuming = state["batches"] < len(self)

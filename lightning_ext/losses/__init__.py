@@ -1,4 +1,4 @@
-"""Losses that padding and missing targets never reach, each as a function and as a module."""
+"""Losses that padding and missing targets never reach: functions and modules."""
 
 from lightning_ext.losses._base import MaskedLossBase
 from lightning_ext.losses._binary import (
@@ -7,6 +7,7 @@ from lightning_ext.losses._binary import (
 )
 from lightning_ext.losses._checks import first_outside as first_outside
 from lightning_ext.losses._cross_entropy import MaskedCrossEntropyLoss, masked_cross_entropy
+from lightning_ext.losses._ctc import MaskedCTCLoss
 from lightning_ext.losses._custom import MaskedLoss
 from lightning_ext.losses._linear import masked_linear_cross_entropy
 from lightning_ext.losses._regression import (
@@ -19,6 +20,7 @@ from lightning_ext.losses._regression import (
 )
 from lightning_ext.losses._terms import (
     LOSS_TERMS_KEY as LOSS_TERMS_KEY,
+    NAMED_TERMS_KEY as NAMED_TERMS_KEY,
     LossTerms,
     at_least_float32 as at_least_float32,
 )
@@ -32,6 +34,7 @@ from lightning_ext.losses._uncertainty import (
 __all__ = [
     "LossTerms",
     "MaskedBCEWithLogitsLoss",
+    "MaskedCTCLoss",
     "MaskedCrossEntropyLoss",
     "MaskedGaussianNLLLoss",
     "MaskedHuberLoss",

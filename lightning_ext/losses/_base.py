@@ -7,15 +7,20 @@ from torch import Tensor, nn
 
 from lightning_ext._core import (
     InputError,
+    NotStorableError,
     RecordsArguments,
     align_mask,
     check_choice,
     construct,
+    constructor_parameters,
+    describe,
+    describe_argument,
     overrides,
+    send,
 )
-from lightning_ext.losses._checks import keep_present, widen
+from lightning_ext.losses._checks import Numbers, class_values, keep_present, widen
 from lightning_ext.losses._masking import Elementwise, OwnFormula, apply_masked
-from lightning_ext.losses._reduction import REDUCTIONS, Reduction, Scores, reduce, to_terms
+from lightning_ext.losses._reduction import REDUCTIONS, Reduction, Scores, reduce, to_terms, weigh
 from lightning_ext.losses._terms import LossTerms
 
 
@@ -28,6 +33,8 @@ class MaskedLossBase(nn.Module, RecordsArguments):
     Args:
         reduction: ``"mean"`` over the counted elements, ``"sample_mean"`` (the mean of each
             non-empty row's mean), ``"sum"``, or ``"none"`` (zero where masked).
+        column_weights: A weight for each column, which is the target's last dimension. A mean
+            divides by the sum of the counted elements' weights.
 
     Example:
         >>> class PoissonLoss(MaskedLossBase):
@@ -39,10 +46,19 @@ class MaskedLossBase(nn.Module, RecordsArguments):
 
     _formula_name = "elementwise"
 
-    def __init__(self, *, reduction: Reduction = "mean") -> None:
+    column_weights: Tensor | None
+
+    def __init__(
+        self, *, reduction: Reduction = "mean", column_weights: Numbers | None = None
+    ) -> None:
         super().__init__()
         check_choice("reduction", reduction, REDUCTIONS)
         self.reduction = reduction
+        weights = class_values("column_weights", column_weights, "column")
+        self.register_buffer("column_weights", weights, persistent=False)
+        # A subclass that overrides these may keep weights under that name, and apply them itself.
+        applies_own = weights is None and overrides(self, MaskedLossBase, "forward", "terms")
+        self._weighs_columns = not applies_own
 
     def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
         """Return each element's loss, which must depend on that element alone.
@@ -78,7 +94,7 @@ class MaskedLossBase(nn.Module, RecordsArguments):
             weights: A weight for each element, lined up in the same way. A mean divides by the sum
                 of the counted elements' weights.
         """
-        return reduce(self._scores(input, target, mask), weights, self.reduction)
+        return reduce(self._by_column(self._scores(input, target, mask)), weights, self.reduction)
 
     def terms(
         self,
@@ -89,7 +105,16 @@ class MaskedLossBase(nn.Module, RecordsArguments):
         weights: Tensor | None = None,
     ) -> LossTerms:
         """Return the mean's total and count, not yet divided. The arguments are `forward`'s."""
-        return to_terms(self._scores(input, target, mask), weights, self.reduction)
+        return to_terms(self._by_column(self._scores(input, target, mask)), weights, self.reduction)
+
+    def count_targets(self, target: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return the count that `terms` will give, which is known before the model has run."""
+        # Weights are on the model's device, and bringing them back would wait for it.
+        for weights in self.buffers():
+            if target.is_cpu and not weights.is_cpu:
+                target = send(target, weights.device)
+                mask = None if mask is None else send(mask, weights.device)
+        return to_terms(self._by_column(self._blank(target, mask)), None, self.reduction).count
 
     def counted(self, input: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
         """Return booleans in the shape of the elementwise loss, true where an element counts."""
@@ -115,6 +140,27 @@ class MaskedLossBase(nn.Module, RecordsArguments):
         formula = OwnFormula(self.elementwise, self._formula_name)
         return Scores(apply_masked(formula, input, target, keep), keep)
 
+    def _blank(self, target: Tensor, mask: Tensor | None) -> Scores:
+        """Return what `_scores` does, with zeros for the values."""
+        return Scores(self._zeros(target.shape, target), keep_present(target, mask))
+
+    def _zeros(self, shape: torch.Size, target: Tensor) -> Tensor:
+        """Return zeros that take no memory, in the widest type that is in use."""
+        wide = any(tensor.dtype == torch.float64 for tensor in (target, *self.buffers()))
+        return target.new_zeros((), dtype=torch.float64 if wide else torch.float32).expand(shape)
+
+    def _by_column(self, scores: Scores) -> Scores:
+        if (weights := self.column_weights) is None or not self._weighs_columns:
+            return scores
+        values = scores.values
+        columns = values.shape[-1] if values.ndim > 1 else 1  # a flat target is one column
+        if weights.numel() != columns:
+            raise InputError(
+                f"column_weights holds {weights.numel()} weights, but the target has {columns} "
+                "columns in its last dimension."
+            )
+        return weigh(scores, send(weights, values.device).expand(values.shape))
+
     def _formula(self, known: type, *, over_classes: bool = False) -> Elementwise:
         """Return `elementwise`. That of the class ``known`` is defined at zero, so masks faster."""
         if overrides(self, known, "elementwise"):
@@ -123,23 +169,40 @@ class MaskedLossBase(nn.Module, RecordsArguments):
 
     def _current_arguments(self) -> dict[str, Any]:
         """Return the constructor's arguments, with any that was since set as an attribute."""
-        with torch.random.fork_rng(devices=[]):
-            as_made = construct(type(self), self._arguments)
-        changed = {
-            name: getattr(self, name)
-            for name in self._arguments
-            if _differ(getattr(self, name, None), getattr(as_made, name, None))
+        arguments = {
+            name: getattr(self, name, value) if value is NotStorableError else value
+            for name, value in self._arguments.items()
         }
-        return self._arguments | changed
+        if changed := self._settings_unlike(arguments):
+            arguments |= {name: getattr(self, name) for name in changed if name in arguments}
+            if self._settings_unlike(arguments):
+                raise NotStorableError
+        return arguments
+
+    def _settings_unlike(self, arguments: dict[str, Any]) -> list[str]:
+        """Return the attributes, named as arguments, in which a loss made from these differs."""
+        cls = type(self)
+        for name, value in arguments.items():
+            describe_argument(cls, name, value)  # so that only plain data is passed again
+        try:
+            with torch.random.fork_rng(devices=[]):
+                made = construct(cls, arguments)
+        except Exception as error:  # an attribute need not be a valid argument
+            raise NotStorableError from error
+        names = {name for base in cls.__mro__ for name in constructor_parameters(base)}
+        return [n for n in names if _differ(getattr(self, n, None), getattr(made, n, None))]
 
 
 def _differ(first: Any, second: Any) -> bool:
     """Compare two settings. Parameters and modules are none: the weights carry those."""
-    if isinstance(first, nn.Parameter | nn.Module):
+    if isinstance(first, nn.Parameter) or callable(first):
         return False
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return first.to(second).tolist() != second.tolist()
-    return type(first) is not type(second) or repr(first) != repr(second)
+    try:
+        return repr(describe(first)) != repr(describe(second))
+    except NotStorableError:
+        return False
 
 
 def in_full(keep: Tensor | None, shape: torch.Size, device: torch.device) -> Tensor:

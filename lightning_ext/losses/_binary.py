@@ -61,6 +61,7 @@ class MaskedBCEWithLogitsLoss(MaskedLossBase):
         pos_weight: A factor for positive targets: one number, or one for each class.
         label_smoothing: The share of each target that is spread evenly over yes and no.
         reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        column_weights: A weight for each column, as in `MaskedLossBase`.
     """
 
     weight: Tensor | None
@@ -73,8 +74,9 @@ class MaskedBCEWithLogitsLoss(MaskedLossBase):
         pos_weight: float | Numbers | None = None,
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
+        column_weights: Numbers | None = None,
     ) -> None:
-        super().__init__(reduction=reduction)
+        super().__init__(reduction=reduction, column_weights=column_weights)
         check_smoothing(label_smoothing)
         self.label_smoothing = label_smoothing
         self.register_buffer("weight", class_values("weight", weight), persistent=False)

@@ -105,7 +105,7 @@ def check_probabilities(target: Tensor, keep: Tensor | None) -> None:
         )
 
 
-def class_values(name: str, values: Numbers | float | None) -> Tensor | None:
+def class_values(name: str, values: Numbers | float | None, of: str = "class") -> Tensor | None:
     """Check a constructor's per-class option, and return a copy to keep as a buffer."""
     if values is None:
         return None
@@ -114,7 +114,7 @@ def class_values(name: str, values: Numbers | float | None) -> Tensor | None:
     tensor = torch.as_tensor(values, dtype=dtype).detach().clone()
     if tensor.ndim > 1 or (on_host(tensor) and not (tensor.isfinite() & (tensor >= 0)).all()):
         raise InputError(
-            f"{name} is {values!r}, but must hold one finite number, at least 0, for each class."
+            f"{name} is {values!r}, but must hold one finite number, at least 0, for each {of}."
         )
     return tensor
 

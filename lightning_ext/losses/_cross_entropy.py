@@ -109,6 +109,17 @@ class MaskedCrossEntropyLoss(MaskedLossBase):
         formula = self._formula(MaskedCrossEntropyLoss, over_classes=True)
         return _class_scores(formula, input, target, mask, self.weight, self.ignore_index)
 
+    def _blank(self, target: Tensor, mask: Tensor | None) -> Scores:
+        if target.is_floating_point():  # without the logits, the type must tell the forms apart
+            keep = keep_distributions(target, mask, self.ignore_index)
+            return Scores(self._zeros(target.shape[:-1], target), keep)
+        zeros, counted = (
+            self._zeros(target.shape, target),
+            keep_indices(target, mask, self.ignore_index),
+        )
+        weight = None if self.weight is None else self.weight.to(zeros.dtype)
+        return Scores(zeros, counted, class_shares(weight, target.long(), counted))
+
 
 def check_smoothing(label_smoothing: float) -> None:
     """Refuse a share outside ``[0, 1]``."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_ext._core import InputError
 from lightning_ext.losses._base import MaskedLossBase
-from lightning_ext.losses._checks import check_same_shape
+from lightning_ext.losses._checks import Numbers, check_same_shape
 from lightning_ext.losses._reduction import Reduction, Scores
 
 
@@ -21,6 +21,7 @@ class MaskedLoss(MaskedLossBase):
         fn: A function or module from ``input`` and ``target``, of one shape, to a loss of that
             shape, in which each element depends on the same element of the arguments alone.
         reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        column_weights: A weight for each column, as in `MaskedLossBase`.
 
     Example:
         >>> import torch
@@ -33,9 +34,13 @@ class MaskedLoss(MaskedLossBase):
 
     # With a narrower return type, YAML would refuse every function that has no annotations.
     def __init__(
-        self, fn: nn.Module | Callable[..., Any], *, reduction: Reduction = "mean"
+        self,
+        fn: nn.Module | Callable[..., Any],
+        *,
+        reduction: Reduction = "mean",
+        column_weights: Numbers | None = None,
     ) -> None:
-        super().__init__(reduction=reduction)
+        super().__init__(reduction=reduction, column_weights=column_weights)
         if isinstance(fn, type) or not callable(fn):
             raise InputError(
                 f"fn is {fn!r}, but must be a function or an instance of a module, "

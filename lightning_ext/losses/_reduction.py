@@ -31,7 +31,7 @@ class Scores(NamedTuple):
 def reduce(scores: Scores, weights: Tensor | None, reduction: Reduction) -> Tensor:
     """Return the loss as the user asked for it."""
     check_choice("reduction", reduction, REDUCTIONS)
-    scores = _weigh(scores, weights)
+    scores = weigh(scores, weights)
     if reduction == "none":
         return scores.values
     if reduction == "sum":
@@ -43,7 +43,7 @@ def reduce(scores: Scores, weights: Tensor | None, reduction: Reduction) -> Tens
 
 def to_terms(scores: Scores, weights: Tensor | None, reduction: Reduction) -> LossTerms:
     """Return the total and the count of one of the two means."""
-    scores = _weigh(scores, weights)
+    scores = weigh(scores, weights)
     if reduction == "mean":
         return LossTerms(scores.values.sum(), count(*scores))
     if reduction == "sample_mean":
@@ -64,7 +64,8 @@ def count(values: Tensor, keep: Tensor | None, shares: Tensor | None) -> Tensor:
     return kept if keep.shape == values.shape else kept * (values.numel() // keep.numel())
 
 
-def _weigh(scores: Scores, weights: Tensor | None) -> Scores:
+def weigh(scores: Scores, weights: Tensor | None) -> Scores:
+    """Multiply the losses, and their shares of the count, by a weight for each element."""
     if weights is None:
         return scores
     values, keep, shares = scores

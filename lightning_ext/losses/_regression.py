@@ -5,7 +5,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_ext.losses._base import MaskedLossBase
-from lightning_ext.losses._checks import check_positive, check_same_shape, keep_present, widen
+from lightning_ext.losses._checks import (
+    Numbers,
+    check_positive,
+    check_same_shape,
+    keep_present,
+    widen,
+)
 from lightning_ext.losses._masking import Elementwise, apply_masked
 from lightning_ext.losses._reduction import Reduction, Scores, reduce
 
@@ -101,10 +107,17 @@ class MaskedHuberLoss(MaskedLossBase):
     Args:
         delta: The error at which the loss turns from squared to linear.
         reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        column_weights: A weight for each column, as in `MaskedLossBase`.
     """
 
-    def __init__(self, delta: float = 1.0, *, reduction: Reduction = "mean") -> None:
-        super().__init__(reduction=reduction)
+    def __init__(
+        self,
+        delta: float = 1.0,
+        *,
+        reduction: Reduction = "mean",
+        column_weights: Numbers | None = None,
+    ) -> None:
+        super().__init__(reduction=reduction, column_weights=column_weights)
         check_positive("delta", delta)
         self.delta = delta
 

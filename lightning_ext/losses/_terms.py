@@ -9,6 +9,9 @@ from torch import Tensor
 LOSS_TERMS_KEY = "loss_terms"
 """Where a training step's outputs hold its micro-batch's detached `LossTerms`."""
 
+NAMED_TERMS_KEY = "named_loss_terms"
+"""Where they hold those of each loss, by name, if there are several."""
+
 
 @dataclass(frozen=True)
 class LossTerms:

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_ext._core import InputError, send
 from lightning_ext.losses._base import MaskedLossBase
 from lightning_ext.losses._checks import (
+    Numbers,
     check_last_dimension,
     check_positive,
     first_outside,
@@ -85,12 +86,18 @@ class MaskedGaussianNLLLoss(MaskedLossBase):
         full: Add the constant ``log(2 pi) / 2``.
         eps: The least variance that is used.
         reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        column_weights: A weight for each column, as in `MaskedLossBase`.
     """
 
     def __init__(
-        self, *, full: bool = False, eps: float = 1e-6, reduction: Reduction = "mean"
+        self,
+        *,
+        full: bool = False,
+        eps: float = 1e-6,
+        reduction: Reduction = "mean",
+        column_weights: Numbers | None = None,
     ) -> None:
-        super().__init__(reduction=reduction)
+        super().__init__(reduction=reduction, column_weights=column_weights)
         check_positive("eps", eps)
         self.full = full
         self.eps = eps
@@ -108,12 +115,17 @@ class MaskedQuantileLoss(MaskedLossBase):
     Args:
         quantiles: The levels that are predicted, each between 0 and 1.
         reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        column_weights: A weight for each column, as in `MaskedLossBase`.
     """
 
     def __init__(
-        self, quantiles: Sequence[float] = (0.1, 0.5, 0.9), *, reduction: Reduction = "mean"
+        self,
+        quantiles: Sequence[float] = (0.1, 0.5, 0.9),
+        *,
+        reduction: Reduction = "mean",
+        column_weights: Numbers | None = None,
     ) -> None:
-        super().__init__(reduction=reduction)
+        super().__init__(reduction=reduction, column_weights=column_weights)
         _check_quantiles(quantiles)
         # Not a buffer, which a model cast to half precision would round.
         self.quantiles = [float(level) for level in quantiles]

@@ -1,56 +1,132 @@
-"""How a batch is read: the standard forms, and batches that lack their targets."""
+"""How a batch is read: its standard forms, and how its inputs reach ``forward``."""
 
-import copy
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from lightning_ext._core import InputError, leaves_of
+from lightning_ext._core import InputError, readable
 from lightning_ext.encoders import as_lengths
+from lightning_ext.modules._step_result import ONLY
 
 
-def is_standard(batch: Any) -> bool:
-    """Say whether a batch is ``(inputs, targets)`` or ``(inputs, targets, mask)``."""
-    return isinstance(batch, tuple | list) and len(batch) in (2, 3) and isinstance(batch[1], Tensor)
+@dataclass(frozen=True)
+class Keywords:
+    """The inputs of a dictionary batch, which go to ``forward`` by name where it takes them so."""
+
+    batch: Mapping[str, Any]
+    targets: tuple[str, ...]  # the keys that are not inputs
 
 
-def lacks_targets(batch: Any) -> bool:
-    """Say whether a batch would be standard, but has a placeholder for its targets."""
-    return isinstance(batch, tuple | list) and len(batch) in (2, 3) and batch[1] is _ABSENT
+class Parts(NamedTuple):
+    """A standard batch. With several losses, ``target`` and ``mask`` may be dictionaries."""
+
+    inputs: Any
+    target: Any
+    mask: Any = None
 
 
-def check_standard(batch: Any) -> None:
-    """Refuse a batch of another form."""
-    if not is_standard(batch):
-        size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
-        raise InputError(
-            f"The batch is a {type(batch).__name__}{size}, but must be (inputs, targets) or "
-            "(inputs, targets, mask). For another form, override forward_batch."
-        )
+def split(batch: Any, names: Sequence[str]) -> Parts | None:
+    """Return a batch's parts for the losses of these names, unless it has another form."""
+    if isinstance(batch, Mapping):
+        inputs = Keywords(batch, ("labels", *names))
+        if "labels" in batch:
+            return Parts(inputs, batch["labels"])
+        target = {name: batch[name] for name in names if name in batch}
+        return Parts(inputs, target) if target else None
+    if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+        return None
+    is_target = isinstance(batch[1], Tensor if ONLY in names else (Tensor, Mapping))
+    return Parts(*batch) if is_target else None
+
+
+def other_form(batch: Any) -> InputError:
+    """Return the error for a batch that `split` cannot read."""
+    size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+    return InputError(
+        f"The batch is a {type(batch).__name__}{size}, but must be (inputs, targets), "
+        "(inputs, targets, mask) or a dictionary with labels. For another form, override "
+        "forward_batch."
+    )
 
 
 def padded_sequences(batch: Any) -> tuple[Tensor, Tensor] | None:
-    """Return ``(inputs, lengths)`` if the batch starts with them."""
+    """Return ``(inputs, lengths)`` if the batch starts with them, or is a Hugging Face one."""
     match batch:
         case [[Tensor() as inputs, Tensor() | np.ndarray() | [Integral(), *_] as lengths], *_]:
             return inputs, as_lengths(lengths)
+        case {"input_ids": Tensor() as ids, "attention_mask": Tensor() as real} if real.ndim == 2:
+            return ids, real.sum(1).long()
     return None
 
 
-def call_forward(module: nn.Module, inputs: Any) -> Any:
-    """Call a module with inputs, which are unpacked if they are a tuple or a list."""
-    return module(*inputs) if isinstance(inputs, tuple | list) else module(inputs)
+def check_right_padding(batch: Any) -> None:
+    """Refuse an ``attention_mask`` that lengths cannot describe, if its values can be read."""
+    real = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    if isinstance(real, Tensor) and readable(real) and (real[:, 1:] > real[:, :-1]).any():
+        raise InputError(
+            "attention_mask has padding before a token, but a classifier's inputs are padded on "
+            "the right. Set the tokenizer's padding_side to 'right'."
+        )
 
 
-def inputs_of(batch: Any, forward: Callable[..., Any]) -> Any:
-    """Return a batch's first part, or all of it if ``forward`` cannot do with less."""
+def call_forward(module: nn.Module, inputs: Any, *, takes_sequences: bool = False) -> Any:
+    """Call a module with inputs: by name, unpacked from a tuple or a list, or as they are."""
+    if not isinstance(inputs, Keywords):
+        return module(*inputs) if isinstance(inputs, tuple | list) else module(inputs)
+    names, required, takes_any = _keywords_of(type(module))
+    given = {k: v for k, v in inputs.batch.items() if k not in inputs.targets}
+    chosen = {k: v for k, v in given.items() if takes_any or k in names}
+    if chosen and all(name in chosen for name in required):
+        return module(**chosen)
+    if takes_sequences and (sequences := padded_sequences(inputs.batch)) is not None:
+        check_right_padding(inputs.batch)
+        return module(*sequences)
+    if len(required) > 1:
+        raise InputError(
+            f"forward needs {', '.join(required)}, but the batch has {', '.join(given)}. Give "
+            "them the same names, or override forward_batch."
+        )
+    return module(inputs.batch)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _keywords_of(cls: Any) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
+    return _parameters_of(cls.forward)
+
+
+@lru_cache(maxsize=64)
+def _parameters_of(method: Any) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
+    """Return a method's named parameters, those without a default, and if it takes any name."""
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    required = tuple(p.name for p in named if p.default is p.empty)
+    return tuple(p.name for p in named), required, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def inputs_of(batch: Any, forward: Callable[..., Any], names: Sequence[str]) -> Any:
+    """Return the inputs of a batch to predict on, which may or may not have targets."""
+    if isinstance(batch, Mapping):
+        return Keywords(batch, ("labels", *names))
     if not isinstance(batch, tuple | list):
         return batch
     return batch if not _fits(forward, batch[0]) and _fits(forward, batch) else batch[0]
+
+
+def predict_with(call: Callable[[Any], Any], inputs: Any) -> Any:
+    """Return ``call(inputs)``. A ``forward`` that was written for a whole dictionary gets it."""
+    try:
+        return call(inputs)
+    except (TypeError, LookupError):
+        if not isinstance(inputs, Keywords):
+            raise
+        return call(inputs.batch)
 
 
 def _fits(forward: Callable[..., Any], inputs: Any) -> bool:
@@ -59,78 +135,3 @@ def _fits(forward: Callable[..., Any], inputs: Any) -> bool:
     except TypeError:
         return False
     return True
-
-
-class UnlabelledBatches:
-    """Gets the output from a subclass's ``forward_batch``, also if the batch has no targets.
-
-    That method looks its targets up, and may convert them or derive a mask. So if it fails on the
-    batch as it is, it gets one in which whatever is missing is a placeholder.
-    """
-
-    def __init__(self) -> None:
-        self._placeholders = 0  # remembered, so that a run does not call forward twice a batch
-
-    def output(self, module: Any, batch: Any, *, first: bool) -> Any:
-        """Return the output for a batch, which is the ``first`` of its loader or a later one."""
-        errors = {}
-        # None, one for the targets, and another for a mask.
-        for count in dict.fromkeys([0 if first else self._placeholders, 0, 1, 2]):
-            try:
-                output = module.forward_batch(_with_placeholders(batch, count, module.forward))[0]
-            except (LookupError, ValueError, TypeError, AttributeError) as error:
-                errors[count] = error
-                continue
-            # A placeholder reaches the output if what is missing is an input.
-            if not count or not any(leaf is _ABSENT for leaf in leaves_of(output)):
-                self._placeholders = count
-                return output
-        raise errors[0]
-
-
-def _with_placeholders(batch: Any, count: int, forward: Callable[..., Any]) -> Any:
-    if not count:
-        return copy.copy(batch) if isinstance(batch, MutableMapping) else batch  # it may be popped
-    if isinstance(batch, Mapping):
-        return _Forgiving(batch)
-    return inputs_of(batch, forward), *[_ABSENT] * count
-
-
-class _Absent:
-    """Stands for a missing target. Any attribute, call, operator or torch function returns it."""
-
-    def _itself(self, *args: Any, **kwargs: Any) -> "_Absent":
-        return self
-
-    __call__ = __getitem__ = __neg__ = __invert__ = __and__ = __or__ = __rand__ = __ror__ = _itself
-    __add__ = __sub__ = __mul__ = __truediv__ = __radd__ = __rsub__ = __rmul__ = _itself
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _itself  # type: ignore[assignment]
-    __iter__ = None  # or __getitem__ would make it endless
-
-    def __getattr__(self, name: str) -> "_Absent":
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self
-
-    def __bool__(self) -> bool:
-        raise TypeError("A value that the batch lacks decides what forward_batch does.")
-
-    @classmethod
-    def __torch_function__(cls, *args: Any, **kwargs: Any) -> "_Absent":
-        return _ABSENT
-
-
-_ABSENT = _Absent()
-
-
-class _Forgiving(dict[Any, Any]):
-    def __missing__(self, key: Any) -> _Absent:
-        return _ABSENT
-
-    def __getattr__(self, name: str) -> Any:  # as a Hugging Face batch allows
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self[name]
-
-    def pop(self, key: Any, default: Any = _ABSENT) -> Any:
-        return super().pop(key, default)

@@ -10,8 +10,6 @@ from typing import IO, Any, TypeVar
 import fsspec
 import numpy as np
 import torch
-import yaml
-from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 
 from lightning_ext._core import (
     InputError,
@@ -20,13 +18,19 @@ from lightning_ext._core import (
     check_format_version,
     class_path,
     construct,
-    constructor_parameters,
     describe,
     describe_argument,
     name_arguments,
 )
 from lightning_ext._lightning import HookedModule, cli_arguments
-from lightning_ext.modules._rebuild import can_rebuild, find_class, rebuild_arguments
+from lightning_ext.modules._rebuild import (
+    accepted_by,
+    can_rebuild,
+    find_class,
+    plain_arguments,
+    read_hparams,
+    rebuild_arguments,
+)
 
 SECTION = "lightning_ext"
 """The key of our part of a checkpoint."""
@@ -109,12 +113,12 @@ class Restorable(HookedModule, RecordsArguments):
         """Undo `_run_state`."""
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._write_section(checkpoint)
+        self._before_save(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._restore_run_state(_section(checkpoint))
 
-    def _write_section(self, checkpoint: dict[str, Any]) -> None:
+    def _before_save(self, checkpoint: dict[str, Any]) -> None:
         if SECTION in checkpoint:
             return
         stored = dict(self._stored_arguments)
@@ -127,9 +131,6 @@ class Restorable(HookedModule, RecordsArguments):
             "left_out": self._left_out,
             **self._run_state(),
         }
-
-    def _after_save(self, checkpoint: dict[str, Any]) -> None:
-        self._write_section(checkpoint)
         for name in checkpoint.keys() & {"optimizer_states", "lr_schedulers"}:
             checkpoint[name] = _without_numpy(checkpoint[name])
 
@@ -166,7 +167,7 @@ class Restorable(HookedModule, RecordsArguments):
         if hparams_file is not None:
             saved_class = cls._saved_class(checkpoint)
             stored = checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
-            stored |= _accepted_by(saved_class, _read_hparams(hparams_file))
+            stored |= accepted_by(saved_class, read_hparams(hparams_file))
         return cls._from_checkpoint(checkpoint, kwargs, strict)
 
     @classmethod
@@ -182,7 +183,7 @@ class Restorable(HookedModule, RecordsArguments):
             left_out = checkpoint[SECTION]["left_out"]
             _check_left_out([name for name in left_out if name not in {*kwargs, *stored}])
         else:
-            stored = _plain_arguments(saved_class, checkpoint, kwargs)
+            stored = plain_arguments(saved_class, checkpoint, kwargs)
         stored = {name: value for name, value in stored.items() if name not in kwargs}
 
         model = construct(saved_class, rebuild_arguments(saved_class, stored) | kwargs)
@@ -211,52 +212,6 @@ class Restorable(HookedModule, RecordsArguments):
         if issubclass(cls, saved):
             return cls
         raise InputError(f"The checkpoint holds a {path}, which is not a {cls.__name__}.")
-
-
-def _plain_arguments(
-    cls: type, checkpoint: dict[str, Any], given: dict[str, Any]
-) -> dict[str, Any]:
-    """Return the arguments of ``cls`` that a plain LightningModule's checkpoint holds."""
-    stored = checkpoint.get("hyper_parameters", {})
-    name = checkpoint.get("hparams_name")  # set if all were passed as one argument
-    stored = _accepted_by(cls, stored if name in (None, "kwargs") else {name: stored})
-    needed = [
-        name
-        for name, parameter in constructor_parameters(cls).items()
-        if parameter.default is parameter.empty
-        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        and name not in {*stored, *given}
-    ]
-    if needed:
-        raise InputError(
-            f"The checkpoint is a plain LightningModule's, and lacks the argument {needed[0]} of "
-            f"{cls.__name__}. Load it through the class that it was saved from, and pass "
-            f"{needed[0]}=... if that needs it."
-        )
-    return stored
-
-
-def _accepted_by(cls: type, arguments: Any) -> dict[str, Any]:
-    parameters = constructor_parameters(cls)
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {
-        name: value
-        for name, value in dict(arguments).items()
-        if name in parameters or (takes_any and not name.startswith("_"))  # those are the CLI's
-    }
-
-
-def _read_hparams(path: str | os.PathLike[str]) -> dict[str, Any]:
-    name = os.fspath(path)
-    system, inside = fsspec.core.url_to_fs(name)
-    if not name.endswith((".yaml", ".yml", ".csv")) or not system.isfile(inside):
-        raise InputError(f"hparams_file is {name}, but must be an existing YAML or CSV file.")
-    try:
-        is_csv = name.endswith(".csv")
-        read = load_hparams_from_tags_csv(name) if is_csv else load_hparams_from_yaml(name, False)
-        return dict(read or {})
-    except (yaml.YAMLError, ValueError, TypeError, LookupError) as error:
-        raise InputError(f"{name} does not hold arguments by name: {error}") from error
 
 
 def _without_numpy(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ext._core import read_numbers
+from lightning_ext._core import leaves_of, map_tensors, read_numbers
 from lightning_ext.losses import LossTerms, MaskedLossBase
 from lightning_ext.modules._metrics import MetricInputs, MetricSet
 from lightning_ext.modules._step_result import source_of
@@ -37,17 +37,27 @@ class Evaluation:
 
     def add_metrics(self, batch: Any, terms: LossTerms) -> None:
         """Add a batch to the metrics alone. Without ``batch``, no example of it is kept."""
-        if (source := source_of(terms)) is not None and self._has_metrics():
-            output, target, mask = source
+        output, target, mask = source_of(terms) or (None, None, None)
+        if target is not None and self._has_metrics():
             with torch.no_grad():
-                counted = self._loss.counted(output, target, mask)
-                self._update(batch, output.detach(), target.detach(), counted)
+                counted = self._counted(output, target, mask)
+                output, target = map_tensors(Tensor.detach, (output, target))
+                self._update(batch, output, target, counted)
 
-    def loss_terms(self, gather: Gather) -> LossTerms:
-        """Return the total and count, added up in float64 on the host."""
+    def _counted(self, output: Any, target: Any, mask: Any) -> Tensor:
+        """Return the elements that count, or the rows if outputs and targets do not line up."""
+        first = next(leaf for leaf in leaves_of(output) if isinstance(leaf, Tensor))
+        if not isinstance(target, Tensor):
+            return torch.ones(len(first), dtype=torch.bool, device=first.device)
+        counted = self._loss.counted(output, target, mask)
+        lines_up = first is output and output.shape[: counted.ndim] == counted.shape
+        return counted if lines_up or counted.ndim < 2 else counted.flatten(1).any(1)
+
+    def loss_sums(self, gather: Gather) -> Tensor:
+        """Return ``[total, count]``, added up in float64 on the host."""
         numbers = read_numbers(self._sums)
         local = [sum(numbers[0::2]), sum(numbers[1::2])]
-        return LossTerms(*torch.tensor(gather(local), dtype=torch.float64).sum(0))
+        return torch.tensor(gather(local), dtype=torch.float64).sum(0)
 
     def scores(self, gather: Gather) -> dict[str, Tensor]:
         """Return the metrics, one number a name."""

@@ -1,27 +1,29 @@
 """The loop's bookkeeping, as a callback: a subclass's hooks can neither skip nor reorder it."""
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_ext._core import logged_keys as keys
+from lightning_ext._core import leaves_of, logged_keys as keys
 from lightning_ext._lightning import (
     batch_index,
     closes_window,
     current_step,
     gather_for,
-    logging_period,
     remove_callbacks,
-    running_loaders,
+    restore_loaders,
+    rewind_loaders,
 )
 from lightning_ext.losses import at_least_float32
-from lightning_ext.modules._evaluation import Breakdown, Evaluation
-from lightning_ext.modules._optimizers import check_plateau_has_validation, step_on_plateau
-from lightning_ext.modules._step_result import ONLY, StepResult, source_of
-from lightning_ext.writers import writer_for
+from lightning_ext.modules._evaluation_log import EvaluationLog, Evaluations
+from lightning_ext.modules._objective import Weight, weights_at
+from lightning_ext.modules._schedulers import check_plateau_has_validation, step_on_plateau
+from lightning_ext.modules._step_result import StepResult, source_of
+from lightning_ext.modules._training_log import TrainingLog, losses_by_key, terms_for_callbacks
 
 if TYPE_CHECKING:
     from lightning_ext.modules._module import MaskedLossModule
@@ -42,14 +44,14 @@ class Bookkeeping(Callback):
 
     def __init__(self, train_metrics: bool) -> None:
         self.train_metrics = train_metrics
-        self._epoch_loss: Tensor | None = None  # [total, count] over all ranks
-        self._training: Evaluation | None = None
+        self._training = TrainingLog()
+        self._evaluation = EvaluationLog()
+        self._epoch_metrics: Evaluations = {}
+        self._validation_scores: Mapping[str, Any] = {}
+        self._step = 0  # of the weights, for scheduled loss weights outside a fit
         self._latest: tuple[int, int] | None = None  # the step and batch that were last added
-        self._returned: Tensor | None = None  # what the module's step gave Lightning for that
-        self._check_returned = False
-        self._by_loader: dict[int, Evaluation] = {}
-        self._validation_scores: dict[str, float] = {}
-        self._undrawn: dict[str, Callable[[], Any]] = {}
+        self._unchecked = False  # whether it is still to be seen if the run is exact
+        self._returned: Tensor | None = None  # until then, what the base's step gave
         self._seen: set[str] = set()
         self._warned: set[str] = set()
 
@@ -61,52 +63,74 @@ class Bookkeeping(Callback):
 
     def stored(self) -> dict[str, Any]:
         """Return what a checkpoint keeps."""
-        return {"epoch_loss": self._epoch_loss, "validation_scores": self._validation_scores}
+        epoch = self._training.epoch
+        return {
+            "epoch_loss": epoch if epoch is None else epoch.squeeze(0).clone(),
+            "validation_scores": {name: float(s) for name, s in self._validation_scores.items()},
+            "step": self._step,
+        }
 
-    def restore(self, stored: dict[str, Any]) -> None:
-        """Undo `stored`. A checkpoint of a plain LightningModule has neither entry."""
-        self._epoch_loss = stored.get("epoch_loss")
+    def restore(self, stored: dict[str, Any], num_losses: int) -> None:
+        """Undo `stored`. A checkpoint may lack any entry, or be of a model with other losses."""
+        epoch = stored.get("epoch_loss")
+        fits = epoch is not None and epoch.numel() == 2 * num_losses
+        self._training.epoch = stored["epoch_loss"].view(-1, 2) if fits else None
         self._validation_scores = stored.get("validation_scores", {})
+        self._step = stored.get("step", 0)
+
+    def _new_evaluations(self, module: "MaskedLossModule") -> Evaluations:
+        task = module._current_task()
+        return {
+            name: task.evaluation(module._loss_named(name), metrics, module.device, self.warn)
+            for name, metrics in module._metrics.items()
+        }
+
+    def _weights(self, module: "MaskedLossModule") -> list[Weight]:
+        return weights_at(module, module._loss_names, self._step)
 
     # Training
 
     def add_training_step(
-        self, module: "MaskedLossModule", batch: Any, result: StepResult, loss: Tensor, sums: Tensor
-    ) -> None:
-        """Take a micro-batch, the ``loss`` for its backward pass, and its window's ``sums``."""
-        trainer, terms = module.trainer, result[ONLY]
-        step, self._returned = current_step(trainer), loss.detach()
-        if self._latest == (step, batch_index(trainer)):
-            return  # LBFGS evaluates a step several times
-        self._latest = step, batch_index(trainer)
+        self,
+        module: "MaskedLossModule",
+        batch: Any,
+        result: StepResult,
+        weights: Sequence[Weight],
+        loss: Tensor,
+    ) -> dict[str, Any]:
+        """Take a micro-batch with the ``loss`` for its backward pass. Return the step's outputs."""
+        trainer = module.trainer
+        closed = module._accumulation.sums if closes_window(trainer) else None
+        outputs = {"loss": loss} | terms_for_callbacks(result, closed, weights)
+        if self._unchecked and _splits_steps(trainer):
+            self._returned = loss.detach().clone()
+        position = current_step(trainer), batch_index(trainer)
+        if self._latest == position:
+            return outputs  # LBFGS evaluates a step several times
+        self._latest, self._step = position, trainer.global_step
         if batch_index(trainer) == 0:
-            self._epoch_loss = self._training = None
-        if source_of(terms) is None:
-            self._note_own_training_loss(module)
-        elif self.train_metrics:
-            self._training = self._training or module._new_evaluation(ONLY)
-            self._training.add_metrics(None, terms)
-        if not closes_window(trainer):
-            return
-
-        earlier = self._epoch_loss
-        self._epoch_loss = sums if earlier is None else earlier.to(sums.device) + sums
-        # Not self.log: it is slower, and would write a stale loss for a step with nothing to count.
-        mean = trainer.callback_metrics[keys.TRAIN_LOSS] = sums[0] / sums[1]
-        if (period := logging_period(trainer)) and (step + 1) % period == 0 and sums[1]:
-            writer_for(trainer).scalar(keys.TRAIN_LOSS, mean)
+            self._training.epoch, self._epoch_metrics = None, {}
+        if any(source_of(terms) is None for terms in result.values()):
+            self._note_own_training_loss(module, batch, result)
+        if self.train_metrics:
+            self._epoch_metrics = self._epoch_metrics or self._new_evaluations(module)
+            for name, terms in result.items():
+                self._epoch_metrics[name].add_metrics(None, terms)
+        if closed is not None:
+            self._training.add_window(module._loss_names, closed, weights, trainer)
+        return outputs
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         check_plateau_has_validation(trainer)
-        self._training = self._latest = self._returned = None
-        self._check_returned = True
+        restore_loaders(trainer)
+        self._training.throughput.restart()
+        self._epoch_metrics, self._latest, self._unchecked = {}, None, True
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
         returned, self._returned, self._latest = self._returned, None, None
-        size = trainer.accumulate_grad_batches
-        if not self._check_returned or size * trainer.world_size == 1:
+        if not self._unchecked or not _splits_steps(trainer):
             return
-        self._check_returned = False
+        self._unchecked, size = False, trainer.accumulate_grad_batches
         got = outputs.get("loss") if isinstance(outputs, dict) else None  # after Lightning's / size
         if returned is None or (got is not None and not _same(got * size, returned)):
             self.warn(
@@ -116,21 +140,33 @@ class Bookkeeping(Callback):
             )
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        sums, self._epoch_loss = self._epoch_loss, None
-        evaluation, self._training = self._training, None
-        if sums is None or not sums[1]:
+        sums, self._training.epoch = self._training.epoch, None
+        evaluations, self._epoch_metrics, names = self._epoch_metrics, {}, pl_module._loss_names
+        if sums is None or not sums[:, 1].any():
             return
-        scores = {keys.EPOCH_LOSS: sums[0] / sums[1]}
-        if evaluation is not None:
-            scores |= evaluation.scores(gather_for(trainer))
-        _log(pl_module, {keys.key(keys.TRAIN, name): score for name, score in scores.items()})
+        scores = losses_by_key(keys.TRAIN, keys.EPOCH_LOSS, names, sums, self._weights(pl_module))
+        for of, count in zip(names, sums[:, 1].tolist(), strict=True):
+            if not count:
+                self.warn(f"The loss {of!r} had no target in a whole epoch, so it trained nothing.")
+            elif evaluations and "own training loss" not in self._seen:
+                found = evaluations[of].scores(gather_for(trainer))
+                scores |= {keys.key(keys.TRAIN, name, of=of): v for name, v in found.items()}
+        _log(pl_module, scores)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._draw(trainer)
+        self._evaluation.draw(trainer)
 
-    def _note_own_training_loss(self, module: "MaskedLossModule") -> None:
+    def _note_own_training_loss(
+        self, module: "MaskedLossModule", batch: Any, result: StepResult
+    ) -> None:
         self._seen.add("own training loss")
         self._warn_of_two_objectives(module)
+        if self._returned is not None and len(result) == 1 and _is_one_mean(result, batch):
+            self.warn(
+                f"{type(module).__name__}.training_loss gives a count of 1 for a whole batch, so "
+                "each micro-batch weighs the same. If its total is a sum of means, training is not "
+                "exact: pass a dictionary of losses, each of which gets its own count."
+            )
         if self.train_metrics:
             self.warn(
                 f"train_metrics logs nothing: {type(module).__name__}.training_loss does not give "
@@ -141,8 +177,8 @@ class Bookkeeping(Callback):
         if self._seen == {"own training loss", "evaluation"}:
             self.warn(
                 f"{type(module).__name__}.training_loss computes a loss of its own, but val/loss "
-                f"and test/loss do not use it: they score {type(module.loss).__name__}. To train "
-                "and evaluate on one objective, override objective_terms instead."
+                "and test/loss do not use it: they score objective_terms. To train and evaluate on "
+                "one objective, override that instead."
             )
 
     # Validation and test
@@ -151,76 +187,43 @@ class Bookkeeping(Callback):
         self, module: "MaskedLossModule", batch: Any, result: StepResult, index: int, loader: int
     ) -> None:
         """Take the batch at ``index`` of the loader whose ``dataloader_idx`` is ``loader``."""
-        if index == 0 or loader not in self._by_loader:
-            self._by_loader[loader] = module._new_evaluation(ONLY)
+        by_loader = self._evaluation.by_loader
+        if index == 0 or loader not in by_loader:
+            by_loader[loader] = self._new_evaluations(module)
             self._seen.add("evaluation")
             self._warn_of_two_objectives(module)
-        self._by_loader[loader].add(batch, result[ONLY])
+        for name, terms in result.items():
+            by_loader[loader][name].add(batch, terms)
 
     def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._by_loader = {}
+        self._evaluation.by_loader = {}
+        self._training.throughput.pause()
 
     on_test_start = on_validation_start
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         scores = self._finish(keys.VAL, pl_module)
-        if scores and _is_fitting(trainer):
-            self._validation_scores = {name: float(score) for name, score in scores.items()}
+        if _is_fitting(trainer):
+            self._validation_scores = {name: score.cpu() for name, score in scores.items()}
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if _is_fitting(trainer):  # by now, whatever the module's own hooks log is known
-            step_on_plateau(trainer)
+            step_on_plateau(trainer, self._validation_scores)
+            self._training.throughput.resume()
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._finish(keys.TEST, pl_module)
 
     def _finish(self, stage: str, module: "MaskedLossModule") -> dict[str, Tensor]:
-        """Combine the ranks, then log and return the scores. An own step may have left none."""
-        evaluations, self._by_loader, trainer = self._by_loader, {}, module.trainer
-        if not trainer.strategy.reduce_boolean_decision(bool(evaluations), all=False):
-            return {}
-        num_loaders, gather = len(running_loaders(trainer)), gather_for(trainer)
-        scores: dict[str, Tensor] = {}
-        losses = []
-        for index in range(num_loaders):
-            evaluation = evaluations.get(index) or module._new_evaluation(ONLY)
-            loader = index if num_loaders > 1 else None
-            losses.append(terms := evaluation.loss_terms(gather))
-            own = {keys.LOSS: terms.total / terms.count}
-            if terms.count:
-                own |= evaluation.scores(gather)
-            scores |= {keys.key(stage, name, loader): score for name, score in own.items()}
-            if trainer.sanity_checking:
-                continue
-            if terms.count:
-                self._write(evaluation.breakdown(gather), stage, loader, trainer)
-            else:
-                name = keys.key(stage, keys.LOSS, loader)
-                rank_zero_warn(f"{name} is NaN, because every target is masked.")
-        pooled = sum(losses[1:], losses[0])
-        scores[keys.key(stage, keys.LOSS)] = pooled.total / pooled.count
+        empty = partial(self._new_evaluations, module)
+        scores = self._evaluation.finish(stage, empty, self._weights(module), module.trainer)
         _log(module, scores)
         return scores
-
-    def _write(self, shown: Breakdown, stage: str, loader: int | None, trainer: Trainer) -> None:
-        for name, (columns, rows) in shown.tables.items():
-            writer_for(trainer).table(keys.key(stage, name, loader), columns, rows)
-        self._undrawn |= {keys.key(stage, name, loader): d for name, d in shown.pictures.items()}
-        if trainer.state.fn != "fit":
-            self._draw(trainer)
-
-    def _draw(self, trainer: Trainer) -> None:
-        """Draw the latest pictures. That is slow, so a fit does it once, at its end."""
-        undrawn, self._undrawn = self._undrawn, {}
-        if trainer.loggers and trainer.is_global_zero:
-            step = max(current_step(trainer) - (trainer.state.fn == "fit"), 0)
-            for name, draw in undrawn.items():
-                writer_for(trainer).image(name, draw(), step=step)
 
     # The run as a whole
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
-        pl_module._write_section(checkpoint)  # early, for other hooks to read and to add to
+        rewind_loaders(trainer, checkpoint)
 
     def teardown(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         remove_callbacks(trainer, Bookkeeping)
@@ -230,6 +233,15 @@ class Bookkeeping(Callback):
 
 def _is_fitting(trainer: Trainer) -> bool:
     return trainer.state.fn == "fit" and not trainer.sanity_checking
+
+
+def _splits_steps(trainer: Trainer) -> bool:
+    return trainer.accumulate_grad_batches * trainer.world_size > 1
+
+
+def _is_one_mean(result: StepResult, batch: Any) -> bool:
+    rows = next((len(t) for t in leaves_of(batch) if isinstance(t, Tensor) and t.ndim), 0)
+    return rows > 1 and all(terms.count == 1 for terms in result.values())
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import CosineSimilarity, KLDivergence, Metric, MetricCollection
+from torchmetrics import CosineSimilarity, KLDivergence, Metric, MetricCollection, classification
 from torchmetrics.text import Perplexity
 from torchmetrics.wrappers import MultioutputWrapper
 
-from lightning_ext._core import InputError
+from lightning_ext._core import InputError, map_tensors
 from lightning_ext.losses import at_least_float32
+from lightning_ext.modules._objective import check_names
 from lightning_ext.modules._per_column import (
     PerColumn,
     compares_elements,
@@ -22,15 +23,35 @@ from lightning_ext.modules._per_column import (
     is_from,
     targets_for,
 )
+from lightning_ext.modules._step_result import ONLY
 
 Metrics = Metric | MetricCollection | Sequence[Metric] | Mapping[str, Metric]
 Warn = Callable[[str], None]
+
+# They rank a row's labels, and take an ignored one for a label that is present or absent.
+_RANKING = (
+    classification.MultilabelCoverageError,
+    classification.MultilabelRankingAveragePrecision,
+    classification.MultilabelRankingLoss,
+)
 
 MISSING = -100
 """What a table of labels holds in place of one that does not count."""
 
 
-def name_metrics(metrics: Metrics | None) -> dict[str, Metric]:
+def metrics_by_loss(metrics: Any, names: Sequence[str]) -> dict[str, dict[str, Metric]]:
+    """Return each loss's metrics, by the names that they are logged under."""
+    if ONLY in names:
+        return {ONLY: _name_metrics(metrics)}
+    if not isinstance(metrics, Mapping | None):
+        raise InputError(
+            f"With several losses, metrics must say whose they are: {{{names[0]!r}: metrics}}."
+        )
+    check_names("metrics", metrics or {}, names)
+    return {name: _name_metrics((metrics or {}).get(name)) for name in names}
+
+
+def _name_metrics(metrics: Metrics | None) -> dict[str, Metric]:
     """Return the metrics by the names that they are logged under."""
     if isinstance(metrics, MetricCollection | Mapping):
         named = dict(metrics.items())
@@ -64,8 +85,8 @@ class MetricInputs:
         positions: The last dimension of ``counted`` is known not to hold columns.
     """
 
-    output: Tensor
-    target: Tensor
+    output: Any
+    target: Any
     counted: Tensor
     to_predictions: Callable[[Tensor], Tensor]
     positions: bool = False
@@ -77,13 +98,14 @@ class MetricInputs:
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether each element has one output, and not one for each class or quantile."""
-        return self.output.shape == self.counted.shape
+        """Whether each element has one prediction, and not one for each class or quantile."""
+        return isinstance(self.output, Tensor) and all(part.ndim == 1 for part in self.flat)
 
     @cached_property
     def flat(self) -> tuple[Tensor, Tensor]:
         """Predictions and targets of the counted elements, ``[n, ...]``."""
-        return self.to_predictions(_widen(self.output[self.counted])), self.target[self.counted]
+        output, target = map_tensors(lambda t: t[self.counted], (self.output, self.target))
+        return self.to_predictions(map_tensors(_widen, output)), target
 
     @cached_property
     def table(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -158,10 +180,12 @@ class MetricSet:
         )
         if isinstance(metric, PerColumn):
             metric.update(*inputs.table)
+        elif any(isinstance(part, PerColumn) for part in parts):
+            raise InputError(f"The metric {name} wraps a PerColumn. Put the PerColumn outermost.")
         elif any(isinstance(part, Perplexity) for part in parts):
             _update_with_logits(metric, inputs)
         elif inputs.is_elementwise and wants_table:
-            _update_with_labels(metric, inputs)
+            _update_with_labels(name, metric, inputs)
         elif inputs.is_elementwise and any(map(_needs_rows, parts)):
             _update_with_rows(name, metric, inputs)
         else:
@@ -193,17 +217,23 @@ def _update_with_rows(name: str, metric: Metric, inputs: MetricInputs) -> None:
                 f"The metric {name} has num_outputs={width}, but the targets have "
                 f"{inputs.num_columns} in their last dimension."
             )
+    _check_whole_rows(name, metric, counted)
+    metric.update(predictions, targets_for(metric, target, distributions=False))
+
+
+def _check_whole_rows(name: str, metric: Metric, counted: Tensor) -> None:
     if not counted.all():
         raise InputError(
             f"The metric {name} ({type(metric).__name__}) takes whole rows, but some of a row's "
             "targets are missing. Wrap a metric for one column in PerColumn, such as "
             "PerColumn(MeanAbsoluteError()), which scores each column over its known targets."
         )
-    metric.update(predictions, targets_for(metric, target, distributions=False))
 
 
-def _update_with_labels(metric: Metric, inputs: MetricInputs) -> None:
+def _update_with_labels(name: str, metric: Metric, inputs: MetricInputs) -> None:
     predictions, target, counted = inputs.table
+    if any(isinstance(part, _RANKING) for part in metric.modules()):
+        _check_whole_rows(name, metric, counted)
     ignoring: list[Any] = [part for part in metric.modules() if hasattr(part, "ignore_index")]
     chosen = (part.ignore_index for part in ignoring if part.ignore_index is not None)
     missing = next(chosen, MISSING)
@@ -222,7 +252,7 @@ def _update_with_logits(metric: Metric, inputs: MetricInputs) -> None:
 
 
 def _widen(output: Tensor) -> Tensor:
-    return output.to(at_least_float32(output.dtype))
+    return output.to(at_least_float32(output.dtype)) if output.is_floating_point() else output
 
 
 @contextmanager

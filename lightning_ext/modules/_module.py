@@ -1,38 +1,52 @@
 """The training, validation, test and prediction steps, and what a subclass overrides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_ext._core import InputError, KnowsPadding, check_choice, overrides
+from lightning_ext._core import InputError, KnowsPadding, overrides
 from lightning_ext._lightning import (
-    Window,
+    TermsWindow,
     attached_trainer,
     put_first,
     running_loaders,
     without_repeats,
 )
-from lightning_ext.losses import LOSS_TERMS_KEY, LossTerms, MaskedLossBase
+from lightning_ext.losses import LossTerms, MaskedLossBase
 from lightning_ext.modules._batches import (
-    UnlabelledBatches,
+    Parts,
     call_forward,
-    check_standard,
     inputs_of,
-    is_standard,
-    lacks_targets,
+    other_form,
+    predict_with,
+    split,
 )
 from lightning_ext.modules._checkpoint import Restorable
-from lightning_ext.modules._evaluation import Evaluation
+from lightning_ext.modules._counting import counter_for, num_elements
 from lightning_ext.modules._lifecycle import Bookkeeping
-from lightning_ext.modules._metrics import Metrics, name_metrics
-from lightning_ext.modules._optimizers import check_factories, make_optimizer, scheduler_config
-from lightning_ext.modules._step_result import ONLY, ScoredTerms, as_result, scored
+from lightning_ext.modules._metrics import Metrics, metrics_by_loss
+from lightning_ext.modules._objective import (
+    Losses,
+    LossWeight,
+    NamedLosses,
+    add_weights,
+    loss_names,
+    named_terms,
+    weights_at,
+)
+from lightning_ext.modules._optimizers import (
+    check_factories,
+    make_optimizer,
+    spare_biases_and_norms,
+)
+from lightning_ext.modules._schedulers import scheduler_config
+from lightning_ext.modules._step_result import ONLY, Terms, as_result, part_of, scored
 from lightning_ext.modules._tasks import Task
+from lightning_ext.modules._unlabelled import ABSENT, UnlabelledBatches, has_placeholders
 
 _eager: Callable[[Any], Any] = torch.compiler.disable  # bookkeeping that must not be compiled
 
@@ -40,13 +54,16 @@ _eager: Callable[[Any], Any] = torch.compiler.disable  # bookkeeping that must n
 class MaskedLossModule(Restorable, KnowsPadding):
     """Trains on a masked loss, with the same result for any accumulation and device count.
 
-    A subclass writes ``forward``. Batches are ``(inputs, targets)`` or ``(inputs, targets, mask)``,
-    and inputs that are a tuple or a list are unpacked into ``forward``. It logs ``train/loss``,
-    ``train/loss_epoch``, ``val/loss`` and ``test/loss``.
+    A subclass writes ``forward``. Batches are ``(inputs, targets)``, ``(inputs, targets, mask)``
+    or a dictionary with ``labels``. Inputs that are a tuple or a list are unpacked into
+    ``forward``, and a dictionary's go by name. It logs ``train/loss``, ``val/loss`` and so on.
 
     Args:
-        loss: A masked loss, with the reduction ``"mean"`` or ``"sample_mean"``.
-        metrics: torchmetrics for validation and test. They see the counted elements only.
+        loss: A masked loss, with the reduction ``"mean"`` or ``"sample_mean"``. Or a dictionary
+            of them, and then outputs, targets and masks are dictionaries with the same names.
+            Leave it out if you override `objective_terms`.
+        metrics: torchmetrics for validation and test, which see the counted elements only. With
+            several losses, a dictionary of each one's.
         learning_rate: By default the optimizer's own, which for the default AdamW is 0.001.
         optimizer: Makes another optimizer from the parameters, as ``partial(SGD, lr=0.1)`` does.
         lr_scheduler: Makes a scheduler from the optimizer. ``ReduceLROnPlateau`` is stepped with
@@ -54,6 +71,9 @@ class MaskedLossModule(Restorable, KnowsPadding):
         lr_scheduler_interval: When any other scheduler is stepped.
         train_metrics: Also log the metrics over each training epoch, as ``train/<name>``. Every
             step then waits for the device.
+        loss_weights: By name, and 1 where left out. Each is a number, ``"learned"``, a function of
+            the optimizer step, or ``{step: weight}`` for straight lines between those steps.
+        decay_biases_and_norms: Whether weight decay acts on these too.
 
     Example:
         >>> from lightning_ext.losses import MaskedMSELoss
@@ -69,46 +89,76 @@ class MaskedLossModule(Restorable, KnowsPadding):
         tensor(1)
     """
 
+    loss: Any
     _task = Task()
+    _takes_sequences = False
 
     def __init__(
         self,
-        loss: MaskedLossBase,
+        loss: Losses | None = None,
         *,
-        metrics: Metrics | None = None,
+        metrics: Metrics | dict[str, Metrics] | None = None,
         learning_rate: float | None = None,
         optimizer: OptimizerCallable | None = None,
         lr_scheduler: LRSchedulerCallable | None = None,
         lr_scheduler_interval: Literal["epoch", "step"] = "epoch",
         train_metrics: bool = False,
+        loss_weights: dict[str, LossWeight] | None = None,
+        decay_biases_and_norms: bool = True,
     ) -> None:
         super().__init__()
-        _check_loss(loss)
+        if loss is None and not overrides(self, MaskedLossModule, "objective_terms"):
+            raise InputError(
+                f"{type(self).__name__} has no loss. Pass one, such as MaskedMSELoss(), or "
+                "override objective_terms."
+            )
         check_factories(optimizer, lr_scheduler, lr_scheduler_interval)
-        self.loss = loss
+        self._loss_names = names = loss_names(loss, loss_weights)
+        self.loss = NamedLosses(loss) if isinstance(loss, Mapping) else loss
+        if ONLY not in names:
+            self.loss_weights = add_weights(self, names, loss_weights or {})
         self.learning_rate = self._first_rate = learning_rate
         self._make_optimizer = optimizer
         self._make_scheduler = lr_scheduler
         self._scheduler_interval = lr_scheduler_interval
-        self._metrics = name_metrics(metrics)
-        self._accumulation = Window()
+        self._decays_all = decay_biases_and_norms
+        self._metrics = metrics_by_loss(metrics, names)
+        self._accumulation = TermsWindow()
         self._bookkeeping = Bookkeeping(train_metrics)
         self._unlabelled = UnlabelledBatches()
 
-    def forward_batch(self, batch: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    # What to override
+
+    def forward_batch(self, batch: Any) -> tuple[Any, Any, Any]:
         """Return ``(output, target, mask)``. Override it for batches of another form."""
-        if lacks_targets(batch):  # an override has handed on a batch to predict on
-            return call_forward(self, batch[0]), batch[1], batch[1]
-        check_standard(batch)
-        return call_forward(self, batch[0]), *self._task.targets(batch, self, self.loss)
+        if has_placeholders(batch):  # an override has handed on a batch to predict on
+            return self._call_forward(self._inputs_of(batch)), ABSENT, ABSENT
+        parts = self._split(batch)
+        return self._call_forward(parts.inputs), parts.target, parts.mask
 
-    def objective_terms(self, output: Tensor, target: Tensor, mask: Tensor | None) -> LossTerms:
-        """Return a batch's total and count. Training, validation and test all use it."""
-        return self.loss.terms(output, target, mask)
+    def objective_terms(self, output: Any, target: Any, mask: Any) -> Any:
+        """Return a batch's `LossTerms`, or those of each loss by name. All stages use it."""
+        if ONLY in self._loss_names:
+            return self.loss.terms(output, target, mask)
+        return named_terms(self.loss, output, target, mask)
 
-    def training_loss(self, batch: Any) -> LossTerms:
-        """Return a training batch's total and count. Validation and test do not use it."""
+    def training_loss(self, batch: Any) -> Any:
+        """Return what `objective_terms` does for a training batch. No other stage uses it."""
         return self._score_outputs(*self.forward_batch(batch))
+
+    def loss_counts(self, batch: Any) -> Any:
+        """Return the count, or each loss's by name, that a training batch's terms will have.
+
+        It gets an accumulation window's later batches, on the CPU. Override it if several losses
+        have batches or counts of your own.
+        """
+        _, target, mask = self._split(batch)
+        counts = {
+            name: self._loss_named(name).count_targets(own, part_of(mask, name))
+            for name in self._loss_names
+            if (own := part_of(target, name)) is not None
+        }
+        return counts.get(ONLY, counts)
 
     def regularizer(self) -> Tensor | None:
         """Return a penalty to add to each step's mean loss. The logged losses leave it out."""
@@ -116,8 +166,11 @@ class MaskedLossModule(Restorable, KnowsPadding):
 
     def padding_mask(self, batch: Any) -> Tensor | None:
         """Return the real positions, for activation histograms: a ``[batch, time]`` mask's."""
-        mask = batch[2] if is_standard(batch) and len(batch) == 3 else None
-        return mask.bool() if mask is not None and mask.ndim == 2 else None
+        parts = split(batch, self._loss_names)
+        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else parts and parts.mask
+        return mask.bool() if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+    # The steps
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         outputs: dict[str, Any] = self._weigh_step(
@@ -126,11 +179,30 @@ class MaskedLossModule(Restorable, KnowsPadding):
         return outputs
 
     @_eager
-    def _weigh_step(self, batch: Any, terms: LossTerms, penalty: Tensor | None) -> dict[str, Any]:
-        result = as_result(terms)
-        loss = self._accumulation.loss(result[ONLY], penalty, self.trainer)
-        self._bookkeeping.add_training_step(self, batch, result, loss, self._accumulation.sums)
-        return {"loss": loss, LOSS_TERMS_KEY: terms.detach()}
+    def _weigh_step(self, batch: Any, given: Terms, penalty: Tensor | None) -> dict[str, Any]:
+        """Return the loss that makes this micro-batch a part of one large batch."""
+        trainer, names, window = self.trainer, self._loss_names, self._accumulation
+        result = as_result(given, names)
+        like = next(iter(result.values())).total
+        terms = [result.get(name) or LossTerms(like.new_zeros(()), 0) for name in names]  # type: ignore[arg-type]
+        elements = [own.count for own in terms]
+        if not overrides(self, MaskedLossModule, "objective_terms"):
+            elements = list(map(num_elements, map(self._loss_named, names), terms))
+        own_counts = overrides(self, MaskedLossModule, "loss_counts")
+        counter = counter_for(self, batch, own_counts=own_counts)
+        totals, divisors = window.add(terms, elements, counter, trainer)
+
+        weights = weights_at(self, names, trainer.global_step)
+        if ONLY not in names:  # an offset on each counted element adds up to one on the mean
+            weighed = zip(totals, terms, weights, strict=True)
+            totals = [w.factor * total + w.offset * t.count.detach() for total, t, w in weighed]
+        factors = window.factors(divisors, trainer)
+        first, *others = (total * factor for total, factor in zip(totals, factors, strict=True))
+        loss = sum(others, first)
+        if penalty is not None:  # and so does a penalty
+            share = sum(t.count.detach() for t in terms) * window.factors(divisors.sum(), trainer)
+            loss = loss + penalty.to(loss.dtype) * share
+        return self._bookkeeping.add_training_step(self, batch, result, weights, loss)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._evaluate(batch, batch_idx, dataloader_idx)
@@ -142,7 +214,7 @@ class MaskedLossModule(Restorable, KnowsPadding):
     def _evaluate(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         loader = running_loaders(self.trainer)[dataloader_idx]
         output, target, mask = without_repeats(self.forward_batch(batch), loader, batch_idx)
-        result = as_result(self._score_outputs(output, target, mask))
+        result = as_result(self._score_outputs(output, target, mask), self._loss_names)
         self._bookkeeping.add_evaluation_step(self, batch, result, batch_idx, dataloader_idx)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
@@ -151,10 +223,11 @@ class MaskedLossModule(Restorable, KnowsPadding):
 
     @_eager
     def _predict(self, batch: Any, batch_idx: int, dataloader_idx: int) -> Any:
+        inputs = self._inputs_of(batch)
         if overrides(self, MaskedLossModule, "forward_batch"):
-            output = self._unlabelled.output(self, batch, first=batch_idx == 0)
+            output = self._unlabelled.output(self, batch, inputs, first=batch_idx == 0)
         else:
-            output = call_forward(self, inputs_of(batch, self.forward))
+            output = predict_with(self._call_forward, inputs)
         if attached_trainer(self) is None or not self.trainer.predicting:
             return output
         return without_repeats(output, running_loaders(self.trainer)[dataloader_idx], batch_idx)
@@ -162,22 +235,39 @@ class MaskedLossModule(Restorable, KnowsPadding):
     def configure_optimizers(self) -> Any:
         groups, trainer = self._parameter_groups(), attached_trainer(self)
         optimizer = make_optimizer(self._make_optimizer, groups, self.learning_rate, trainer)
+        if not self._decays_all:
+            spare_biases_and_norms(optimizer, self)
         if self._make_scheduler is None:
             return optimizer
-        config = scheduler_config(self._make_scheduler(optimizer), self._scheduler_interval)
+        config = scheduler_config(
+            self._make_scheduler, optimizer, self._scheduler_interval, trainer
+        )
         return {"optimizer": optimizer, "lr_scheduler": config}
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.parameters())}]
 
-    def _score_outputs(self, output: Tensor, target: Tensor, mask: Tensor | None) -> ScoredTerms:
+    # Reading a batch
+
+    def _split(self, batch: Any) -> Parts:
+        if (parts := split(batch, self._loss_names)) is None:
+            raise other_form(batch)
+        return self._task.prepare(parts, self.loss, lambda: self.padding_mask(batch))
+
+    def _inputs_of(self, batch: Any) -> Any:
+        return inputs_of(batch, self.forward, self._loss_names)
+
+    def _call_forward(self, inputs: Any) -> Any:
+        return call_forward(self, inputs, takes_sequences=self._takes_sequences)
+
+    def _score_outputs(self, output: Any, target: Any, mask: Any) -> Terms:
         return scored(self.objective_terms(output, target, mask), output, target, mask)
 
-    def _new_evaluation(self, name: str) -> Evaluation:
-        return self._task.evaluation(self.loss, self._metrics, self.device, self._bookkeeping.warn)
-
-    def _on_attach(self, trainer: Trainer) -> None:
-        put_first(trainer, self._bookkeeping)
+    def _loss_named(self, name: str) -> MaskedLossBase:
+        if self.loss is None:  # the base counts what a mask keeps, which serves the metrics
+            return MaskedLossBase()
+        loss: MaskedLossBase = self.loss if name == ONLY else self.loss[name]
+        return loss
 
     def _before_move(self, batch: Any, device: torch.device) -> Any:
         """Check values while they are on the CPU: on an accelerator, nothing reads them."""
@@ -195,12 +285,24 @@ class MaskedLossModule(Restorable, KnowsPadding):
 
     def _check_batch(self, batch: Any) -> None:
         trainer = attached_trainer(self)
-        if is_standard(batch) and not (trainer and trainer.predicting):
-            self._task.check_targets(*self._task.targets(batch, self, self.loss), self.loss)
+        if split(batch, self._loss_names) is None or (trainer and trainer.predicting):
+            return
+        _, target, mask = self._split(batch)
+        for name in self._loss_names if self.loss is not None else ():
+            if isinstance(own := part_of(target, name), Tensor):
+                self._task.check_targets(own, part_of(mask, name), self._loss_named(name))
 
     def _may_read_batches_otherwise(self) -> bool:
         names = ("forward_batch", "objective_terms", "training_loss", "training_step")
         return overrides(self, MaskedLossModule, *names)
+
+    # What the Trainer and checkpoints ask
+
+    def _current_task(self) -> Task:
+        return self._task
+
+    def _on_attach(self, trainer: Trainer) -> None:
+        put_first(trainer, self._bookkeeping)
 
     def _changed_arguments(self) -> dict[str, Any]:
         tuned = self.learning_rate != self._first_rate
@@ -210,18 +312,4 @@ class MaskedLossModule(Restorable, KnowsPadding):
         return self._bookkeeping.stored()
 
     def _restore_run_state(self, section: dict[str, Any]) -> None:
-        self._bookkeeping.restore(section)
-
-
-def _check_loss(loss: MaskedLossBase) -> None:
-    if not isinstance(loss, MaskedLossBase):
-        raise InputError(
-            f"loss is {loss!r}, but must be a masked loss, such as MaskedMSELoss(), or "
-            "MaskedLoss(fn) around an elementwise loss of your own."
-        )
-    check_choice("The loss's reduction", loss.reduction, ("mean", "sample_mean"))
-    if overrides(loss, MaskedLossBase, "forward") and not overrides(loss, MaskedLossBase, "terms"):
-        rank_zero_warn(
-            f"{type(loss).__name__} overrides forward, but a module trains on the loss's terms, "
-            "which do not call it. To change the formula, override elementwise."
-        )
+        self._bookkeeping.restore(section, len(self._loss_names))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, classification, regression
 from torchmetrics.wrappers.abstract import WrapperMetric
+from torchmetrics.wrappers.transformations import MetricInputTransformer
 
 from lightning_ext._core import InputError
 from lightning_ext._lightning import gather_all, gather_metric_state
@@ -153,9 +154,9 @@ def compares_elements(metric: Metric) -> bool:
     return any(isinstance(part, _COMPARING) for part in metric.modules())
 
 
-def is_from(package: str, cls: type) -> bool:
-    """Say whether a package or subpackage defines a class."""
-    return cls.__module__.startswith(f"{package}.")
+def is_from(package: str, definition: Any) -> bool:
+    """Say whether a package or subpackage defines a class or a function."""
+    return str(definition.__module__).startswith(f"{package}.")
 
 
 def targets_for(metric: Metric, target: Tensor, *, distributions: bool = True) -> Tensor:
@@ -166,9 +167,11 @@ def targets_for(metric: Metric, target: Tensor, *, distributions: bool = True) -
         target: ``[n]``, or ``[n, ...]``.
         distributions: Whether rows of two-dimensional targets are distributions over classes.
     """
-    kinds = (cls for part in metric.modules() for cls in type(part).__mro__)
-    if not target.is_floating_point() or not any(
-        is_from("torchmetrics.classification", cls) for cls in kinds
-    ):
+    # An update of the user's own, or a wrapper that transforms its inputs, may want the floats.
+    updates = [type(part).update for part in metric.modules() if isinstance(part, Metric)]
+    is_stock = all(is_from("torchmetrics", update) for update in updates)
+    transforms = any(isinstance(part, MetricInputTransformer) for part in metric.modules())
+    classifies = any(is_from("torchmetrics.classification", update) for update in updates)
+    if transforms or not (is_stock and classifies and torch.is_floating_point(target)):
         return target
     return target.argmax(1) if distributions and target.ndim == 2 else target.round().long()

@@ -1,12 +1,18 @@
 """Turn the constructor arguments that a checkpoint describes into objects again."""
 
+import csv
+import os
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import numpy as np
+import yaml
+from lightning.pytorch.core.saving import load_hparams_from_tags_csv
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -89,3 +95,68 @@ def _rebuild(name: str, value: Any, make: Callable[[type, dict[str, Any]], objec
         )
     arguments = value.get("init_args", {}) | value.get("dict_kwargs", {})
     return make(cls, {key: _rebuild(key, item, make) for key, item in arguments.items()})
+
+
+def plain_arguments(cls: type, checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of ``cls`` that a plain LightningModule's checkpoint holds."""
+    stored = checkpoint.get("hyper_parameters", {})
+    name = checkpoint.get("hparams_name")  # set if all were passed as one argument
+    stored = accepted_by(cls, stored if name in (None, "kwargs") else {name: stored})
+    needed = [
+        name
+        for name, parameter in constructor_parameters(cls).items()
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        and name not in {*stored, *given}
+    ]
+    if needed:
+        raise InputError(
+            f"The checkpoint is a plain LightningModule's, and lacks the argument {needed[0]} of "
+            f"{cls.__name__}. Load it through the class that it was saved from, and pass "
+            f"{needed[0]}=... if that needs it."
+        )
+    return stored
+
+
+def accepted_by(cls: type, arguments: Any) -> dict[str, Any]:
+    parameters = constructor_parameters(cls)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {
+        name: value
+        for name, value in dict(arguments).items()
+        if name in parameters or (takes_any and not name.startswith("_"))  # those are the CLI's
+    }
+
+
+def read_hparams(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read arguments from a YAML or CSV file, less any Python objects in it."""
+    name = os.fspath(path)
+    system, inside = fsspec.core.url_to_fs(name)
+    if not name.endswith((".yaml", ".yml", ".csv")) or not system.isfile(inside):
+        raise InputError(f"hparams_file is {name}, but must be an existing YAML or CSV file.")
+    try:
+        if name.endswith(".csv"):
+            return load_hparams_from_tags_csv(name)
+        root = yaml.compose(system.cat_file(inside), _TupleLoader)
+    except (yaml.YAMLError, ValueError, LookupError, csv.Error) as error:
+        raise InputError(f"{name} does not hold arguments by name: {error}") from error
+    if not isinstance(root, yaml.MappingNode | None):
+        raise InputError(f"{name} does not hold arguments by name.")
+    arguments = {}
+    for key, node in root.value if root else ():
+        try:
+            arguments[str(key.value)] = _TupleLoader("").construct_document(node)
+        except (yaml.YAMLError, ValueError):
+            message = f"Ignoring {key.value} in {name}: it is not plain data."
+            warnings.warn(message, stacklevel=3)
+    return arguments
+
+
+class _TupleLoader(yaml.SafeLoader):
+    """Safe, and reads the tuples that Lightning writes."""
+
+    def construct_tuple(self, node: Any) -> tuple[Any, ...]:
+        return tuple(self.construct_sequence(node, deep=True))
+
+
+_TupleLoader.add_constructor("tag:yaml.org,2002:python/tuple", _TupleLoader.construct_tuple)

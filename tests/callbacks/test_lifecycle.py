@@ -90,7 +90,7 @@ def attachments(model):
 def test_the_suite_covers_every_public_callback():
     public = (getattr(lightning_ext.callbacks, name) for name in lightning_ext.callbacks.__all__)
     classes = {c.__name__ for c in public if isinstance(c, type) and issubclass(c, Callback)}
-    assert classes == set(ARGUMENTS)
+    assert classes == {*ARGUMENTS, "ExactAccumulation"}  # which is there to change the run
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,15 @@
+import json
+from pathlib import Path
+
 import pytest
+import torch
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lightning_ext import SequenceClassifier
 from lightning_ext.data import TextClassificationData
 from tests.data.support import Recorder, numbered_rows, rows_of
+from tests.support.models import labelled_texts
 from tests.support.trainers import quiet_trainer, run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*validation", "ignore:Be aware")
@@ -93,3 +99,42 @@ def test_two_ranks_share_the_batches_of_one_process(tmp_path):
     data = TextClassificationData(numbered_rows(30), predict_file=numbered_rows(7))
     rows = rows_of(next(iter(data.predict_dataloader())))
     assert (predicted_0, predicted_1) == (rows[::2], rows[1::2])
+
+
+def steps_of(batches, k):
+    return [sorted(flat(batches[start : start + k])) for start in range(0, len(batches), k)]
+
+
+@pytest.mark.parametrize("count", [203, 200])
+def test_a_step_has_the_same_rows_however_it_is_split(count):
+    def steps(batch_size, k):
+        trainer = quiet_trainer(accumulate_grad_batches=k)
+        return steps_of(trained_on(count, trainer, batch_size=batch_size, val_fraction=0), k)
+
+    assert steps(8, 1) == steps(4, 2) == steps(2, 4)
+
+
+def test_the_default_classifier_takes_the_same_steps_however_they_are_split():
+    def weights(batch_size, k):
+        torch.manual_seed(0)
+        model = SequenceClassifier(dropout=0, token_dropout=0)
+        trainer = quiet_trainer(accumulate_grad_batches=k, max_epochs=2, precision="64-true")
+        trainer.fit(model, TextClassificationData(labelled_texts(29), batch_size=batch_size))
+        return list(model.parameters())
+
+    torch.testing.assert_close(weights(8, 1), weights(4, 2), atol=1e-10, rtol=0)
+
+
+def test_a_run_that_accumulates_resumes_in_the_order_that_it_began_with():
+    saver = ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=2)
+    options = {"max_epochs": 2, "accumulate_grad_batches": 2}
+    whole = trained_on(trainer=quiet_trainer(callbacks=saver, enable_checkpointing=True, **options))
+    assert trained_on(trainer=quiet_trainer(**options), ckpt_path="step=2.ckpt") == whole[4:]
+
+
+def test_a_loaders_state_of_either_format_gives_the_batches_that_it_did():
+    for stored in json.loads((Path(__file__).parent / "fixtures/loader_v2.json").read_text()):
+        loader = TextClassificationData(numbered_rows(20), batch_size=2).train_dataloader()
+        loader.accumulation = lambda: 3
+        loader.load_state_dict(stored["state"])
+        assert [lengths.tolist() for (_, lengths), _ in loader] == stored["lengths"]

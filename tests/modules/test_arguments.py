@@ -1,9 +1,11 @@
 """Constructor arguments, as users pass them, mean what they say and come back from a checkpoint."""
 
+import copy
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -22,7 +24,12 @@ from lightning_ext import (
 )
 from lightning_ext.cli import main
 from lightning_ext.encoders import CNNEncoder
-from lightning_ext.losses import MaskedHuberLoss, MaskedLossBase, MaskedMSELoss
+from lightning_ext.losses import (
+    MaskedCrossEntropyLoss,
+    MaskedHuberLoss,
+    MaskedLossBase,
+    MaskedMSELoss,
+)
 from tests.support.models import Regressor, labelled_texts, make_encoder
 from tests.support.trainers import quiet_trainer
 
@@ -202,8 +209,8 @@ def test_a_checkpoint_from_before_the_base_was_adopted_loads_and_resumes():
     for model in (old, new):
         quiet_trainer(max_epochs=3).fit(model, LOADER, ckpt_path="old.ckpt")
     torch.testing.assert_close(new.state_dict(), old.state_dict())
-    with pytest.raises(InputError, match="plain LightningModule's, and lacks the argument loss"):
-        MaskedLossModule.load_from_checkpoint("old.ckpt")
+    with pytest.raises(InputError, match="plain LightningModule's, and lacks the argument scale"):
+        Scaled.load_from_checkpoint("old.ckpt")
 
 
 def test_the_command_resumes_such_a_checkpoint_once_it_is_told_the_class():
@@ -239,11 +246,43 @@ def test_hparams_file_replaces_the_arguments_that_it_names(name, text, note):
     assert AfterAdopting.load_from_checkpoint(path, hparams_file=None).note == "stored"
 
 
-@pytest.mark.parametrize(
-    "text", [None, "- a list", "a: [", "a: !!python/object/apply:os.getcwd []"]
-)
+@pytest.mark.parametrize("text", [None, "- a list", "a: ["])
 def test_a_bad_hparams_file_is_named(text):
     if text is not None:
         Path("hparams.yaml").write_text(text)
     with pytest.raises(InputError, match=r"hparams\.yaml"):
         AfterAdopting.load_from_checkpoint(saved(AfterAdopting()), hparams_file="hparams.yaml")
+
+
+class FromCounts(MaskedCrossEntropyLoss):
+    def __init__(self, weight):
+        super().__init__(list(weight))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: MaskedCrossEntropyLoss(pd.Series([1.0, 2.0])),
+        lambda: MaskedCrossEntropyLoss(range(1, 3)),
+        lambda: MaskedCrossEntropyLoss(torch.tensor([0.5, 1.0], requires_grad=True) * 2),
+        lambda: FromCounts(count for count in (1.0, 2.0)),
+    ],
+)
+def test_class_weights_of_any_kind_survive_a_copy_and_a_checkpoint(make):
+    path = saved(Regressor(loss=copy.deepcopy(make())), DataLoader([(torch.ones(3), 1)]))
+    assert Regressor.load_from_checkpoint(path).loss.weight.tolist() == [1, 2]
+
+
+def test_a_loss_that_its_arguments_cannot_make_again_is_asked_for():
+    loss = Percent()
+    loss.delta = 5.0
+    with pytest.raises(InputError, match="could not store the argument loss"):
+        Regressor.load_from_checkpoint(saved(Regressor(loss=loss)))
+
+
+def test_objects_in_a_hparams_file_are_left_to_the_checkpoint():
+    Path("hparams.yaml").write_text("note: !!python/object/apply:os.mkdir [made]")
+    path = saved(AfterAdopting(5, "stored"))
+    with pytest.warns(UserWarning, match="Ignoring note"):
+        assert AfterAdopting.load_from_checkpoint(path, None, "hparams.yaml").note == "stored"
+    assert not Path("made").exists()

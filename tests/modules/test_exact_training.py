@@ -267,13 +267,17 @@ def test_lbfgs_trains_on_whole_batches_and_is_refused_with_accumulation():
         quiet_trainer(accumulate_grad_batches=2).fit(model, loader)
 
 
-def test_a_strategy_that_accumulates_by_itself_is_warned_about():
+def test_a_strategy_that_accumulates_by_itself_needs_the_counts_ahead():
     class Closed(SingleDeviceStrategy):
         handles_gradient_accumulation = True
 
+    class FromPairs(Regressor):
+        def forward_batch(self, batch):
+            return super().forward_batch(batch[0])
+
     trainer = quiet_trainer(strategy=Closed(), accumulate_grad_batches=2)
     with pytest.warns(UserWarning, match="Closed keeps accumulated gradients"):
-        trainer.fit(Regressor(), DataLoader(regression_batches([1, 1]), None))
+        trainer.fit(FromPairs(), DataLoader([[b] for b in regression_batches([1, 1])], None))
 
 
 def test_a_compiled_module_trains_alike_and_compiles_nothing_after_its_first_step():
@@ -315,3 +319,26 @@ def test_a_bad_argument_is_named(arguments, message):
 def test_a_batch_of_another_form_says_what_to_override():
     with pytest.raises(ValueError, match=r"The batch is a dict.*override forward_batch"):
         quiet_trainer().fit(Regressor(), DataLoader([{"x": torch.ones(3)}]))
+
+
+class MasksOnTheDevice(Regressor):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return *batch[:2], batch[0][:, :2] > 0.5
+
+
+class SkipsLargeErrors(Regressor):
+    def forward_batch(self, batch):
+        output = self(batch[0])
+        return output, batch[1], (output - batch[1]).abs() < 1
+
+
+@pytest.mark.parametrize("cls", [MasksOnTheDevice, SkipsLargeErrors])
+def test_one_loss_is_exact_though_its_count_cannot_be_known_from_the_batches(cls):
+    batches, weights = regression_batches([0.1, 1.0, 0.0, 0.4]), []
+    whole = [tuple(map(torch.cat, zip(*batches, strict=True)))]
+    for data in (batches, whole):
+        torch.manual_seed(0)
+        model = cls(optimizer=sgd())
+        quiet_trainer(accumulate_grad_batches=4).fit(model, DataLoader(data, None))
+        weights.append(flat(model.parameters()))
+    torch.testing.assert_close(*weights)

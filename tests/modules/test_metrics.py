@@ -12,12 +12,24 @@ from hypothesis import given, strategies as st
 from scipy.stats import pearsonr
 from sklearn import metrics as sk
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics.classification import BinaryAUROC, MulticlassAccuracy, MultilabelAUROC
+from torchmetrics.classification import (
+    BinaryAUROC,
+    BinaryF1Score,
+    MulticlassAccuracy,
+    MultilabelAUROC,
+    MultilabelCoverageError,
+)
 from torchmetrics.text import Perplexity
+from torchmetrics.wrappers import LambdaInputTransformer
 
 from lightning_ext import InputError, MaskedLossModule, PerColumn, SequenceClassifier
 from lightning_ext.encoders import BagEncoder
-from lightning_ext.losses import MaskedBCEWithLogitsLoss, MaskedCrossEntropyLoss, MaskedMSELoss
+from lightning_ext.losses import (
+    MaskedBCEWithLogitsLoss,
+    MaskedCrossEntropyLoss,
+    MaskedGaussianNLLLoss,
+    MaskedMSELoss,
+)
 from tests.support.models import Regressor, sgd
 from tests.support.trainers import quiet_trainer, run_on_ranks
 
@@ -217,6 +229,7 @@ def test_a_classification_metric_gets_labels_for_soft_targets():
         (lambda: PerColumn(tm.R2Score(), names=["a"]), "1 names, but the targets have 3"),
         (lambda: PerColumn(tm.R2Score(), names=["a", "a", "b"]), "a different name for each"),
         (lambda: PerColumn(tm.R2Score(), names="abc"), "a different name for each"),
+        (lambda: tm.MinMaxMetric(PerColumn(tm.R2Score())), "Put the PerColumn outermost"),
         (lambda: PerColumn(tm.R2Score), "must be a torchmetrics object"),
         (lambda: PerColumn(MultilabelAUROC(3)), "one at a time"),
     ],
@@ -247,3 +260,41 @@ def test_the_default_classifiers_training_accuracy_is_that_of_both_members():
     trainer.fit(model, DataLoader([(inputs, target)], None))
     expected = sk.accuracy_score(target, model(*inputs).argmax(1))
     assert trainer.callback_metrics["train/accuracy"] == pytest.approx(expected)
+
+
+class Exceeds(BinaryF1Score):
+    def update(self, preds, target):
+        super().update(preds > 0.2, target > 0.2)
+
+
+def exceeds(values):
+    return (values > 0.2).long()
+
+
+@pytest.mark.parametrize(
+    "metric", [Exceeds(), LambdaInputTransformer(BinaryF1Score(), exceeds, exceeds)]
+)
+def test_a_metric_that_makes_its_own_labels_gets_the_targets_as_they_are(metric):
+    target = torch.rand(40)
+    assert score(metric, target, target) == {"m": 1}
+
+
+def test_columns_are_those_of_the_predictions_not_of_the_raw_output():
+    class Means(MaskedGaussianNLLLoss):
+        def to_predictions(self, input):
+            return input[..., 0]
+
+    target = torch.tensor([1.0, 10.0, 100.0]).repeat(9, 1)
+    output = torch.tensor([0.0, 1.0]).repeat(9, 3, 1)
+    found = score(tm.MeanAbsoluteError(num_outputs=3), output, target, loss=Means())
+    assert list(found.values()) == [1, 10, 100]
+
+
+def test_a_metric_that_ranks_a_rows_labels_is_refused_if_some_are_unknown():
+    logits, target = torch.randn(20, 3), torch.randint(2, (20, 3)).float()
+    options = {"loss": MaskedBCEWithLogitsLoss()}
+    found = score(MultilabelCoverageError(3), logits, target, **options)
+    assert found == pytest.approx({"m": sk.coverage_error(target, logits)})
+    target[0, 0] = torch.nan
+    with pytest.raises(InputError, match="takes whole rows"):
+        score(MultilabelCoverageError(3), logits, target, **options)

@@ -173,7 +173,7 @@ def test_methods_that_only_call_super_change_nothing(base):
         outcome(make(overriding(base, names, calls)), loader_for(base)),
         outcome(Plain(make(base)), loader_for(base)),
     )
-    assert names - set(calls) <= {"padding_mask"}  # which callbacks and taggers ask for
+    assert names - set(calls) <= {"padding_mask", "loss_counts"}  # which not every run needs
 
 
 def call(model, inputs):
@@ -206,6 +206,7 @@ WRITTEN_ANEW = {
         lambda self, batch: LossTerms(tripled(call(self, batch[0]), batch[1]), 1),
         {"criterion": tripled, "evaluates_with": mean_loss},
     ),
+    "loss_counts": (lambda self, batch: batch[1].numel(), {}),
     "regularizer": (penalty, {"penalty": penalty}),
     "padding_mask": (lambda self, batch: None, {}),
     "training_step": (lambda self, batch, _: mean_loss(call(self, batch[0]), batch[1]), {}),

@@ -111,3 +111,32 @@ def test_fewer_rows_than_ranks_give_one_prediction_each(tmp_path):
     expected = Regressor()(X)
     for rank, found in enumerate(run_on_ranks(few_rows_on_ranks, 3, tmp_path)):
         torch.testing.assert_close(found, [expected[rank:n:3] for n in (1, 2, 4)])
+
+
+def test_flat_batches_lack_their_last_part():
+    class Adds(Regressor):
+        def forward_batch(self, batch):
+            x, z, y = batch
+            return self(x + z), y, None
+
+    model = Adds()
+    torch.testing.assert_close(predicted(model, (X, X)), model(2 * X))
+
+
+@pytest.mark.parametrize("rows", [2, 4])
+def test_a_first_row_that_is_taken_for_the_inputs_is_warned_about(rows):
+    class Indexes(Regressor):
+        def forward_batch(self, batch):
+            return self(batch[0]), batch[1], None
+
+    with pytest.warns(UserWarning, match="predict on TensorDataset"):
+        predicted(Indexes(), X[:rows])
+
+
+def test_a_forward_that_takes_a_whole_dictionary_still_gets_it():
+    class Whole(Regressor):
+        def forward(self, x):
+            return self.net(x["x"])
+
+    model = Whole()
+    torch.testing.assert_close(predicted(model, {"x": X}), model({"x": X}))

@@ -6,15 +6,27 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch import cli
+from lightning.pytorch import Trainer, cli
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_ext import InputError, LossTerms, SequenceClassifier, TextClassificationData
+from lightning_ext import (
+    InputError,
+    LossTerms,
+    SequenceClassifier,
+    TextClassificationData,
+    TokenClassificationData,
+    TokenClassifier,
+)
 from lightning_ext.encoders import BagEncoder, CNNEncoder
-from lightning_ext.losses import MaskedBCEWithLogitsLoss, MaskedCrossEntropyLoss, MaskedMSELoss
+from lightning_ext.losses import (
+    MaskedBCEWithLogitsLoss,
+    MaskedCrossEntropyLoss,
+    MaskedLossBase,
+    MaskedMSELoss,
+)
 from tests.support.models import Regressor, labelled_texts, sgd
 from tests.support.trainers import quiet_trainer
 
@@ -78,6 +90,13 @@ class AddsToTheStep(Regressor):
         return super().training_step(batch, batch_idx)["loss"] + self(batch[0]).square().mean()
 
 
+class AddsInPlace(Regressor):
+    def training_step(self, batch, batch_idx):
+        outputs = super().training_step(batch, batch_idx)
+        outputs["loss"] += self(batch[0]).square().mean()
+        return outputs
+
+
 class LogsInTheStep(Regressor):
     def training_step(self, batch, batch_idx):
         self.log("rows", float(len(batch[0])))
@@ -86,7 +105,13 @@ class LogsInTheStep(Regressor):
 
 @pytest.mark.parametrize(
     ("cls", "k", "expected"),
-    [(OwnStep, 3, 1), (AddsToTheStep, 3, 1), (OwnStep, 1, 0), (LogsInTheStep, 3, 0)],
+    [
+        (OwnStep, 3, 1),
+        (AddsToTheStep, 3, 1),
+        (AddsInPlace, 3, 1),
+        (OwnStep, 1, 0),
+        (LogsInTheStep, 3, 0),
+    ],
 )
 def test_a_training_step_that_loses_exactness_is_warned_about_once(cls, k, expected):
     found = warnings_of(cls(), accumulate_grad_batches=k)
@@ -246,3 +271,66 @@ def test_an_encoder_with_layers_from_its_constructor_is_still_built():
     model = SequenceClassifier(encoder, vocab_size=9, num_classes=2, optimizer=sgd())
     assert model.encoder is encoder
     assert model(IDS, LENGTHS).shape == (2, 2)
+
+
+def pops(batch):
+    return batch.pop("inputs"), batch.pop("y")
+
+
+def flips_in_place(batch):
+    return batch["inputs"], batch["y"].neg_().add_(1)
+
+
+@pytest.mark.parametrize(("read", "labels"), [(pops, [0, 1]), (flips_in_place, [1, 0])])
+def test_the_default_classifier_lets_forward_batch_change_its_batch(read, labels):
+    class Own(SequenceClassifier):
+        def forward_batch(self, batch):
+            return super().forward_batch(read(batch))
+
+    model = Own(vocab_size=9, num_classes=2).eval()
+    torch.nn.init.normal_(model.ngrams.weight)
+    model.training = True  # the members train apart, without dropout
+    batch = {"inputs": (IDS, LENGTHS), "y": torch.tensor([0, 1])}
+    found = model.training_loss(batch).total
+    found.backward()
+    model.__class__ = SequenceClassifier
+    assert found == model.training_loss(((IDS, LENGTHS), torch.tensor(labels))).total
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_save_hook_can_change_the_stored_arguments_without_super(weights_only):
+    class Own(Regressor):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["hyper_parameters"]["learning_rate"] = 7.0
+
+    trainer = quiet_trainer()
+    trainer.fit(model := Own(), loader())
+    trainer.save_checkpoint("model.ckpt", weights_only=weights_only)
+    assert Own.load_from_checkpoint("model.ckpt").learning_rate == 7
+    assert "on_save_checkpoint" not in vars(model)
+
+
+def test_a_plateau_scheduler_steps_in_a_barebones_trainer():
+    plateau = partial(torch.optim.lr_scheduler.ReduceLROnPlateau, patience=0, threshold=0.99)
+    trainer = Trainer(barebones=True, max_epochs=2, accelerator="cpu")
+    trainer.fit(Regressor(learning_rate=0.1, lr_scheduler=plateau), loader(), loader())
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.01)
+
+
+def test_a_taggers_own_loss_and_labels_are_used_and_never_meet_minus_100():
+    class Entropy(MaskedLossBase):
+        def elementwise(self, input, target):
+            return -input.log_softmax(-1).gather(-1, target.unsqueeze(-1)).squeeze(-1)
+
+    class Shouting(TokenClassifier):
+        labels = ("A", "B")
+
+    model = Shouting(BagEncoder(), loss=Entropy())
+    data = TokenClassificationData([(["cat", "dogs"], ["a", "b"])] * 9, val_fraction=0)
+    quiet_trainer().fit(model.eval(), data)
+    assert set(model.tag([["cat", "dogs"]])[0]) <= {"A", "B"}
+    batch = (IDS % 2, LENGTHS), torch.tensor([[0, -100, 1], [-100, 1, 1]])
+    [scores] = quiet_trainer().test(model, DataLoader([batch], None), verbose=False)
+    logits = model(*batch[0]).flatten(0, 1)[[0, 2, 4]]
+    expected = nn.functional.cross_entropy(logits, torch.tensor([0, 1, 1]))
+    assert scores["test/loss"] == pytest.approx(expected.item())

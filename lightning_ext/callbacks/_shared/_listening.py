@@ -9,9 +9,14 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
 from lightning_ext._core import read_numbers
-from lightning_ext._lightning import closes_window, current_step, logged_so_far, pending_logs
+from lightning_ext._lightning import (
+    closes_window,
+    current_step,
+    is_logging_step,
+    logged_so_far,
+    pending_logs,
+)
 from lightning_ext.callbacks._shared._filters import NameFilter
-from lightning_ext.callbacks._shared._schedule import is_logging_step
 from lightning_ext.writers import writer_for
 
 

@@ -7,20 +7,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ext._core import check_count
-from lightning_ext._lightning import current_step, ends_epoch, is_trial, logging_period
+from lightning_ext._lightning import current_step, ends_epoch, is_trial
 
 
 def fires(index: int, period: int | None) -> bool:
     """Say whether a step or epoch, counted from 0, is the last of a period."""
     return bool(period and (index + 1) % period == 0)
-
-
-def is_logging_step(trainer: Trainer) -> bool:
-    """Say whether Lightning logs on this step.
-
-    Unlike Lightning's own test it ignores ``should_stop``, which ranks may disagree on.
-    """
-    return fires(current_step(trainer), logging_period(trainer))
 
 
 def is_new_run(trainer: Trainer) -> bool:

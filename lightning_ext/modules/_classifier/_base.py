@@ -1,7 +1,7 @@
 """What the classifiers share: embedding, encoder and head, and how they come to be built."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -24,12 +24,12 @@ from lightning_ext.encoders import (
     move_lengths,
 )
 from lightning_ext.losses import MaskedLossBase
-from lightning_ext.modules._batches import padded_sequences
+from lightning_ext.modules._batches import check_right_padding, padded_sequences
 from lightning_ext.modules._classifier._blueprint import Blueprint, Sizes, settle
 from lightning_ext.modules._classifier._inputs import check_inputs
 from lightning_ext.modules._metrics import Metrics
 from lightning_ext.modules._module import MaskedLossModule
-from lightning_ext.modules._optimizers import warm_up_and_decay
+from lightning_ext.modules._schedulers import warm_up_and_decay
 from lightning_ext.modules._tasks import ClassTask, Multiclass
 from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec, Tokenizer, read_word_vectors
 
@@ -74,11 +74,13 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         lr_scheduler: Makes a scheduler from the optimizer.
         lr_scheduler_interval: When that is stepped.
         train_metrics: Also log accuracy, macro F1 and ``metrics`` over each training epoch.
+        decay_biases_and_norms: Whether weight decay acts on these too.
     """
 
     embedding: nn.Module | None
     head: nn.Linear | None
     _task: ClassTask = Multiclass()
+    _takes_sequences = True
 
     def __init__(
         self,
@@ -102,7 +104,10 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         lr_scheduler: LRSchedulerCallable | None = None,
         lr_scheduler_interval: Literal["epoch", "step"] = "epoch",
         train_metrics: bool = False,
+        decay_biases_and_norms: bool = True,
     ) -> None:
+        if isinstance(loss, Mapping):
+            raise InputError("A classifier has one loss. For several, subclass MaskedLossModule.")
         if loss is not None and (class_weights is not None or label_smoothing):
             raise InputError("With a loss of your own, give class weights and smoothing to it.")
         super().__init__(
@@ -113,6 +118,7 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
             lr_scheduler=lr_scheduler,
             lr_scheduler_interval=lr_scheduler_interval,
             train_metrics=train_metrics,
+            decay_biases_and_norms=decay_biases_and_norms,
         )
         check_fraction("token_dropout", token_dropout)
         check_fraction("dropout", dropout)
@@ -194,6 +200,8 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         return features
 
     def padding_mask(self, batch: Any) -> Tensor | None:
+        if isinstance(batch, Mapping):
+            return super().padding_mask(batch)
         sequences = padded_sequences(batch)
         if sequences is None or sequences[0].ndim < 2:
             return None
@@ -208,6 +216,9 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
 
     def set_extra_state(self, state: Tensor) -> None:
         self._adopt_trained(state.cpu().numpy().tobytes())
+
+    def _current_task(self) -> Any:
+        return replace(self._task, labels=tuple(self.labels))  # which a subclass may rename
 
     def _run_state(self) -> dict[str, Any]:
         own = overrides(self, Classifier, "get_extra_state", "set_extra_state")
@@ -305,7 +316,7 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
 
     def _before_move(self, batch: Any, device: torch.device) -> Any:
         batch = super()._before_move(batch, device)
-        if (sequences := padded_sequences(batch)) is None:
+        if isinstance(batch, Mapping) or (sequences := padded_sequences(batch)) is None:
             return batch
         lengths = sequences[1]
         return map_tensors(lambda t: move_lengths(t, device) if t is lengths else t, batch)
@@ -313,6 +324,7 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
     def _check_batch(self, batch: Any) -> None:
         if (sequences := padded_sequences(batch)) is not None:
             self._check_built()
+            check_right_padding(batch)
             check_inputs(*sequences, self._blueprint.sizes)
             super()._check_batch(batch)
 

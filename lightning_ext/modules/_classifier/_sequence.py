@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_ext._core import InputError, check_choice, overrides
@@ -22,7 +23,7 @@ from lightning_ext.losses import LossTerms
 from lightning_ext.modules._classifier._base import READERS, Classifier
 from lightning_ext.modules._classifier._inference import logits_by_row
 from lightning_ext.modules._optimizers import table_group
-from lightning_ext.modules._step_result import ScoredTerms, scored
+from lightning_ext.modules._step_result import scored
 from lightning_ext.modules._tasks import Multiclass, Multilabel
 
 _TASKS = {"multiclass": Multiclass, "multilabel": Multilabel}
@@ -97,7 +98,7 @@ class SequenceClassifier(Classifier):
         logits: Tensor = members[0] if len(members) == 1 else (members[0] + members[1]) / 2
         return logits
 
-    def training_loss(self, batch: Any) -> LossTerms:
+    def training_loss(self, batch: Any) -> Any:
         """Train the network and the linear model apart: trained as one, each leans on the other.
 
         So ``forward`` runs once for each, and whatever an override does to its logits, it does to
@@ -106,19 +107,20 @@ class SequenceClassifier(Classifier):
         self._check_built()
         if self.ngrams is None or not self.training:
             return super().training_loss(batch)
+        # An override may change the batch that it gets.
+        changes = self._may_read_batches_otherwise()
+        again = apply_to_collection(batch, Tensor, torch.clone) if changes else batch
         network = self._score_member("network", batch)
         if not self._member_ran:  # an override that does not call this class's forward
             return network
-        linear = self._score_member("ngrams", batch)
-        assert network.source is not None
-        assert linear.source is not None
+        linear = self._score_member("ngrams", again)
         output, target, mask = network.source
         total = torch.stack([network.total, linear.total]).mean()
         if self._bookkeeping.train_metrics:
             output = (output + linear.source[0]) / 2
         return scored(LossTerms(total, network.count), output, target, mask)
 
-    def _score_member(self, member: Literal["network", "ngrams"], batch: Any) -> ScoredTerms:
+    def _score_member(self, member: Literal["network", "ngrams"], batch: Any) -> Any:
         self._member, self._member_ran = member, False
         try:
             return self._score_outputs(*self.forward_batch(batch))

@@ -47,7 +47,10 @@ class TokenClassifier(Classifier):
             raise InputError("sentences holds a string, but each must be a list of words.")
         rows = logits_by_row(self, self._tokenizer().encode_words(listed), batch_size)
         decoded = [self._task.decode(logits[None], listed)[0] for logits in rows]
-        return [[label for _, label, _ in words] for words in self._task.tag_words(decoded, listed)]
+        return [
+            [label for _, label, _ in words]
+            for words in self._current_task().tag_words(decoded, listed)
+        ]
 
     def _may_read_batches_otherwise(self) -> bool:
         return overrides(self, TokenClassifier, *READERS)

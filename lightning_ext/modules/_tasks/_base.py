@@ -1,14 +1,14 @@
 """What differs between kinds of target, and the plainest kind."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_ext._core import KnowsPadding
 from lightning_ext.losses import MaskedLossBase
+from lightning_ext.modules._batches import Parts
 from lightning_ext.modules._evaluation import Evaluation
 from lightning_ext.modules._metrics import MetricSet, Warn
 
@@ -19,11 +19,9 @@ Table = tuple[Sequence[str], Sequence[Sequence[Any]]]
 class Task:
     """Targets that only the loss understands. Other tasks know more about theirs."""
 
-    def targets(
-        self, batch: Any, model: KnowsPadding, loss: MaskedLossBase
-    ) -> tuple[Tensor, Tensor | None]:
-        """Return a standard batch's target, and the mask that the loss gets."""
-        return batch[1], batch[2] if len(batch) == 3 else None
+    def prepare(self, parts: Parts, loss: Any, padding: Callable[[], Tensor | None]) -> Parts:
+        """Return a batch with the mask that the loss gets. ``padding`` gives the real positions."""
+        return parts
 
     def check_targets(self, target: Tensor, mask: Tensor | None, loss: MaskedLossBase) -> None:
         """Refuse bad values in targets that are still on the CPU."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_ext._core import InputError, KnowsPadding, align_mask, logged_keys as keys
+from lightning_ext._core import InputError, align_mask, logged_keys as keys
 from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedLossBase, first_outside
+from lightning_ext.modules._batches import Parts
 from lightning_ext.modules._evaluation import Breakdown, Evaluation
 from lightning_ext.modules._metrics import MetricInputs, MetricSet, Warn
 from lightning_ext.modules._tasks._base import Table
@@ -31,10 +32,8 @@ class Multiclass(ClassTask):
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
 
-    def targets(
-        self, batch: Any, model: KnowsPadding, loss: MaskedLossBase
-    ) -> tuple[Tensor, Tensor | None]:
-        target, mask = super().targets(batch, model, loss)
+    def prepare(self, parts: Parts, loss: Any, padding: Callable[[], Tensor | None]) -> Parts:
+        _, target, mask = parts
         if target.shape[1:] == (len(self.labels),) and isinstance(loss, MaskedCrossEntropyLoss):
             keep = None if mask is None else align_mask(mask, target.shape[:1], to="the batch")
             if total := first_outside(target.sum(1), keep, -math.inf, 1.05):
@@ -42,7 +41,7 @@ class Multiclass(ClassTask):
                     f"A row of targets adds up to {total:g}, but class probabilities add up to "
                     "1. For several labels a row, pass task='multilabel'."
                 )
-        return target, mask
+        return without_ignored(parts, loss)
 
     def evaluation(
         self, loss: MaskedLossBase, metrics: Mapping[str, Metric], device: torch.device, warn: Warn
@@ -59,6 +58,19 @@ class Multiclass(ClassTask):
             (text, self.labels[label], round(probability, 6))
             for text, (label, probability) in zip(texts, decoded, strict=False)
         ]
+
+
+def without_ignored(parts: Parts, loss: Any) -> Parts:
+    """Mask the labels of -100 for a loss of the user's own, which does not know what they mean."""
+    inputs, target, mask = parts
+    if isinstance(loss, MaskedCrossEntropyLoss) or target.dtype != torch.int64:
+        return parts
+    known = target != -100
+    return Parts(
+        inputs,
+        target,
+        known if mask is None else known & align_mask(mask, target.shape, to="targets"),
+    )
 
 
 class _MulticlassEvaluation(ClassEvaluation):
@@ -88,6 +100,8 @@ class _MulticlassEvaluation(ClassEvaluation):
         probabilities, label = inputs.flat
         confidence, predicted = probabilities.max(1)
         pairs = list(zip(*torch.stack([label, predicted]).tolist(), strict=True))
+        if not 0 <= min(pairs)[0] <= max(pairs)[0] < len(labels):
+            raise InputError(f"targets holds a label that is not from 0 to {len(labels) - 1}.")
         self._pairs.update(pairs)
         self._keep_mistakes(
             batch,

@@ -1,32 +1,30 @@
 """One class for each position."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from lightning_ext._core import InputError, KnowsPadding, align_mask
-from lightning_ext.losses import MaskedLossBase
+from lightning_ext._core import InputError, align_mask
+from lightning_ext.modules._batches import Parts
 from lightning_ext.modules._tasks._base import Table, Task
-from lightning_ext.modules._tasks._multiclass import PREDICTION_COLUMNS, Multiclass
+from lightning_ext.modules._tasks._multiclass import PREDICTION_COLUMNS, Multiclass, without_ignored
 
 
 class Tagging(Multiclass):
     """Targets are class indices ``[batch, time]``. The padding never counts."""
 
-    def targets(
-        self, batch: Any, model: KnowsPadding, loss: MaskedLossBase
-    ) -> tuple[Tensor, Tensor | None]:
-        target, mask = Task.targets(self, batch, model, loss)
-        real = model.padding_mask(batch)
-        if real is None:
-            return target, mask
+    def prepare(self, parts: Parts, loss: Any, padding: Callable[[], Tensor | None]) -> Parts:
+        inputs, target, mask = parts
+        if (real := padding()) is None:
+            return without_ignored(parts, loss)
         if target.shape[:2] != real.shape:
             raise InputError(
                 f"targets has shape {tuple(target.shape)}, but must have a label for each position "
                 f"of inputs, so the shape {tuple(real.shape)}."
             )
-        return target, real if mask is None else real & align_mask(mask, real.shape, to="targets")
+        mask = real if mask is None else real & align_mask(mask, real.shape, to="targets")
+        return without_ignored(Parts(inputs, target, mask), loss)
 
     def decode(self, output: Tensor, inputs: Sequence[Any] | None) -> list[Any]:
         if inputs is None:  # without the words, nothing says which positions are real

@@ -8,12 +8,11 @@ from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 
 from lightning_ext._core import InputError
+from lightning_ext._diagnosis import _lineage, _measures
 from lightning_ext.callbacks.gradient_flow import (
     GradientFlowCheck,
     GradientFlowError,
     _callback,
-    _measures,
-    _recorder,
 )
 from tests.callbacks.gradient_flow.models import Net, batches, fit, names
 from tests.support.devices import StrictDevice, host_reads
@@ -110,7 +109,7 @@ def test_a_compiled_function_inside_a_traced_step_still_runs():
 
 
 def test_a_trace_that_fails_costs_only_the_line(monkeypatch):
-    monkeypatch.setattr(_recorder.Recorder, "after", lambda *_: 1 / 0)
+    monkeypatch.setattr(_lineage.LineageTracker, "after", lambda *_: 1 / 0)
     model = cut()
     [finding] = fit(model)
     assert (finding.parameters, finding.line) == (names(model, "body"), None)

@@ -1,0 +1,52 @@
+"""Which steps log, and how fast training goes between them."""
+
+import time
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_ext._core import logged_keys
+from lightning_ext._lightning._private import current_step, logging_period
+
+
+def is_logging_step(trainer: Trainer) -> bool:
+    """Say whether Lightning logs on this step.
+
+    Unlike Lightning's own test it ignores ``should_stop``, which ranks may disagree on.
+    """
+    period = logging_period(trainer)
+    return period > 0 and (current_step(trainer) + 1) % period == 0
+
+
+class Throughput:
+    """Counted elements a second, over all ranks, since it was last read. Validation is left out."""
+
+    def __init__(self) -> None:
+        self._elements: Tensor | float = 0.0
+        self._seconds = 0.0
+        self._since: float | None = None
+
+    def restart(self) -> None:
+        """Forget everything, and start the clock."""
+        self._elements, self._seconds, self._since = 0.0, 0.0, time.perf_counter()
+
+    def pause(self) -> None:
+        """Stop the clock."""
+        if self._since is not None:
+            self._seconds, self._since = self._seconds + time.perf_counter() - self._since, None
+
+    def resume(self) -> None:
+        """Start it again."""
+        self._since = time.perf_counter()
+
+    def add(self, elements: Tensor) -> None:
+        """Add a window's elements, without reading them."""
+        self._elements = self._elements + elements
+
+    def read(self) -> dict[str, float]:
+        """Return the scalar to log, and start again."""
+        elements = float(self._elements)  # first, because it waits for the device
+        self.pause()
+        seconds = self._seconds
+        self.restart()
+        return {logged_keys.THROUGHPUT: elements / seconds} if seconds else {}
