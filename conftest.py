@@ -14,6 +14,8 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 import pytest  # noqa: E402
 import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
+from lightning_utilities.core.inheritance import get_all_subclasses  # noqa: E402
+from torch.utils.data import BatchSampler, DataLoader  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -39,3 +41,17 @@ def _isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture(autouse=True)
+def _unpatched_loaders():
+    """Lightning patches these while a hook makes a loader, and leaves them so if it raises."""
+    bases = DataLoader, BatchSampler
+    classes = {*bases, *(cls for base in bases for cls in get_all_subclasses(base))}
+    names = "__init__", "__setattr__", "__delattr__"
+    before = {(cls, name): vars(cls).get(name) for cls in classes for name in names}
+    yield
+    for (cls, name), method in before.items():
+        if f"__old{name}" in vars(cls):
+            delattr(cls, f"__old{name}")
+            delattr(cls, name) if method is None else setattr(cls, name, method)

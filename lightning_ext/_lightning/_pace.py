@@ -2,6 +2,7 @@
 
 import time
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -40,12 +41,14 @@ class Throughput:
         self._since = time.perf_counter()
 
     def add(self, elements: Tensor) -> None:
-        """Add a window's elements, without reading them."""
+        """Add a window's elements, for each loss, without reading them."""
         self._elements = self._elements + elements
 
     def read(self) -> dict[str, float]:
         """Return the scalar to log, and start again."""
-        elements = float(self._elements)  # first, because it waits for the device
+        elements = float(
+            torch.as_tensor(self._elements).sum()
+        )  # first, because it waits for the device
         self.pause()
         seconds = self._seconds
         self.restart()

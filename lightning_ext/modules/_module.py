@@ -52,7 +52,7 @@ _eager: Callable[[Any], Any] = torch.compiler.disable  # bookkeeping that must n
 
 
 class MaskedLossModule(Restorable, KnowsPadding):
-    """Trains on a masked loss, with the same result for any accumulation and device count.
+    """Trains on masked losses, alike however a step's rows are split over batches and devices.
 
     A subclass writes ``forward``. Batches are ``(inputs, targets)``, ``(inputs, targets, mask)``
     or a dictionary with ``labels``. Inputs that are a tuple or a list are unpacked into
@@ -197,7 +197,9 @@ class MaskedLossModule(Restorable, KnowsPadding):
             weighed = zip(totals, terms, weights, strict=True)
             totals = [w.factor * total + w.offset * t.count.detach() for total, t, w in weighed]
         factors = window.factors(divisors, trainer)
-        first, *others = (total * factor for total, factor in zip(totals, factors, strict=True))
+        first, *others = (
+            total * factor for total, factor in zip(totals, factors.unbind(), strict=True)
+        )
         loss = sum(others, first)
         if penalty is not None:  # and so does a penalty
             share = sum(t.count.detach() for t in terms) * window.factors(divisors.sum(), trainer)

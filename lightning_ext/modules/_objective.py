@@ -145,8 +145,6 @@ def objective_value(sums: Tensor, weights: Sequence[Weight]) -> Tensor:
     A loss for which nothing counted is left out. If that is all of them, the result is NaN.
     """
     means, counted = sums[:, 0] / sums[:, 1], sums[:, 1] > 0
-    if len(weights) == 1 and not isinstance(weights[0].factor, Tensor):
-        return means[0] * weights[0].factor
 
     def beside(value: Tensor | float) -> Tensor | float:
         return value.to(means.device) if isinstance(value, Tensor) else value

@@ -32,7 +32,7 @@ class TrainingLog:
         """Take ``[losses, 3]``, the totals, counts and elements of a window that has closed."""
         terms = sums[:, :2]
         self.epoch = terms if self.epoch is None else self.epoch.to(terms.device) + terms
-        self.throughput.add(sums[:, 2].sum())
+        self.throughput.add(sums[:, 2])
         losses = losses_by_key(keys.TRAIN, keys.LOSS, names, terms, weights)
         # Not self.log: it is slower, and would write a stale loss for a step with nothing to count.
         trainer.callback_metrics.update(losses)
@@ -56,11 +56,12 @@ def losses_by_key(
     loader: int | None = None,
 ) -> dict[str, Tensor]:
     """Return the objective, and each named loss's mean, from ``[losses, (total, count)]``."""
-    losses = {keys.key(stage, name, loader): objective_value(sums, weights)}
-    if ONLY not in names:
-        means = zip(names, sums[:, 0] / sums[:, 1], strict=True)
-        losses |= {keys.key(stage, name, loader, of=of): mean for of, mean in means}
-    return losses
+    total, count = sums.unbind(1)
+    means = zip(names, (total / count).unbind(), strict=True)
+    losses = {keys.key(stage, name, loader, of=of): mean for of, mean in means}
+    if ONLY in names:
+        return losses
+    return {keys.key(stage, name, loader): objective_value(sums, weights)} | losses
 
 
 def terms_for_callbacks(
