@@ -34,7 +34,7 @@ if TYPE_CHECKING:
         SequenceClassifier,
         TokenClassifier,
     )
-    from lightning_ext.writers import JSONLogger, writer_for
+    from lightning_ext.writers import JSONLogger, SafeCheckpointIO, writer_for
 
 __version__ = "0.1.0"
 
@@ -51,6 +51,7 @@ _PACKAGE_OF = {
     "MovingAverageSummary": "callbacks",
     "PerColumn": "modules",
     "Periodic": "callbacks",
+    "SafeCheckpointIO": "writers",
     "ScalarHistory": "callbacks",
     "ScalarPrinter": "callbacks",
     "SequenceClassifier": "modules",
@@ -75,6 +76,7 @@ __all__ = [
     "MovingAverageSummary",
     "PerColumn",
     "Periodic",
+    "SafeCheckpointIO",
     "ScalarHistory",
     "ScalarPrinter",
     "SequenceClassifier",

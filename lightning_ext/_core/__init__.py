@@ -24,10 +24,10 @@ from lightning_ext._core._errors import (
     require,
     uses_private_names,
 )
-from lightning_ext._core._files import replacing
+from lightning_ext._core._files import check_crc, replacing
 from lightning_ext._core._masks import KnowsPadding, align, align_mask, length_mask, readable, send
 from lightning_ext._core._reading import read_arrays, read_numbers, read_squared_norms
-from lightning_ext._core._redaction import redact
+from lightning_ext._core._redaction import for_terminal, holds_secret, inert_cell, printable, redact
 from lightning_ext._core._torch import (
     current_mode,
     inside_backward,
@@ -57,6 +57,7 @@ __all__ = [
     "align_mask",
     "check_choice",
     "check_count",
+    "check_crc",
     "check_format_version",
     "check_fraction",
     "class_path",
@@ -65,6 +66,9 @@ __all__ = [
     "current_mode",
     "describe",
     "describe_argument",
+    "for_terminal",
+    "holds_secret",
+    "inert_cell",
     "inside_backward",
     "inside_transform",
     "is_compiled",
@@ -77,6 +81,7 @@ __all__ = [
     "name_arguments",
     "overrides",
     "pop_mode",
+    "printable",
     "push_mode",
     "read_arrays",
     "read_numbers",

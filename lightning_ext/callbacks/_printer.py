@@ -3,6 +3,7 @@
 from lightning.pytorch import LightningModule, Trainer
 from tqdm import tqdm
 
+from lightning_ext._core import printable
 from lightning_ext._lightning import current_step
 from lightning_ext.callbacks._shared._listening import ListeningCallback
 from lightning_ext.callbacks._shared._schedule import Schedule, fires
@@ -60,4 +61,4 @@ class ScalarPrinter(ListeningCallback):
         rows = [f"  {name:<{width}}  {latest[name]:>12.6g}" for name in sorted(latest)]
         table = "\n".join(["Epoch {}, step {}".format(*self._ended), *rows])
         with tqdm.external_write_mode():  # a bar's own `print` is silent once the bar has closed
-            print(table, flush=True)
+            print(printable(table), flush=True)

@@ -1,13 +1,16 @@
 """The ``lightning-ext`` command."""
 
 import argparse
+import errno
 import sys
 from pathlib import Path
 
-from lightning_ext._core import InputError, MissingExtraError, UntestedVersionError
+from lightning_ext._core import InputError, MissingExtraError, UntestedVersionError, for_terminal
 from lightning_ext.cli._console import plain_messages
 
 __all__ = ["main"]
+
+_DISK_ERRORS = {errno.EACCES, errno.EDQUOT, errno.EEXIST, errno.ENOSPC, errno.ENOTDIR, errno.EROFS}
 
 
 def main(args: list[str] | None = None) -> None:
@@ -25,9 +28,15 @@ def main(args: list[str] | None = None) -> None:
         cause: BaseException | None = error
         while cause is not None:  # jsonargparse wraps what a constructor raises
             if isinstance(cause, InputError | MissingExtraError | UntestedVersionError):
-                sys.exit(f"Error: {cause}")
+                sys.exit(f"Error: {for_terminal(cause)}")
             cause = cause.__cause__
         raise
+    except OSError as error:
+        if error.errno not in _DISK_ERRORS:
+            raise
+        sys.exit(
+            f"Error: {for_terminal(error)}. Check the path, its permissions and the free space."
+        )
 
 
 def _report(arguments: list[str]) -> None:

@@ -10,6 +10,7 @@ import yaml
 from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_ext._core import InputError
 from lightning_ext.cli._defaults import (
@@ -22,7 +23,8 @@ from lightning_ext.cli._predict import PredictionFile
 from lightning_ext.cli._record import RunRecord, print_outcome, print_report
 from lightning_ext.cli._restore import DEFAULT_MODEL, data_class, peek, restore_model
 from lightning_ext.data import SequenceData
-from lightning_ext.modules import MaskedLossModule, read_checkpoint
+from lightning_ext.modules import MaskedLossModule, is_run_folder, read_checkpoint
+from lightning_ext.writers import SafeCheckpointIO, local_path
 
 _ALL_OPTIONS = "lightning-ext fit --print_config"
 _DESCRIPTIONS = {
@@ -35,7 +37,7 @@ _DESCRIPTIONS = {
 
 def run(arguments: list[str]) -> None:
     """Parse the arguments and run their subcommand."""
-    if (here := str(Path.cwd())) not in sys.path:
+    if (here := str(Path.cwd())) not in sys.path and not is_run_folder(Path.cwd()):
         sys.path.append(here)  # for --model my.Subclass, as `python -m` would have it
     _Commands(arguments)
 
@@ -78,6 +80,12 @@ class _Commands(LightningCLI):
             help="Whether fit adds summaries, the gradient check, early stopping and checkpoints.",
         )
         parser.add_argument(
+            "--trust_checkpoint",
+            type=bool,
+            default=True,
+            help="With false, nothing that --ckpt_path names is imported or downloaded.",
+        )
+        parser.add_argument(
             "--output", type=str, default="predictions.csv", help="Where predict writes."
         )
 
@@ -97,7 +105,9 @@ class _Commands(LightningCLI):
             settings.ckpt_path = None  # the Trainer would miss the callbacks of the fit
         if self._checkpoint is not None:
             self._stored = self._stored or read_checkpoint(self._checkpoint)
-            self._restored = restore_model(self._stored, settings.model)
+            self._restored = restore_model(
+                self._stored, settings.model, trusted=settings.trust_checkpoint
+            )
             del self._saved_settings["model"]
             settings.model = Namespace(DEFAULT_MODEL)  # a stand-in, without layers
         elif command != "fit":
@@ -114,6 +124,12 @@ class _Commands(LightningCLI):
             data.setup(self.config.subcommand)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        trainer = self._make_trainer()
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # and not the user's choice
+            trainer.strategy.checkpoint_io = SafeCheckpointIO()
+        return trainer
+
+    def _make_trainer(self) -> Trainer:
         command = self.config.subcommand
         options = self.config_init[command].trainer
         given = options.callbacks or []
@@ -137,10 +153,16 @@ class _Commands(LightningCLI):
         )
 
     def _output(self) -> Path:
-        output = Path(self._settings.output)
-        for name, source in self._saved_settings["data"].get("init_args", {}).items():
-            if isinstance(source, str) and os.path.realpath(source) == os.path.realpath(output):
-                raise InputError(f"{output} is also --data.{name}. Choose another --output.")
+        output = Path(self._settings.output).expanduser()
+        data = self._saved_settings["data"].get("init_args", {})
+        inputs = {f"--data.{name}": source for name, source in data.items()}
+        inputs["--ckpt_path"] = self._checkpoint
+        for flag, source in [
+            *inputs.items(),
+            *(("--config", c) for c in self._settings.config or ()),
+        ]:
+            if isinstance(source, str | os.PathLike) and _is_same_file(source, output):
+                raise InputError(f"{output} is also {flag}. Choose another --output.")
         return output
 
     def predict(self, **kwargs: Any) -> None:
@@ -154,6 +176,14 @@ class _Commands(LightningCLI):
         print_report(self.trainer)
 
     after_test = after_validate
+
+
+def _is_same_file(source: object, output: Path) -> bool:
+    """Ask the file system, which knows of links and of letter case."""
+    try:
+        return output.samefile(local_path(source) or "")
+    except (OSError, RuntimeError, ValueError):  # either may not exist, or be no path at all
+        return False
 
 
 def _essence(error: ArgumentError) -> str:

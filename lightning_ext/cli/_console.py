@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from lightning_ext._core import for_terminal
+
 _NOT_ACTIONABLE = (
     ".*does not have many workers",  # our batches are cut from one array: workers only slow that
     ".*is smaller than the logging interval",  # the interval counts across epochs
@@ -25,6 +27,7 @@ _CHATTY = ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.
 def plain_messages() -> Iterator[None]:
     """Print notices and warnings as plain lines, and put everything back afterwards."""
     ours, handler = logging.getLogger("lightning_ext"), logging.StreamHandler(sys.stdout)
+    handler.setFormatter(_Plain())
     with warnings.catch_warnings(), contextlib.ExitStack() as stack:
         for message in _NOT_ACTIONABLE:
             warnings.filterwarnings("ignore", message)
@@ -40,9 +43,14 @@ def plain_messages() -> Iterator[None]:
         yield
 
 
+class _Plain(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return for_terminal(record.getMessage())
+
+
 def _above_info(record: logging.LogRecord) -> bool:
     return record.levelno > logging.INFO
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"Warning: {message}", file=sys.stderr)
+    print(f"Warning: {for_terminal(message)}", file=sys.stderr)

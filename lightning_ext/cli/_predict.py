@@ -2,7 +2,6 @@
 
 import csv
 import os
-import re
 from collections.abc import Iterable, Sequence
 from itertools import count
 from pathlib import Path
@@ -12,16 +11,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from torch import Tensor
 
-from lightning_ext._core import InputError, replacing
+from lightning_ext._core import InputError, inert_cell, replacing
 from lightning_ext._lightning import datamodule_of, gather_for
 from lightning_ext.data import (
     TextClassificationData,
     TokenClassificationData,
 )
 from lightning_ext.modules import TokenClassifier
-
-_STARTS_A_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
-_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 
 
 class PredictionFile(BasePredictionWriter):
@@ -79,7 +75,13 @@ def write_predictions(
 
     An earlier file at ``path`` stays whole until the new one is complete.
     """
-    cells = ([_inert(c, cell) for c, cell in zip(columns, row, strict=False)] for row in rows)
+    cells = (
+        [
+            inert_cell(cell, numbers_too=name == "text")
+            for name, cell in zip(columns, row, strict=False)
+        ]
+        for row in rows
+    )
     try:
         # Without the byte-order mark, Excel reads UTF-8 as the local code page.
         with replacing(Path(path)) as new, new.open("w", encoding="utf-8-sig", newline="") as file:
@@ -91,10 +93,3 @@ def write_predictions(
             f"{path} cannot be written: {error.strerror or error}. Close it if a spreadsheet has "
             "it open, or choose another path."
         ) from error
-
-
-def _inert(column: str, cell: object) -> object:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    if not isinstance(cell, str) or (column != "text" and _NUMBER.fullmatch(cell)):
-        return cell
-    return f"'{cell}" if _STARTS_A_FORMULA.match(cell) else cell

@@ -1,6 +1,7 @@
 """What a run leaves for its user: its settings, its report, and what to type next."""
 
 import shlex
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
+from lightning_ext._core import for_terminal, holds_secret, redact, replacing
 from lightning_ext._lightning import datamodule_of, is_trial
 from lightning_ext.data import SequenceData
 from lightning_ext.modules import SECTION, read_checkpoint
@@ -27,16 +29,31 @@ class RunRecord(Callback):
         if not settings or not _speaks(trainer):
             return
         path = run_folder(trainer) / "config.yaml"
-        path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists():  # a resumed run keeps its model, and can still be repeated from nothing
             settings = yaml.safe_load(path.read_text("utf-8")) | settings | {"ckpt_path": None}
         else:
             for logger in trainer.loggers:
                 if not isinstance(logger, CSVLogger | TensorBoardLogger):
-                    logger.log_hyperparams(settings)
-        path.write_text(yaml.safe_dump(settings, sort_keys=False), "utf-8")
+                    logger.log_hyperparams(redact("", settings))
+        private = holds_secret("", settings)
+        with replacing(path, private=private) as partial:
+            partial.write_text(yaml.safe_dump(settings, sort_keys=False), "utf-8")
+        if private:
+            warnings.warn(
+                f"{_short(path)} holds a key, token or password, so only you can read it. An "
+                "environment variable, such as COMET_API_KEY, is a better place for one.",
+                stacklevel=1,
+            )
 
     on_train_start = on_validation_start = on_test_start = _save
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # A checkpoint callback keeps its folder's URL, and a DataModule may keep its arguments.
+        for name in checkpoint.keys() & {"callbacks", "datamodule_hyper_parameters"}:
+            if holds_secret(name, checkpoint[name]):
+                checkpoint[name] = redact(name, checkpoint[name])
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -78,7 +95,7 @@ def _speaks(trainer: Trainer) -> bool:
 
 
 def _say(name: str, value: str) -> None:
-    print(f"{name + ':':<13} {value}")
+    print(for_terminal(f"{name + ':':<13} {value}"))
 
 
 def _checkpoints(trainer: Trainer) -> list[str]:

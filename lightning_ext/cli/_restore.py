@@ -31,19 +31,22 @@ def data_class(checkpoint: dict[str, Any]) -> str:
     return f"lightning_ext.data.{name}"
 
 
-def restore_model(checkpoint: dict[str, Any], config: Namespace) -> MaskedLossModule:
+def restore_model(
+    checkpoint: dict[str, Any], config: Namespace, *, trusted: bool
+) -> MaskedLossModule:
     """Load the model, and warn about each setting that the checkpoint overrules.
 
     Args:
         checkpoint: What was read from ``--ckpt_path``.
         config: The parsed ``--model`` arguments.
+        trusted: Whether what the checkpoint names may be imported and downloaded.
     """
     parser = ArgumentParser()
     parser.add_argument("--model", type=MaskedLossModule, default=DEFAULT_MODEL)
     changed = yaml.safe_load(parser.dump(Namespace(model=config), skip_default=True))
     given = changed.get("model", {})
     if SECTION not in checkpoint:
-        return _adopt_plain(checkpoint, config, given)
+        return _adopt_plain(checkpoint, config, given, trusted)
     stored, left_out = checkpoint["hyper_parameters"], checkpoint[SECTION]["left_out"]
     arguments = given.get("init_args", {})
     ignored = [
@@ -58,11 +61,11 @@ def restore_model(checkpoint: dict[str, Any], config: Namespace) -> MaskedLossMo
             f"Ignoring {', '.join(ignored)}: the model comes from the checkpoint.", stacklevel=1
         )
     again = _instantiated(config, [name for name in left_out if name in arguments])
-    return MaskedLossModule._from_checkpoint(checkpoint, again)
+    return _load(MaskedLossModule, checkpoint, again, trusted)
 
 
 def _adopt_plain(
-    checkpoint: dict[str, Any], config: Namespace, given: dict[str, Any]
+    checkpoint: dict[str, Any], config: Namespace, given: dict[str, Any], trusted: bool
 ) -> MaskedLossModule:
     """Load a plain LightningModule's checkpoint, which does not say what class it is for."""
     if _class_name(config.class_path) == _class_name(DEFAULT_MODEL["class_path"]):
@@ -72,7 +75,19 @@ def _adopt_plain(
         )
     cls: Any = find_class(config.class_path)
     arguments = _instantiated(config, list(given.get("init_args", {})))
-    model: MaskedLossModule = cls._from_checkpoint(checkpoint, arguments)
+    return _load(cls, checkpoint, arguments, trusted)
+
+
+def _load(
+    cls: Any, checkpoint: dict[str, Any], arguments: dict[str, Any], trusted: bool
+) -> MaskedLossModule:
+    try:
+        model: MaskedLossModule = cls._from_checkpoint(checkpoint, arguments, trusted=trusted)
+    except RuntimeError as error:
+        if "in loading state_dict" not in str(error):
+            raise
+        found = " ".join(str(error).split())
+        raise InputError(f"The checkpoint's weights do not fit its model. {found}") from error
     return model
 
 

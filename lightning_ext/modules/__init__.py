@@ -6,7 +6,7 @@ from lightning_ext.modules._classifier._sequence import Prediction, SequenceClas
 from lightning_ext.modules._classifier._token import TokenClassifier
 from lightning_ext.modules._module import MaskedLossModule
 from lightning_ext.modules._per_column import PerColumn
-from lightning_ext.modules._rebuild import find_class as find_class
+from lightning_ext.modules._trust import find_class as find_class, is_run_folder as is_run_folder
 
 __all__ = [
     "Classifier",

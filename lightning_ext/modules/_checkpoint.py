@@ -15,22 +15,24 @@ from lightning_ext._core import (
     InputError,
     NotStorableError,
     RecordsArguments,
+    check_crc,
     check_format_version,
     class_path,
     construct,
     describe,
     describe_argument,
+    holds_secret,
     name_arguments,
 )
 from lightning_ext._lightning import HookedModule, cli_arguments
 from lightning_ext.modules._rebuild import (
     accepted_by,
     can_rebuild,
-    find_class,
     plain_arguments,
     read_hparams,
     rebuild_arguments,
 )
+from lightning_ext.modules._trust import find_class
 
 SECTION = "lightning_ext"
 """The key of our part of a checkpoint."""
@@ -49,11 +51,12 @@ def read_checkpoint(
     with contextlib.ExitStack() as stack:
         try:
             is_path = isinstance(source, str | os.PathLike)
-            file = (
+            file: Any = (
                 stack.enter_context(fsspec.open(str(source), expand=False)) if is_path else source
             )
         except OSError as error:
             raise InputError(f"The checkpoint {source} cannot be opened: {error}") from error
+        check_crc(file, source)
         try:
             checkpoint = torch.load(file, map_location, weights_only=weights_only)
         except Exception as error:  # torch raises whatever its unpickler runs into
@@ -96,6 +99,9 @@ class Restorable(HookedModule, RecordsArguments):
                     stored[name] = from_cli[name]
                 elif value is not defaults.get(name):
                     left_out.append(name)
+        for name in [name for name, value in stored.items() if holds_secret(name, value)]:
+            if repr(stored.pop(name)) != repr(defaults.get(name)):
+                left_out.append(name)
         vars(self).update(_stored_arguments=stored, _left_out=left_out)
 
     def _current_arguments(self) -> dict[str, Any]:
@@ -146,6 +152,7 @@ class Restorable(HookedModule, RecordsArguments):
         *,
         strict: bool | None = None,
         weights_only: bool | None = True,
+        trust_checkpoint: bool = True,
         **kwargs: Any,
     ) -> Model:
         """Restore a model, as the class that was saved if that derives from this one.
@@ -158,17 +165,21 @@ class Restorable(HookedModule, RecordsArguments):
             hparams_file: A YAML or CSV file of constructor arguments, in place of the stored ones.
             strict: Whether the weights' names must match exactly.
             weights_only: ``False`` also loads what your own code put in, from a file you trust.
+            trust_checkpoint: ``False``, for other people's files, imports and downloads nothing
+                that the file names. Its classes must then be imported already.
             **kwargs: Constructor arguments, in place of the stored ones.
         """
         if map_location is None and not torch.cuda.is_available():
             map_location = "cpu"
         safe = weights_only is not False
+        if not safe and not trust_checkpoint:
+            raise InputError("weights_only=False can run any code, so it needs a trusted file.")
         checkpoint = read_checkpoint(checkpoint_path, map_location, weights_only=safe)
         if hparams_file is not None:
-            saved_class = cls._saved_class(checkpoint)
+            saved_class = cls._saved_class(checkpoint, trust_checkpoint)
             stored = checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
             stored |= accepted_by(saved_class, read_hparams(hparams_file))
-        return cls._from_checkpoint(checkpoint, kwargs, strict)
+        return cls._from_checkpoint(checkpoint, kwargs, strict, trusted=trust_checkpoint)
 
     @classmethod
     def _from_checkpoint(
@@ -176,19 +187,31 @@ class Restorable(HookedModule, RecordsArguments):
         checkpoint: dict[str, Any],
         kwargs: dict[str, Any],
         strict: bool | None = None,
+        *,
+        trusted: bool = True,
     ) -> Model:
-        saved_class = cls._saved_class(checkpoint)
+        saved_class = cls._saved_class(checkpoint, trusted)
         stored = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
         if SECTION in checkpoint:
             left_out = checkpoint[SECTION]["left_out"]
-            _check_left_out([name for name in left_out if name not in {*kwargs, *stored}])
+            missing = [name for name in left_out if name not in {*kwargs, *stored}]
+            _check_left_out(missing, name_arguments(saved_class, (), {}))
         else:
             stored = plain_arguments(saved_class, checkpoint, kwargs)
         stored = {name: value for name, value in stored.items() if name not in kwargs}
 
-        model = construct(saved_class, rebuild_arguments(saved_class, stored) | kwargs)
+        arguments = rebuild_arguments(saved_class, stored, trusted=trusted) | kwargs
+        try:
+            model = construct(saved_class, arguments)
+        except TypeError as error:
+            if not any(f"argument '{name}'" in str(error) for name in stored):
+                raise
+            raise InputError(
+                f"The checkpoint does not fit {saved_class.__name__}: {error}"
+            ) from error
         # What only LightningCLI could describe must reach this model's checkpoints too.
         if SECTION in checkpoint:
+            stored = {name: v for name, v in stored.items() if not holds_secret(name, v)}
             model._stored_arguments |= stored
             model._left_out = [name for name in model._left_out if name not in stored]
         model._before_load(checkpoint)
@@ -202,11 +225,11 @@ class Restorable(HookedModule, RecordsArguments):
         return model.to(next((device for device in devices if device.type != "cpu"), "cpu"))
 
     @classmethod
-    def _saved_class(cls: type[Model], checkpoint: dict[str, Any]) -> type[Model]:
+    def _saved_class(cls: type[Model], checkpoint: dict[str, Any], trusted: bool) -> type[Model]:
         path = checkpoint[SECTION]["class_path"] if SECTION in checkpoint else cls.__name__
         if path.rpartition(".")[2] == cls.__name__:
             return cls  # it may have moved, or have been defined in a script
-        saved = find_class(path)
+        saved = find_class(path, trusted=trusted)
         if issubclass(saved, cls):
             return saved
         if issubclass(cls, saved):
@@ -225,7 +248,7 @@ def _without_numpy(value: Any) -> Any:
     return value
 
 
-def _check_left_out(names: list[str]) -> None:
+def _check_left_out(names: list[str], defaults: dict[str, Any]) -> None:
     if not names:
         return
     message = (
@@ -233,6 +256,8 @@ def _check_left_out(names: list[str]) -> None:
         f"load_from_checkpoint(path, {', '.join(f'{name}=...' for name in names)}), "
         f"or --model.{names[0]} on the command line."
     )
-    if not _NOT_FOR_PREDICTION.issuperset(names):
+    # An optional key or token is usually looked up in the environment when it is not given.
+    optional = {n for n in names if holds_secret(n, "x") and defaults.get(n, True) in (None, "")}
+    if not (_NOT_FOR_PREDICTION | optional).issuperset(names):
         raise InputError(message)
-    warnings.warn(f"{message} Predictions do not need it.", stacklevel=4)
+    warnings.warn(message + " Predictions do not need it." * (not optional), stacklevel=4)

@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_ext._core import FACTORIES, InputError, construct, constructor_parameters
 from lightning_ext.losses import MaskedLossBase
+from lightning_ext.modules._trust import check_fetches_nothing, find_class
 
 # What a stored class must be, by the name of its argument. Another name takes any of them.
 _EXPECTED: dict[str, Callable[[type], bool]] = {
@@ -31,22 +31,6 @@ _EXPECTED: dict[str, Callable[[type], bool]] = {
 }
 
 
-def find_class(path: str) -> type:
-    """Import the class that a checkpoint names."""
-    module, _, name = str(path).rpartition(".")
-    try:
-        # Importing a package's __main__ would run its program.
-        found = None if module.endswith(".__main__") else getattr(import_module(module), name)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"The checkpoint needs the class {path}, which cannot be imported ({error}). "
-            "Put it in a module that Python can find."
-        ) from error
-    if not isinstance(found, type):
-        raise InputError(f"The checkpoint names {path} as a class, but it is not one.")
-    return found
-
-
 def can_rebuild(name: str, value: object) -> bool:
     """Say whether LightningCLI's text for a value names classes, all of which loading accepts.
 
@@ -54,15 +38,15 @@ def can_rebuild(name: str, value: object) -> bool:
     """
     classes = []
     try:
-        _rebuild(name, value, make=lambda cls, arguments: classes.append(cls))
+        _rebuild(name, value, make=lambda cls, arguments: classes.append(cls), trusted=True)
     except InputError:
         return False
     return bool(classes)
 
 
-def rebuild_arguments(cls: type, described: Mapping[str, Any]) -> dict[str, Any]:
+def rebuild_arguments(cls: type, described: Mapping[str, Any], *, trusted: bool) -> dict[str, Any]:
     """Turn the described arguments of ``cls`` into objects again."""
-    arguments = {name: _rebuild(name, value, _make) for name, value in described.items()}
+    arguments = {name: _rebuild(name, value, _make, trusted) for name, value in described.items()}
     for name, parameter in constructor_parameters(cls).items():
         if parameter.annotation in (Path, Path | None, "Path") and arguments.get(name):
             arguments[name] = Path(arguments[name])
@@ -78,15 +62,17 @@ def _make(cls: type, arguments: dict[str, Any]) -> object:
     return partial(cls, **arguments) if issubclass(cls, FACTORIES) else construct(cls, arguments)
 
 
-def _rebuild(name: str, value: Any, make: Callable[[type, dict[str, Any]], object]) -> Any:
+def _rebuild(
+    name: str, value: Any, make: Callable[[type, dict[str, Any]], object], trusted: bool
+) -> Any:
     if isinstance(value, list | tuple):
-        return type(value)(_rebuild(name, item, make) for item in value)
+        return type(value)(_rebuild(name, item, make, trusted) for item in value)
     if not isinstance(value, dict):
         return value
     if "class_path" not in value:
-        return {key: _rebuild(name, item, make) for key, item in value.items()}
+        return {key: _rebuild(name, item, make, trusted) for key, item in value.items()}
 
-    cls = find_class(value["class_path"])
+    cls = find_class(value["class_path"], trusted=trusted)
     tests = [_EXPECTED[name]] if name in _EXPECTED else _EXPECTED.values()
     if cls is not np.ndarray and not any(accepts(cls) for accepts in tests):
         raise InputError(
@@ -94,7 +80,9 @@ def _rebuild(name: str, value: Any, make: Callable[[type, dict[str, Any]], objec
             "is not of a type that may be loaded there."
         )
     arguments = value.get("init_args", {}) | value.get("dict_kwargs", {})
-    return make(cls, {key: _rebuild(key, item, make) for key, item in arguments.items()})
+    if not trusted:
+        check_fetches_nothing(cls, arguments)
+    return make(cls, {key: _rebuild(key, item, make, trusted) for key, item in arguments.items()})
 
 
 def plain_arguments(cls: type, checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -119,6 +107,7 @@ def plain_arguments(cls: type, checkpoint: dict[str, Any], given: dict[str, Any]
 
 
 def accepted_by(cls: type, arguments: Any) -> dict[str, Any]:
+    """Return those of the arguments that the constructor of ``cls`` takes."""
     parameters = constructor_parameters(cls)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {

@@ -23,17 +23,18 @@ def run_folder(trainer: Trainer) -> Path:
     checkpoints. Unlike ``trainer.log_dir``, it does not wait for the other ranks.
     """
     for logger in trainer.loggers:
-        if folder := _local(logger.log_dir):
+        if folder := local_path(logger.log_dir):
             return folder
-    root = _local(trainer.default_root_dir) or Path.cwd()
+    root = local_path(trainer.default_root_dir) or Path.cwd()
     if not trainer.loggers:
         return root
     first = trainer.loggers[0]
     version = first.version if isinstance(first.version, str) else f"version_{first.version}"
-    return (_local(first.save_dir) or root) / str(first.name) / version
+    return (local_path(first.save_dir) or root) / str(first.name) / version
 
 
-def _local(location: object) -> Path | None:
+def local_path(location: object) -> Path | None:
+    """Return a path on this machine, or ``None`` for a URL of a remote store."""
     if not isinstance(location, str | os.PathLike):
         return None
     path = os.fspath(location).removeprefix("file://")

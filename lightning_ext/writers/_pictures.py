@@ -2,6 +2,7 @@
 
 import io
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -26,13 +27,29 @@ def to_png(name: str, picture: Any) -> bytes:
     elif isinstance(picture, Image.Image):
         picture.convert("RGBA" if "A" in picture.mode else "RGB").save(buffer, format="png")
     elif hasattr(picture, "savefig"):
-        picture.savefig(buffer, format="png")
+        _save_figure(name, picture, buffer)
     else:
         raise InputError(
             f"The image {name!r} is a {type(picture).__name__}, but must be a matplotlib Figure, "
             "a PIL image, a tensor, an array or the bytes of a PNG file."
         )
     return buffer.getvalue()
+
+
+def _save_figure(name: str, figure: Any, buffer: io.BytesIO) -> None:
+    """Save a figure, with one warning for the characters that its font lacks, and not one each."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph .* missing")
+        figure.savefig(buffer, format="png")
+    others = [found for found in caught if not str(found.message).startswith("Glyph")]
+    for found in others:
+        warnings.warn_explicit(found.message, found.category, found.filename, found.lineno)
+    if len(others) < len(caught):
+        warnings.warn(
+            f"The image {name!r} shows boxes for characters that matplotlib's font lacks. Set "
+            "font.family in its rcParams to a font that has them.",
+            stacklevel=2,
+        )
 
 
 def open_png(png: bytes) -> Any:

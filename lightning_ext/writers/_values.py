@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_ext._core import InputError
+from lightning_ext._core import InputError, inert_cell
 
 Cell = str | int | float | bool | None
 
@@ -112,7 +112,7 @@ def encodable(text: str) -> str:
 
 
 def to_csv(columns: Sequence[str], rows: Sequence[Sequence[Cell]]) -> str:
-    """Return a table as the content of a CSV file."""
+    """Return a table as the content of a CSV file, in which no text is a formula."""
     buffer = io.StringIO()
-    csv.writer(buffer).writerows([columns, *rows])
+    csv.writer(buffer).writerows(map(inert_cell, row) for row in [columns, *rows])
     return buffer.getvalue()
