@@ -11,6 +11,7 @@ from torch.optim import LBFGS
 
 from lightning_ext._core import InputError, multiply_all, send
 from lightning_ext._lightning._look_ahead import can_read_ahead, rest_of_window
+from lightning_ext._lightning._pace import is_logging_step
 from lightning_ext._lightning._private import (
     batch_index,
     closes_window,
@@ -152,16 +153,18 @@ class TermsWindow(Window):
         return _sum_over_ranks(own, trainer) * size
 
     def _check_counts(self, counted: Tensor, trainer: Trainer) -> None:
-        """Refuse wrong counts. It waits for the device, so it looks at first and once an epoch."""
-        wrong = ~counted.isclose(self.sums[:, 1], rtol=1e-3).all()
+        """Refuse wrong counts. It waits for the device, so it looks on a few steps only."""
+        wrong = ~counted.isclose(self.sums[:, 1], rtol=2e-5).all()
         is_first = self._miscounted is None
         self._miscounted = wrong if self._miscounted is None else wrong | self._miscounted.to(wrong)
-        if (is_first or ends_epoch(trainer)) and self._miscounted:
+        is_last = ends_epoch(trainer) or trainer.global_step + 1 == trainer.max_steps
+        if (is_first or is_last or is_logging_step(trainer)) and self._miscounted:
             self._miscounted = None
             message = (
                 "The losses' counts are not those that loss_counts(batch) gave for the batches as "
                 "the loader made them, so accumulation is not exact. If a hook or an override "
-                "changes what counts, override loss_counts too, or use accumulate_grad_batches=1."
+                "changes what counts, override loss_counts too, or use accumulate_grad_batches=1. "
+                "One-hot targets are counted as such only if they are floats."
             )
             if len(counted) > 1:
                 raise InputError(message)

@@ -6,7 +6,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from lightning.pytorch import Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
 
 from lightning_ext._lightning._private import batch_index, private
 
@@ -22,7 +26,9 @@ class _LookAhead:
 
     def __init__(self, fetcher: Any, loader_states: Callable[[], list[Any]]) -> None:
         self.waiting: deque[_Waiting] = deque()
-        self.on_fetch: Callable[[Any], None] | None = None
+        self.on_fetch: Callable[[Any], int] | None = None
+        self._most_intact = 0  # how far it has read ahead without the loader reusing a buffer
+        self._reuses_buffers = False
         self._fetcher, self._fetch = fetcher, type(fetcher).__next__
         self._loader_states = loader_states
         # The running loop holds on to the fetcher, so it cannot be replaced, but its class can.
@@ -30,13 +36,32 @@ class _LookAhead:
 
     def next(self) -> Any:
         """Return what the fetcher would have, and leave it in the state that it would be in."""
-        if self.waiting:
+        was_waiting = bool(self.waiting)
+        if was_waiting:
             item, self._fetcher.done, _ = self.waiting.popleft()
         else:
             item = self._fetch(self._fetcher)
-        if self.on_fetch is not None:
-            self.on_fetch(item[0])
+        count = 0 if self.on_fetch is None else self.on_fetch(item[0])
+        if was_waiting or not count:
+            return item
+        if self._reuses_buffers or count > self._most_intact:
+            return self._peek_with_copies(item, count)
+        self.peek(count)
         return item
+
+    def _peek_with_copies(self, first: Any, count: int) -> Any:
+        """Read ahead, and hand out copies if the loader has written over its earlier batches."""
+        copies = [_copied(first)]
+        while len(copies) <= count and len(self.peek(len(copies))) == len(copies):
+            copies.append(_copied(self.waiting[-1].item))
+        originals = [first, *(waiting.item for waiting in self.waiting)]
+        if not self._reuses_buffers and all(map(_same, _arrays(originals), _arrays(copies))):
+            self._most_intact = count
+            return first
+        self._reuses_buffers = True
+        pairs = zip(self.waiting, copies[1:], strict=True)
+        self.waiting = deque(waiting._replace(item=item) for waiting, item in pairs)
+        return copies[0]
 
     def peek(self, count: int) -> list[Any]:
         """Return up to ``count`` of the next batches, which stay the next."""
@@ -51,6 +76,32 @@ class _LookAhead:
         finally:
             fetcher.done = done
         return [waiting.item[0] for waiting in self.waiting][:count]
+
+
+def _copied(item: Any) -> Any:
+    def own(array: Any) -> Any:
+        return array.clone() if isinstance(array, Tensor) else array.copy()
+
+    return apply_to_collection(item, (Tensor, np.ndarray), own, allow_frozen=True)
+
+
+def _arrays(items: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(array: Any) -> Any:
+        found.append(array)
+        return array
+
+    apply_to_collection(items, (Tensor, np.ndarray), note, allow_frozen=True)
+    return found
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, np.ndarray):
+        return bool(first.tobytes() == second.tobytes())
+    if first.layout != torch.strided or first.is_nested or first.is_meta:
+        return True
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 @cache
@@ -83,15 +134,27 @@ def can_read_ahead(trainer: Trainer) -> bool:
 
 def rest_of_window(trainer: Trainer) -> list[Any]:
     """Return the batches after the running one in its window, as the loader gives them."""
-    size, index, ahead = trainer.accumulate_grad_batches, batch_index(trainer), _look_ahead(trainer)
-    count = int(min(size - 1 - index % size, trainer.num_training_batches - 1 - index))
-    return [] if ahead is None else ahead.peek(count)
+    ahead = _look_ahead(trainer)
+    return [] if ahead is None else ahead.peek(_batches_after(batch_index(trainer), trainer))
 
 
-def watch_fetches(trainer: Trainer, on_fetch: Callable[[Any], None]) -> None:
-    """Show each training batch to a function just before the loop takes it, still on the CPU."""
+def watch_fetches(trainer: Trainer, on_fetch: Callable[[Any], bool]) -> None:
+    """Show each training batch to a function just before the loop takes it, still on the CPU.
+
+    If that returns ``True``, the rest of the window is read at once, before the batch is used.
+    That is the only safe time for a loader that refills one buffer.
+    """
+
+    def count(batch: Any) -> int:
+        return _batches_after(batch_index(trainer) + 1, trainer) if on_fetch(batch) else 0
+
     if (ahead := _look_ahead(trainer)) is not None:
-        ahead.on_fetch = on_fetch
+        ahead.on_fetch = count
+
+
+def _batches_after(index: int, trainer: Trainer) -> int:
+    size = trainer.accumulate_grad_batches
+    return max(int(min(size - 1 - index % size, trainer.num_training_batches - 1 - index)), 0)
 
 
 @private

@@ -60,7 +60,7 @@ class ExactAccumulation(Callback):
                 "'next_token_labels'."
             )
         self.count = count
-        self._active = self._compared = False
+        self._active = self._compared = self._was_fetched = False
         self._window = Window()
         self._throughput = Throughput()
         self._later: deque[float] = deque()  # the counts of the window's batches still to come
@@ -108,14 +108,20 @@ class ExactAccumulation(Callback):
             self._window.counts = None
             watch_fetches(trainer, self._on_fetch)
 
-    def _on_fetch(self, batch: Any) -> None:
+    def _on_fetch(self, batch: Any) -> bool:
         self._running = self._later.popleft() if self._later else self._count(batch)
+        self._was_fetched = True
+        return True
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        was_fetched, self._was_fetched = self._was_fetched, False
         if not self._active or self._window.counts is not None:
             return
+        if not was_fetched:  # a resumed run has made its loader anew, without starting an epoch
+            self.on_train_epoch_start(trainer, pl_module)
+            self._running = self._count(batch)
         if batch_idx == 0:  # by now, a schedule has set this epoch's accumulation
             check_window(trainer)
         self._compare_once(batch)
@@ -137,6 +143,9 @@ class ExactAccumulation(Callback):
             # A factor of zero will not do, as the mean's own backward pass divides it by zero.
             for node in _graph_of(loss):
                 self._silenced.enter_context(node.register_prehook(_zeroed))
+            for parameter in pl_module.parameters():  # a reentrant checkpoint has its own graph
+                if parameter.requires_grad:
+                    self._silenced.enter_context(parameter.register_hook(torch.zeros_like))
             return
         scale = self._factor * self._running
         loss.register_hook(lambda gradient: (gradient * scale).to(gradient.dtype))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ext._core import InputError
 from lightning_ext.cli._defaults import (
@@ -39,7 +41,10 @@ def run(arguments: list[str]) -> None:
     """Parse the arguments and run their subcommand."""
     if (here := str(Path.cwd())) not in sys.path and not is_run_folder(Path.cwd()):
         sys.path.append(here)  # for --model my.Subclass, as `python -m` would have it
-    _Commands(arguments)
+    try:
+        _Commands(arguments)
+    except SIGTERMException:  # whose own exit status is 0, as if the run had finished
+        sys.exit(128 + signal.SIGTERM)
 
 
 class _Commands(LightningCLI):

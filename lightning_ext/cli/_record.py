@@ -9,6 +9,7 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ext._core import for_terminal, holds_secret, redact, replacing
 from lightning_ext._lightning import datamodule_of, is_trial
@@ -58,7 +59,7 @@ class RunRecord(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        if isinstance(exception, KeyboardInterrupt) and _speaks(trainer):
+        if isinstance(exception, KeyboardInterrupt | SIGTERMException) and _speaks(trainer):
             print("\nInterrupted.")
             if paths := _checkpoints(trainer):
                 last = _short(paths[-1])

@@ -36,10 +36,15 @@ def split(batch: Any, names: Sequence[str]) -> Parts | None:
     """Return a batch's parts for the losses of these names, unless it has another form."""
     if isinstance(batch, Mapping):
         inputs = Keywords(batch, ("labels", *names))
-        if "labels" in batch:
+        own = {name: batch[name] for name in names if name in batch}
+        if "labels" in batch and not own:
             return Parts(inputs, batch["labels"])
-        target = {name: batch[name] for name in names if name in batch}
-        return Parts(inputs, target) if target else None
+        more = batch.get("labels")
+        return (
+            None
+            if ONLY in names
+            else Parts(inputs, {**more, **own} if isinstance(more, Mapping) else own)
+        )
     if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
         return None
     is_target = isinstance(batch[1], Tensor if ONLY in names else (Tensor, Mapping))
@@ -123,7 +128,7 @@ def predict_with(call: Callable[[Any], Any], inputs: Any) -> Any:
     """Return ``call(inputs)``. A ``forward`` that was written for a whole dictionary gets it."""
     try:
         return call(inputs)
-    except (TypeError, LookupError):
+    except (AttributeError, LookupError, TypeError):
         if not isinstance(inputs, Keywords):
             raise
         return call(inputs.batch)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from lightning_ext._core import InputError, overrides
+from lightning_ext._core import overrides
 from lightning_ext._lightning import Counter, can_rescale_gradients
 from lightning_ext.losses import LossTerms, MaskedLossBase
 from lightning_ext.modules._batches import split
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def counter_for(module: "MaskedLossModule", batch: Any, *, own_counts: bool) -> Counter | None:
     """Return what counts the batches after this one, unless that takes the model's outputs."""
-    names, counter = module._loss_names, partial(_counts_in_order, module)
+    names, counter = module._loss_names, partial(_counts_in_order, module, own_counts)
     if module.trainer.accumulate_grad_batches == 1:
         return None
     if own_counts:
@@ -31,10 +31,12 @@ def counter_for(module: "MaskedLossModule", batch: Any, *, own_counts: bool) -> 
     return None if own_terms or module._may_read_batches_otherwise() else counter
 
 
-def _counts_in_order(module: "MaskedLossModule", batch: Any) -> list[Tensor | float]:
+def _counts_in_order(module: "MaskedLossModule", own: bool, batch: Any) -> list[Tensor | float]:
     try:
-        counts = {} if batch is None else module.loss_counts(batch)
-    except InputError:  # the batch's own step will say it, unless a transfer hook mends it
+        counts = {} if batch is None else type(module).loss_counts(module, batch)
+    except Exception:  # the batch's own step will say it, unless a transfer hook mends the batch
+        if own:
+            raise
         counts = {}
     named = counts if isinstance(counts, Mapping) else {module._loss_names[0]: counts}
     return [named.get(name, 0) for name in module._loss_names]

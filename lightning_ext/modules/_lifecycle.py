@@ -17,12 +17,13 @@ from lightning_ext._lightning import (
     remove_callbacks,
     restore_loaders,
     rewind_loaders,
+    watch_fetches,
 )
 from lightning_ext.losses import at_least_float32
 from lightning_ext.modules._evaluation_log import EvaluationLog, Evaluations
 from lightning_ext.modules._objective import Weight, weights_at
 from lightning_ext.modules._schedulers import check_plateau_has_validation, step_on_plateau
-from lightning_ext.modules._step_result import StepResult, source_of
+from lightning_ext.modules._step_result import ONLY, StepResult, source_of
 from lightning_ext.modules._training_log import TrainingLog, losses_by_key, terms_for_callbacks
 
 if TYPE_CHECKING:
@@ -125,6 +126,10 @@ class Bookkeeping(Callback):
         restore_loaders(trainer)
         self._training.throughput.restart()
         self._epoch_metrics, self._latest, self._unchecked = {}, None, True
+        self.on_train_epoch_start(trainer, pl_module)  # which a run resumed in mid-epoch skips
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        watch_fetches(trainer, lambda batch: pl_module._counter_for(batch) is not None)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
         returned, self._returned, self._latest = self._returned, None, None
@@ -142,7 +147,7 @@ class Bookkeeping(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         sums, self._training.epoch = self._training.epoch, None
         evaluations, self._epoch_metrics, names = self._epoch_metrics, {}, pl_module._loss_names
-        if sums is None or not sums[:, 1].any():
+        if sums is None or (ONLY in names and not sums[0, 1]):
             return
         scores = losses_by_key(keys.TRAIN, keys.EPOCH_LOSS, names, sums, self._weights(pl_module))
         for of, count in zip(names, sums[:, 1].tolist(), strict=True):

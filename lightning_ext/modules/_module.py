@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_ext._core import InputError, KnowsPadding, overrides
 from lightning_ext._lightning import (
+    Counter,
     TermsWindow,
     attached_trainer,
     put_first,
@@ -34,6 +35,7 @@ from lightning_ext.modules._objective import (
     LossWeight,
     NamedLosses,
     add_weights,
+    changed_weights,
     loss_names,
     named_terms,
     weights_at,
@@ -117,6 +119,7 @@ class MaskedLossModule(Restorable, KnowsPadding):
         self.loss = NamedLosses(loss) if isinstance(loss, Mapping) else loss
         if ONLY not in names:
             self.loss_weights = add_weights(self, names, loss_weights or {})
+            self._first_weights = dict(self.loss_weights)
         self.learning_rate = self._first_rate = learning_rate
         self._make_optimizer = optimizer
         self._make_scheduler = lr_scheduler
@@ -188,9 +191,7 @@ class MaskedLossModule(Restorable, KnowsPadding):
         elements = [own.count for own in terms]
         if not overrides(self, MaskedLossModule, "objective_terms"):
             elements = list(map(num_elements, map(self._loss_named, names), terms))
-        own_counts = overrides(self, MaskedLossModule, "loss_counts")
-        counter = counter_for(self, batch, own_counts=own_counts)
-        totals, divisors = window.add(terms, elements, counter, trainer)
+        totals, divisors = window.add(terms, elements, self._counter_for(batch), trainer)
 
         weights = weights_at(self, names, trainer.global_step)
         if ONLY not in names:  # an offset on each counted element adds up to one on the mean
@@ -265,6 +266,9 @@ class MaskedLossModule(Restorable, KnowsPadding):
     def _score_outputs(self, output: Any, target: Any, mask: Any) -> Terms:
         return scored(self.objective_terms(output, target, mask), output, target, mask)
 
+    def _counter_for(self, batch: Any) -> Counter | None:
+        return counter_for(self, batch, own_counts=overrides(self, MaskedLossModule, "loss_counts"))
+
     def _loss_named(self, name: str) -> MaskedLossBase:
         if self.loss is None:  # the base counts what a mask keeps, which serves the metrics
             return MaskedLossBase()
@@ -311,7 +315,12 @@ class MaskedLossModule(Restorable, KnowsPadding):
         return {"learning_rate": self.learning_rate} if tuned else {}
 
     def _run_state(self) -> dict[str, Any]:
-        return self._bookkeeping.stored()
+        if ONLY in self._loss_names:
+            return self._bookkeeping.stored()
+        changed = changed_weights(self.loss_weights, self._first_weights)
+        return self._bookkeeping.stored() | {"loss_weights": changed}
 
     def _restore_run_state(self, section: dict[str, Any]) -> None:
         self._bookkeeping.restore(section, len(self._loss_names))
+        for name in section.get("loss_weights", {}).keys() & set(self._loss_names):
+            self.loss_weights[name] = section["loss_weights"][name]

@@ -108,6 +108,12 @@ def add_weights(
     return weights
 
 
+def changed_weights(now: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, float]:
+    """Return the numbers that a hook has put in place of the constructor's weights."""
+    numbers = {name: weight for name, weight in now.items() if _is_weight(weight)}
+    return {name: float(w) for name, w in numbers.items() if w is not first.get(name)}
+
+
 def weights_at(module: Any, names: Sequence[str], step: int) -> list[Weight]:
     """Return the weights of a module's losses at an optimizer step."""
     if names == (ONLY,):

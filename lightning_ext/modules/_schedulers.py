@@ -74,10 +74,14 @@ def _missing_length(factory: Any) -> str | None:
         parameters = inspect.signature(maker).parameters
     except ValueError:
         return None
+    is_class = isinstance(maker, type)
     if "steps_per_epoch" in given:  # OneCycleLR's other way
         return None
     for name in parameters.keys() & {"total_steps", "T_max", "num_training_steps"}:
-        if name not in given and parameters[name].default in (None, inspect.Parameter.empty):
+        default = parameters[name].default  # a function may well do without what is optional
+        if name not in given and (
+            default is inspect.Parameter.empty or (default is None and is_class)
+        ):
             return name
     return None
 

@@ -191,8 +191,10 @@ def test_a_resumed_run_skips_no_batch(way, combined, done):
 
 
 class Checkpointed(Plain):
-    def forward(self, x):
-        return checkpoint(self.net, x.requires_grad_(), use_reentrant=True)
+    def training_step(self, batch):
+        step = super().training_step
+        x = batch[0].clone().requires_grad_()
+        return checkpoint(lambda x: step((x, *batch[1:])), x, use_reentrant=True)
 
 
 class SkipsEmpty(Plain):
@@ -342,3 +344,45 @@ def test_a_checkpoint_needs_nothing_of_it():
     saver = ModelCheckpoint(".", "model")
     weights_after(Plain(), batches(), [exact(), saver], enable_checkpointing=True)
     assert list(torch.load("model.ckpt", weights_only=True)["callbacks"]) == [saver.state_key]
+
+
+class Refills:
+    """Writes each batch into one of a few buffers."""
+
+    def __init__(self, made, buffers):
+        self.made = made
+        self.buffers = [[part.clone() for part in made[0]] for _ in range(buffers)]
+
+    def __len__(self):
+        return len(self.made)
+
+    def __iter__(self):
+        for index, batch in enumerate(self.made):
+            buffer = self.buffers[index % len(self.buffers)]
+            yield [own.copy_(part) for own, part in zip(buffer, batch, strict=True)]
+
+
+@pytest.mark.parametrize("buffers", [1, 2])
+@pytest.mark.parametrize("cls", [Plain, Regressor])
+def test_a_loader_that_refills_its_buffers_trains_alike(cls, buffers):
+    found = []
+    for loader in (Refills(batches(), buffers), Stateful(batches())):
+        torch.manual_seed(0)
+        model, callbacks = cls(), [exact()] * (cls is Plain)
+        quiet_trainer(callbacks=callbacks, accumulate_grad_batches=3).fit(model, loader)
+        found.append(flat(model.parameters()))
+    assert torch.equal(*found)
+
+
+def test_a_run_that_reloads_its_loader_resumes_from_an_epochs_last_step():
+    options = {
+        "max_epochs": 2,
+        "accumulate_grad_batches": 2,
+        "reload_dataloaders_every_n_epochs": 1,
+    }
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1)
+    made = batches([0, 0.3, 1, 0.1])
+    whole = weights_after(Plain(), made, [exact(), saver], enable_checkpointing=True, **options)
+    trainer = quiet_trainer(callbacks=[exact()], **options)
+    trainer.fit(resumed := Plain(), DataLoader(made, None), ckpt_path="step=2.ckpt")
+    assert torch.equal(flat(resumed.parameters()), whole)

@@ -3,9 +3,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from sklearn import metrics as sk
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 
 from lightning_ext import JSONLogger, SequenceClassifier, TextClassificationData
+from lightning_ext.encoders import BagEncoder
 from lightning_ext.modules._tasks._confusion_picture import draw_confusion
 from tests.support.models import labelled_texts
 from tests.support.trainers import quiet_trainer
@@ -56,3 +60,19 @@ def test_the_picture_names_classes_without_overlap_or_cropping(classes, shown):
     assert f"_{classes - 1}$" in labels[-1].get_text()
     assert not boxes[0].overlaps(boxes[1])
     assert min(box.x0 for box in boxes) > 0
+
+
+def test_validation_makes_nothing_of_the_size_of_classes_times_classes():
+    classes, largest = 3000, []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            largest.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    model = SequenceClassifier(BagEncoder(), vocab_size=9, num_classes=classes, embedding_dim=4)
+    batch = (torch.randint(9, (32, 8)), torch.full((32,), 8)), torch.randint(classes, (32,))
+    with Sizes():
+        quiet_trainer().validate(model, DataLoader([batch] * 3, None), verbose=False)
+    assert max(largest) == 32 * classes

@@ -326,19 +326,26 @@ class MasksOnTheDevice(Regressor):
         return *batch[:2], batch[0][:, :2] > 0.5
 
 
+class ConvertsItsMask(Regressor):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return *batch[:2], torch.tensor(batch[2])
+
+
 class SkipsLargeErrors(Regressor):
     def forward_batch(self, batch):
         output = self(batch[0])
         return output, batch[1], (output - batch[1]).abs() < 1
 
 
-@pytest.mark.parametrize("cls", [MasksOnTheDevice, SkipsLargeErrors])
+@pytest.mark.parametrize("cls", [MasksOnTheDevice, SkipsLargeErrors, ConvertsItsMask])
 def test_one_loss_is_exact_though_its_count_cannot_be_known_from_the_batches(cls):
     batches, weights = regression_batches([0.1, 1.0, 0.0, 0.4]), []
     whole = [tuple(map(torch.cat, zip(*batches, strict=True)))]
     for data in (batches, whole):
         torch.manual_seed(0)
         model = cls(optimizer=sgd())
+        if cls is ConvertsItsMask:
+            data = [(*batch[:2], batch[2].tolist()) for batch in data]
         quiet_trainer(accumulate_grad_batches=4).fit(model, DataLoader(data, None))
         weights.append(flat(model.parameters()))
     torch.testing.assert_close(*weights)

@@ -273,10 +273,10 @@ def test_a_strategy_that_keeps_its_gradients_is_exact_too(cls):
 
 class OwnBatches(ThreeLosses):
     def on_before_batch_transfer(self, batch, dataloader_idx):
-        return {"parts": batch}
+        return [batch]
 
     def forward_batch(self, batch):
-        return super().forward_batch(batch["parts"])
+        return super().forward_batch(batch[0])
 
 
 class OwnCounts(OwnBatches):

@@ -262,3 +262,32 @@ def test_a_name_that_does_not_match_is_refused(batch, message):
         model.training_loss(batch)
     with pytest.raises(InputError, match="A classifier has one loss"):
         SequenceClassifier(loss={"price": MaskedL1Loss()})
+
+
+def test_a_losss_own_key_comes_before_labels_and_all_may_be_absent():
+    model = Pricer()
+    terms = model.training_loss({"x": X, "labels": KIND.float(), "price": PRICE})
+    assert (terms["price"].mean().item(), terms["type"].count) == (
+        pytest.approx(means(model)[0]),
+        0,
+    )
+    assert [own.count for own in model.training_loss({"x": X}).values()] == [0, 0]
+
+
+def test_a_weight_that_a_hook_has_set_is_stored():
+    model, trainer = Pricer(loss_weights={"price": 2}), quiet_trainer()
+    model.loss_weights["type"] = 0.5
+    trainer.fit(model, loader())
+    trainer.save_checkpoint("model.ckpt")
+    restored = Pricer.load_from_checkpoint("model.ckpt", loss_weights={"price": 3})
+    assert restored.loss_weights == {"price": 3, "type": 0.5}
+
+
+def test_counts_that_go_wrong_later_are_refused_in_a_run_without_epochs():
+    class Later(Pricer):
+        def forward_batch(self, batch):
+            output, target, _ = super().forward_batch(batch)
+            return output, target, {"type": target["type"] >= self.global_step}
+
+    with pytest.raises(InputError, match="are not those"):
+        quiet_trainer(accumulate_grad_batches=2, max_steps=2).fit(Later(), loader(3))

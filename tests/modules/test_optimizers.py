@@ -98,3 +98,11 @@ def test_throughput_is_of_the_counted_elements_and_leaves_validation_out(loss, m
     loader = DataLoader(BATCHES, None)
     quiet_trainer(callbacks=[history], **options).fit(Slow(loss=loss), loader, loader)
     assert history.history("train/elements_per_second") == [(2, 8.0), (5, 8.0)]
+
+
+def test_a_function_whose_length_is_optional_is_left_alone():
+    def halving(optimizer, total_steps=None):
+        assert total_steps is None
+        return lr_scheduler.StepLR(optimizer, 1, 0.5)
+
+    assert rates(halving, max_epochs=2) == pytest.approx([0.1] * 7 + [0.05] * 7)
