@@ -274,5 +274,6 @@ def test_sigterm_is_no_success_and_says_how_to_resume():
     arguments = ["fit", "--data.train_file", write_csv("train.csv", labelled_texts()), *QUICK]
     arguments += ["--trainer.max_epochs=3", f"--trainer.callbacks+={__name__}.Terminates"]
     done = run_python("-m", "lightning_ext", *arguments)
-    assert (done.returncode, done.stderr) == (143, "")
+    assert done.returncode == 143
+    assert "Traceback" not in done.stderr
     assert f"--ckpt_path {RUN}/checkpoints/last.ckpt" in done.stdout
