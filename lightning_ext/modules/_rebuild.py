@@ -121,10 +121,10 @@ def read_hparams(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Read arguments from a YAML or CSV file, less any Python objects in it."""
     name = os.fspath(path)
     system, inside = fsspec.core.url_to_fs(name)
-    if not name.endswith((".yaml", ".yml", ".csv")) or not system.isfile(inside):
+    if not name.lower().endswith((".yaml", ".yml", ".csv")) or not system.isfile(inside):
         raise InputError(f"hparams_file is {name}, but must be an existing YAML or CSV file.")
     try:
-        if name.endswith(".csv"):
+        if name.lower().endswith(".csv"):
             return load_hparams_from_tags_csv(name)
         root = yaml.compose(system.cat_file(inside), _TupleLoader)
     except (yaml.YAMLError, ValueError, LookupError, csv.Error) as error:
