@@ -19,7 +19,7 @@ from lightning_ext._core import (
     send,
 )
 from lightning_ext.losses._checks import Numbers, class_values, keep_present, widen
-from lightning_ext.losses._masking import Elementwise, OwnFormula, apply_masked
+from lightning_ext.losses._masking import Formula, apply_masked, own_formula
 from lightning_ext.losses._reduction import REDUCTIONS, Reduction, Scores, reduce, to_terms, weigh
 from lightning_ext.losses._terms import LossTerms
 
@@ -138,7 +138,7 @@ class MaskedLossBase(nn.Module, RecordsArguments):
         input, keep = widen(input), keep_present(target, mask)
         if target.is_floating_point():
             target = target.to(input.dtype)
-        formula = OwnFormula(self.elementwise, self._formula_name)
+        formula = own_formula(self.elementwise, self._formula_name)
         return Scores(apply_masked(formula, input, target, keep), keep)
 
     def _blank(self, target: Tensor, mask: Tensor | None) -> Scores:
@@ -162,11 +162,11 @@ class MaskedLossBase(nn.Module, RecordsArguments):
             )
         return weigh(scores, send(weights, values.device).expand(values.shape))
 
-    def _formula(self, known: type, *, over_classes: bool = False) -> Elementwise:
+    def _formula(self, known: type, *, over_classes: bool = False) -> Formula:
         """Return `elementwise`. That of the class ``known`` is defined at zero, so masks faster."""
         if overrides(self, known, "elementwise"):
-            return OwnFormula(self.elementwise, self._formula_name, over_classes)
-        return self.elementwise
+            return own_formula(self.elementwise, self._formula_name, over_classes=over_classes)
+        return Formula(self.elementwise)
 
     def _current_arguments(self) -> dict[str, Any]:
         """Return the constructor's arguments, with any that was since set as an attribute."""

@@ -15,7 +15,7 @@ from lightning_ext.losses._checks import (
     widen,
 )
 from lightning_ext.losses._cross_entropy import check_smoothing
-from lightning_ext.losses._masking import Elementwise, apply_masked
+from lightning_ext.losses._masking import Elementwise, Formula, apply_masked
 from lightning_ext.losses._reduction import Reduction, Scores, reduce
 
 
@@ -49,7 +49,7 @@ def masked_binary_cross_entropy_with_logits(
         tensor(0.6931)
     """
     check_smoothing(label_smoothing)
-    formula = _binary_cross_entropy(weight, pos_weight, label_smoothing)
+    formula = Formula(_binary_cross_entropy(weight, pos_weight, label_smoothing))
     return reduce(_binary_scores(formula, input, target, mask), weights, reduction)
 
 
@@ -97,11 +97,11 @@ class MaskedBCEWithLogitsLoss(MaskedLossBase):
         return _binary_scores(self._formula(MaskedBCEWithLogitsLoss), input, target, mask)
 
 
-def _binary_scores(fn: Elementwise, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+def _binary_scores(formula: Formula, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
     check_same_shape(input, target)
     input, keep = widen(input), keep_present(target, mask)
     check_probabilities(target, keep)
-    return Scores(apply_masked(fn, input, target.to(input.dtype), keep), keep)
+    return Scores(apply_masked(formula, input, target.to(input.dtype), keep), keep)
 
 
 def _binary_cross_entropy(

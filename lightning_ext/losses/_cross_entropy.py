@@ -19,7 +19,7 @@ from lightning_ext.losses._labels import (
     keep_distributions,
     keep_indices,
 )
-from lightning_ext.losses._masking import Elementwise, apply_masked
+from lightning_ext.losses._masking import Elementwise, Formula, apply_masked
 from lightning_ext.losses._reduction import Reduction, Scores, reduce
 
 
@@ -54,7 +54,7 @@ def masked_cross_entropy(
         tensor(0.6931)
     """
     check_smoothing(label_smoothing)
-    formula = _cross_entropy(weight, ignore_index, label_smoothing)
+    formula = Formula(_cross_entropy(weight, ignore_index, label_smoothing))
     scores = _class_scores(formula, input, target, mask, weight, ignore_index)
     return reduce(scores, weights, reduction)
 
@@ -138,7 +138,7 @@ def class_shares(weight: Tensor | None, target: Tensor, keep: Tensor | None) -> 
 
 
 def _class_scores(
-    fn: Elementwise,
+    formula: Formula,
     input: Tensor,
     target: Tensor,
     mask: Tensor | None,
@@ -158,7 +158,7 @@ def _class_scores(
         keep = keep_distributions(target, mask, ignore_index)
         check_probabilities(target, keep)
         target = target.to(input.dtype)
-    return Scores(apply_masked(fn, input, target, keep), keep, shares)
+    return Scores(apply_masked(formula, input, target, keep), keep, shares)
 
 
 def _cross_entropy(weight: Numbers | None, ignore_index: int, smoothing: float) -> Elementwise:

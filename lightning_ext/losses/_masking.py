@@ -10,8 +10,7 @@ as integers, which is vectorised and turns NaN into zero like any other value.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,44 +25,45 @@ _BITWISE_FROM = 8192
 _INTEGER_OF = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
-@dataclass(frozen=True)
-class OwnFormula:
-    """A user's formula, for which masked elements are replaced by copies of a counted one.
-
-    Zeros will not do: it may refuse them, or have parameters that a NaN slope would reach.
+class Formula(NamedTuple):
+    """An elementwise loss.
 
     Attributes:
-        fn: The formula.
-        name: What the user calls it.
-        over_classes: It gives one loss for all of the input's last dimension.
+        fn: Each element of its result depends on the same element of its arguments alone.
+        foreign: It is a user's. It may refuse zeros, or have parameters that a NaN slope would
+            reach, so masked elements are replaced by copies of a counted one.
     """
 
     fn: Elementwise
-    name: str
-    over_classes: bool = False
+    foreign: bool = False
 
-    def __call__(self, input: Tensor, target: Tensor) -> Tensor:
-        values = self.fn(input, target)
-        expected = input.shape[:-1] if self.over_classes else target.shape
+
+def own_formula(fn: Elementwise, name: str, *, over_classes: bool = False) -> Formula:
+    """Return a user's formula, which is refused by ``name`` if its result has the wrong shape."""
+
+    def checked(input: Tensor, target: Tensor) -> Tensor:
+        values = fn(input, target)
+        expected = input.shape[:-1] if over_classes else target.shape
         if values.shape != expected:
             raise InputError(
-                f"{self.name} returned shape {tuple(values.shape)}, but must return a loss "
-                f"for each element, of shape {tuple(expected)}. Give torch's losses "
-                "reduction='none'."
+                f"{name} returned shape {tuple(values.shape)}, but must return a loss for each "
+                f"element, of shape {tuple(expected)}. Give torch's losses reduction='none'."
             )
         return values.to(input.dtype)
 
+    return Formula(checked, True)
 
-def apply_masked(fn: Elementwise, input: Tensor, target: Tensor, keep: Tensor | None) -> Tensor:
-    """Return ``fn(input, target)`` where ``keep`` is true, and zero elsewhere.
+
+def apply_masked(formula: Formula, input: Tensor, target: Tensor, keep: Tensor | None) -> Tensor:
+    """Return the loss where ``keep`` is true, and zero elsewhere.
 
     Args:
-        fn: Each element of its result depends on the same element of its arguments alone.
+        formula: What to compute.
         input: ``float32`` or ``float64``. It may have more dimensions than the result, last.
         target: It may have those too.
         keep: Broadcasts against the result.
     """
-    foreign = isinstance(fn, OwnFormula)
+    fn, foreign = formula
     if keep is None or input.numel() == 0:
         return fn(input, target)
     # Anomaly detection would report the NaN slopes that the bitwise way computes and then drops.

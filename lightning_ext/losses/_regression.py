@@ -12,7 +12,7 @@ from lightning_ext.losses._checks import (
     keep_present,
     widen,
 )
-from lightning_ext.losses._masking import Elementwise, apply_masked
+from lightning_ext.losses._masking import Elementwise, Formula, apply_masked
 from lightning_ext.losses._reduction import Reduction, Scores, reduce
 
 
@@ -38,7 +38,7 @@ def masked_mse_loss(
         >>> masked_mse_loss(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0.0, 0.0, torch.nan]))
         tensor(5.)
     """
-    return reduce(_errors(_squared, input, target, mask), weights, reduction)
+    return reduce(_errors(Formula(_squared), input, target, mask), weights, reduction)
 
 
 def masked_l1_loss(
@@ -55,7 +55,7 @@ def masked_l1_loss(
         >>> masked_l1_loss(torch.tensor([1.0, -3.0, 5.0]), torch.zeros(3), torch.tensor([1, 1, 0]))
         tensor(2.)
     """
-    return reduce(_errors(_absolute, input, target, mask), weights, reduction)
+    return reduce(_errors(Formula(_absolute), input, target, mask), weights, reduction)
 
 
 def masked_huber_loss(
@@ -78,7 +78,7 @@ def masked_huber_loss(
         tensor(0.5290)
     """
     check_positive("delta", delta)
-    return reduce(_errors(_huber(delta), input, target, mask), weights, reduction)
+    return reduce(_errors(Formula(_huber(delta)), input, target, mask), weights, reduction)
 
 
 class MaskedMSELoss(MaskedLossBase):
@@ -128,10 +128,10 @@ class MaskedHuberLoss(MaskedLossBase):
         return _errors(self._formula(MaskedHuberLoss), input, target, mask)
 
 
-def _errors(fn: Elementwise, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+def _errors(formula: Formula, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
     check_same_shape(input, target)
     input, keep = widen(input), keep_present(target, mask)
-    return Scores(apply_masked(fn, input, target.to(input.dtype), keep), keep)
+    return Scores(apply_masked(formula, input, target.to(input.dtype), keep), keep)
 
 
 def _squared(input: Tensor, target: Tensor) -> Tensor:

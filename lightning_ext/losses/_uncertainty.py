@@ -16,7 +16,7 @@ from lightning_ext.losses._checks import (
     keep_present,
     widen,
 )
-from lightning_ext.losses._masking import Elementwise, apply_masked
+from lightning_ext.losses._masking import Elementwise, Formula, apply_masked
 from lightning_ext.losses._reduction import Reduction, Scores, reduce
 
 
@@ -47,7 +47,9 @@ def masked_gaussian_nll_loss(
         tensor(2.)
     """
     check_positive("eps", eps)
-    return reduce(_gaussian_scores(_gaussian(full, eps), input, target, mask), weights, reduction)
+    return reduce(
+        _gaussian_scores(Formula(_gaussian(full, eps)), input, target, mask), weights, reduction
+    )
 
 
 def masked_quantile_loss(
@@ -75,7 +77,7 @@ def masked_quantile_loss(
         tensor(1.8000)
     """
     _check_quantiles(quantiles)
-    scores = _quantile_scores(_pinball(quantiles), input, target, mask, len(quantiles))
+    scores = _quantile_scores(Formula(_pinball(quantiles)), input, target, mask, len(quantiles))
     return reduce(scores, weights, reduction)
 
 
@@ -138,7 +140,9 @@ class MaskedQuantileLoss(MaskedLossBase):
         return _quantile_scores(formula, input, target, mask, len(self.quantiles))
 
 
-def _gaussian_scores(fn: Elementwise, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+def _gaussian_scores(
+    formula: Formula, input: Tensor, target: Tensor, mask: Tensor | None
+) -> Scores:
     check_last_dimension(input, target, 2, "the mean and the variance")
     input, keep = widen(input), keep_present(target, mask)
     if (stray := first_outside(input[..., 1], keep, 0, math.inf)) is not None:
@@ -146,7 +150,7 @@ def _gaussian_scores(fn: Elementwise, input: Tensor, target: Tensor, mask: Tenso
             f"input holds the variance {stray} in input[..., 1], but a variance must be at least "
             "0. Pass that output of the model through softplus or exp."
         )
-    return Scores(apply_masked(fn, input, target.to(input.dtype), keep), keep)
+    return Scores(apply_masked(formula, input, target.to(input.dtype), keep), keep)
 
 
 def _gaussian(full: bool, eps: float) -> Elementwise:
@@ -168,11 +172,11 @@ def _check_quantiles(quantiles: Sequence[float]) -> None:
 
 
 def _quantile_scores(
-    fn: Elementwise, input: Tensor, target: Tensor, mask: Tensor | None, num_quantiles: int
+    formula: Formula, input: Tensor, target: Tensor, mask: Tensor | None, num_quantiles: int
 ) -> Scores:
     check_last_dimension(input, target, num_quantiles, "a prediction for each quantile")
     input, keep = widen(input), keep_present(target, mask)
-    return Scores(apply_masked(fn, input, target.to(input.dtype), keep), keep)
+    return Scores(apply_masked(formula, input, target.to(input.dtype), keep), keep)
 
 
 def _pinball(quantiles: Sequence[float]) -> Elementwise:

@@ -45,7 +45,7 @@ def split(batch: Any, names: Sequence[str]) -> Parts | None:
             if ONLY in names
             else Parts(inputs, {**more, **own} if isinstance(more, Mapping) else own)
         )
-    if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+    if not isinstance(batch, (tuple, list)) or len(batch) not in (2, 3):
         return None
     is_target = isinstance(batch[1], Tensor if ONLY in names else (Tensor, Mapping))
     return Parts(*batch) if is_target else None
@@ -53,7 +53,7 @@ def split(batch: Any, names: Sequence[str]) -> Parts | None:
 
 def other_form(batch: Any) -> InputError:
     """Return the error for a batch that `split` cannot read."""
-    size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+    size = f" of {len(batch)}" if isinstance(batch, (tuple, list)) else ""
     return InputError(
         f"The batch is a {type(batch).__name__}{size}, but must be (inputs, targets), "
         "(inputs, targets, mask) or a dictionary with labels. For another form, override "
@@ -84,7 +84,7 @@ def check_right_padding(batch: Any) -> None:
 def call_forward(module: nn.Module, inputs: Any, *, takes_sequences: bool = False) -> Any:
     """Call a module with inputs: by name, unpacked from a tuple or a list, or as they are."""
     if not isinstance(inputs, Keywords):
-        return module(*inputs) if isinstance(inputs, tuple | list) else module(inputs)
+        return module(*inputs) if isinstance(inputs, (tuple, list)) else module(inputs)
     names, required, takes_any = _keywords_of(type(module))
     given = {k: v for k, v in inputs.batch.items() if k not in inputs.targets}
     chosen = {k: v for k, v in given.items() if takes_any or k in names}
@@ -119,7 +119,7 @@ def inputs_of(batch: Any, forward: Callable[..., Any], names: Sequence[str]) -> 
     """Return the inputs of a batch to predict on, which may or may not have targets."""
     if isinstance(batch, Mapping):
         return Keywords(batch, ("labels", *names))
-    if not isinstance(batch, tuple | list):
+    if not isinstance(batch, (tuple, list)):
         return batch
     return batch if not _fits(forward, batch[0]) and _fits(forward, batch) else batch[0]
 
@@ -136,7 +136,7 @@ def predict_with(call: Callable[[Any], Any], inputs: Any) -> Any:
 
 def _fits(forward: Callable[..., Any], inputs: Any) -> bool:
     try:
-        inspect.signature(forward).bind(*inputs if isinstance(inputs, tuple | list) else [inputs])
+        inspect.signature(forward).bind(*inputs if isinstance(inputs, (tuple, list)) else [inputs])
     except TypeError:
         return False
     return True

@@ -40,7 +40,7 @@ class UnlabelledBatches:
 
 def has_placeholders(batch: Any) -> bool:
     """Say whether a batch would be of a standard form, but has placeholders for its targets."""
-    is_pair = isinstance(batch, tuple | list) and len(batch) in (2, 3) and batch[1] is ABSENT
+    is_pair = isinstance(batch, (tuple, list)) and len(batch) in (2, 3) and batch[1] is ABSENT
     return is_pair or isinstance(batch, _Forgiving)
 
 
@@ -51,7 +51,7 @@ def _forms(batch: Any, inputs: Any) -> Iterator[Any]:
         return
     for missing in ([ABSENT], [ABSENT, ABSENT]):  # targets, and a mask
         yield inputs, *missing
-        if isinstance(batch, tuple | list):
+        if isinstance(batch, (tuple, list)):
             yield *batch, *missing
 
 
