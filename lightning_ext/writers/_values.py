@@ -2,7 +2,6 @@
 
 import csv
 import io
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_ext._core import InputError, inert_cell
+from lightning_ext._core import InputError, inert_cell, read_numbers
 
 Cell = str | int | float | bool | None
 
@@ -32,19 +31,13 @@ def check_not_sharded(name: str, value: object) -> None:
 
 def to_floats(values: Mapping[str, Any]) -> dict[str, float]:
     """Return the values as floats, with one host read for each device and dtype."""
-    floats: dict[str, float] = {}
-    groups: dict[object, dict[str, Tensor]] = defaultdict(dict)
+    numbers: list[Tensor | float] = []
     for name, value in values.items():
         check_name(name)
         check_not_sharded(name, value)
-        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-            groups[value.device, value.dtype][name] = value.detach().reshape(())
-        else:
-            floats[name] = _to_float(name, value)
-    for group in groups.values():
-        read = torch.stack(list(group.values())).tolist()
-        floats.update(zip(group, map(float, read), strict=True))
-    return floats
+        is_number = isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex()
+        numbers.append(value.detach().reshape(()) if is_number else _to_float(name, value))
+    return dict(zip(values, read_numbers(numbers), strict=True))
 
 
 def _to_float(name: str, value: Any) -> float:
