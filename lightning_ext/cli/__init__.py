@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import sys
 from pathlib import Path
 
@@ -21,9 +22,7 @@ def main(args: list[str] | None = None) -> None:
             if arguments[:1] == ["report"]:
                 _report(arguments[1:])
             else:
-                from lightning_ext.cli._commands import run
-
-                run(arguments)
+                _run(arguments)
     except (ValueError, MissingExtraError, UntestedVersionError) as error:
         cause: BaseException | None = error
         while cause is not None:  # jsonargparse wraps what a constructor raises
@@ -37,6 +36,23 @@ def main(args: list[str] | None = None) -> None:
         sys.exit(
             f"Error: {for_terminal(error)}. Check the path, its permissions and the free space."
         )
+
+
+def _run(arguments: list[str]) -> None:
+    # Lightning's imports make a great many objects that never die, which the garbage collector
+    # would walk over and over: while they are made, and all through training.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        from lightning_ext.cli._commands import run
+    finally:
+        if collecting:
+            gc.enable()
+    gc.freeze()
+    try:
+        run(arguments)
+    finally:
+        gc.unfreeze()
 
 
 def _report(arguments: list[str]) -> None:
