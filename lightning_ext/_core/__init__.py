@@ -25,7 +25,15 @@ from lightning_ext._core._errors import (
     uses_private_names,
 )
 from lightning_ext._core._files import check_crc, replacing
-from lightning_ext._core._masks import KnowsPadding, align, align_mask, length_mask, readable, send
+from lightning_ext._core._masks import (
+    IGNORED,
+    KnowsPadding,
+    align,
+    align_mask,
+    length_mask,
+    readable,
+    send,
+)
 from lightning_ext._core._reading import read_arrays, read_numbers, read_squared_norms
 from lightning_ext._core._redaction import for_terminal, holds_secret, inert_cell, printable, redact
 from lightning_ext._core._torch import (
@@ -47,6 +55,7 @@ from lightning_ext._core._torch import (
 
 __all__ = [
     "FACTORIES",
+    "IGNORED",
     "InputError",
     "KnowsPadding",
     "MissingExtraError",

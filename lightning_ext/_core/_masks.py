@@ -8,6 +8,9 @@ from torch import Tensor
 
 from lightning_ext._core._errors import InputError
 
+IGNORED = -100
+"""The label that does not count: torch's default ``ignore_index``."""
+
 
 class KnowsPadding(ABC):
     """A model that can tell callbacks which positions of a batch are padding."""

@@ -8,7 +8,7 @@ from lightning_ext._lightning._look_ahead import (
     rewind_loaders,
     watch_fetches,
 )
-from lightning_ext._lightning._pace import Throughput, is_logging_step
+from lightning_ext._lightning._pace import Throughput, fires, is_logging_step
 from lightning_ext._lightning._private import (
     attached_trainer,
     batch_index,
@@ -63,6 +63,7 @@ __all__ = [
     "current_step",
     "datamodule_of",
     "ends_epoch",
+    "fires",
     "forbids_unused_parameters",
     "gather_all",
     "gather_for",

@@ -10,13 +10,17 @@ from lightning_ext._core import logged_keys
 from lightning_ext._lightning._private import current_step, logging_period
 
 
+def fires(index: int, period: int | None) -> bool:
+    """Say whether a step or epoch, counted from 0, is the last of a period."""
+    return bool(period and (index + 1) % period == 0)
+
+
 def is_logging_step(trainer: Trainer) -> bool:
     """Say whether Lightning logs on this step.
 
     Unlike Lightning's own test it ignores ``should_stop``, which ranks may disagree on.
     """
-    period = logging_period(trainer)
-    return period > 0 and (current_step(trainer) + 1) % period == 0
+    return fires(current_step(trainer), logging_period(trainer))
 
 
 class Throughput:
@@ -46,9 +50,8 @@ class Throughput:
 
     def read(self) -> dict[str, float]:
         """Return the scalar to log, and start again."""
-        elements = float(
-            torch.as_tensor(self._elements).sum()
-        )  # first, because it waits for the device
+        # Before the clock stops, because reading waits for the device.
+        elements = float(torch.as_tensor(self._elements).sum())
         self.pause()
         seconds = self._seconds
         self.restart()

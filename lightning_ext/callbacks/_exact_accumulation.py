@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_ext._core import InputError
+from lightning_ext._core import IGNORED, InputError
 from lightning_ext._lightning import (
     HookedModule,
     Throughput,
@@ -27,10 +27,9 @@ from lightning_ext._lightning import (
 )
 from lightning_ext.writers import writer_for
 
-_IGNORED = -100
 _PRESETS: dict[str, Callable[[Any], Any]] = {
-    "labels": lambda batch: (batch["labels"] != _IGNORED).sum(),
-    "next_token_labels": lambda batch: (batch["labels"][..., 1:] != _IGNORED).sum(),
+    "labels": lambda batch: (batch["labels"] != IGNORED).sum(),
+    "next_token_labels": lambda batch: (batch["labels"][..., 1:] != IGNORED).sum(),
 }
 
 

@@ -7,9 +7,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 
 from lightning_ext._core import InputError
-from lightning_ext._lightning import current_step, is_trial
+from lightning_ext._lightning import current_step, fires, is_trial
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
-from lightning_ext.callbacks._shared._schedule import Schedule, fires
+from lightning_ext.callbacks._shared._schedule import Schedule
 
 _STEP_HOOKS = {
     "on_train_batch_start",

@@ -4,9 +4,9 @@ from lightning.pytorch import LightningModule, Trainer
 from tqdm import tqdm
 
 from lightning_ext._core import printable
-from lightning_ext._lightning import current_step
+from lightning_ext._lightning import current_step, fires
 from lightning_ext.callbacks._shared._listening import ListeningCallback
-from lightning_ext.callbacks._shared._schedule import Schedule, fires
+from lightning_ext.callbacks._shared._schedule import Schedule
 
 
 class ScalarPrinter(ListeningCallback):

@@ -10,10 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from lightning_ext._core import InputError
+from lightning_ext._core import IGNORED, InputError
 from lightning_ext.data._notices import shown
-
-IGNORED = -100  # torch's default ignore_index
 
 Batch = tuple[tuple[Tensor, Tensor], Tensor] | tuple[tuple[Tensor, Tensor]]
 

@@ -4,15 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_ext._core import InputError, check_count, length_mask, send
+from lightning_ext._core import IGNORED, InputError, check_count, length_mask, send
 from lightning_ext.losses._base import MaskedLossBase, in_full
 from lightning_ext.losses._checks import first_outside, on_host, widen
 from lightning_ext.losses._labels import check_labels, keep_indices
 from lightning_ext.losses._reduction import Reduction, Scores
 
 Frames = Tensor | tuple[Tensor, Tensor]
-
-_PADDING = -100
 
 
 class MaskedCTCLoss(MaskedLossBase):
@@ -57,7 +55,7 @@ class MaskedCTCLoss(MaskedLossBase):
         logits, lengths = _frames(input)
         best = logits.argmax(2)
         is_new = best != F.pad(best, (1, 0), value=self.blank)[:, :-1]
-        return _to_front(best, is_new & (best != self.blank) & length_mask(lengths, best), _PADDING)
+        return _to_front(best, is_new & (best != self.blank) & length_mask(lengths, best), IGNORED)
 
     def _blank(self, target: Tensor, mask: Tensor | None) -> Scores:
         sizes = _labels_of(target, mask).sum(1)
@@ -109,7 +107,7 @@ def _labels_of(target: Tensor, mask: Tensor | None) -> Tensor:
             f"target has shape {tuple(target.shape)} and dtype {target.dtype}, but must hold class "
             "indices, [batch, labels]."
         )
-    return in_full(keep_indices(target, mask, _PADDING), target.shape, target.device)
+    return in_full(keep_indices(target, mask, IGNORED), target.shape, target.device)
 
 
 def _to_front(values: Tensor, keep: Tensor, fill: int) -> Tensor:

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 def counter_for(module: "MaskedLossModule", batch: Any, *, own_counts: bool) -> Counter | None:
     """Return what counts the batches after this one, unless that takes the model's outputs."""
     names, counter = module._loss_names, partial(_counts_in_order, module, own_counts)
-    if module.trainer.accumulate_grad_batches == 1:
-        return None
     if own_counts:
         return counter
     if module.loss is None or split(batch, names) is None:

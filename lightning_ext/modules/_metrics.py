@@ -13,7 +13,7 @@ from torchmetrics import CosineSimilarity, KLDivergence, Metric, MetricCollectio
 from torchmetrics.text import Perplexity
 from torchmetrics.wrappers import MultioutputWrapper
 
-from lightning_ext._core import InputError, map_tensors
+from lightning_ext._core import IGNORED, InputError, map_tensors
 from lightning_ext.losses import at_least_float32
 from lightning_ext.modules._objective import check_names
 from lightning_ext.modules._per_column import (
@@ -34,9 +34,6 @@ _RANKING = (
     classification.MultilabelRankingAveragePrecision,
     classification.MultilabelRankingLoss,
 )
-
-MISSING = -100
-"""What a table of labels holds in place of one that does not count."""
 
 
 def metrics_by_loss(metrics: Any, names: Sequence[str]) -> dict[str, dict[str, Metric]]:
@@ -236,7 +233,7 @@ def _update_with_labels(name: str, metric: Metric, inputs: MetricInputs) -> None
         _check_whole_rows(name, metric, counted)
     ignoring: list[Any] = [part for part in metric.modules() if hasattr(part, "ignore_index")]
     chosen = (part.ignore_index for part in ignoring if part.ignore_index is not None)
-    missing = next(chosen, MISSING)
+    missing = next(chosen, IGNORED)
     for part in ignoring:
         part.ignore_index = missing
     labels = (target > 0.5).long().where(counted, missing)

@@ -267,6 +267,8 @@ class MaskedLossModule(Restorable, KnowsPadding):
         return scored(self.objective_terms(output, target, mask), output, target, mask)
 
     def _counter_for(self, batch: Any) -> Counter | None:
+        if self.trainer.accumulate_grad_batches == 1:  # there are no later batches
+            return None
         return counter_for(self, batch, own_counts=overrides(self, MaskedLossModule, "loss_counts"))
 
     def _loss_named(self, name: str) -> MaskedLossBase:

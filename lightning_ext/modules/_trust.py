@@ -15,6 +15,7 @@ from torchmetrics import Metric
 
 from lightning_ext._core import InputError
 from lightning_ext.encoders import PretrainedEncoder
+from lightning_ext.writers import METRICS_FILE
 
 _DEPENDENCIES = {"lightning", "lightning_ext", "torch", "torchmetrics"}
 _SELF_CONTAINED = ("torchmetrics.classification.", "torchmetrics.regression.")  # others download
@@ -77,7 +78,7 @@ def _locations(module: str) -> Iterator[Path]:
 
 def is_run_folder(folder: Path) -> bool:
     """Say whether a logger made this folder. A project may hold checkpoints and a config too."""
-    is_logged = re.fullmatch(r"version_\d+", folder.name) or (folder / "metrics.jsonl").exists()
+    is_logged = re.fullmatch(r"version_\d+", folder.name) or (folder / METRICS_FILE).exists()
     return bool(is_logged) and any((folder / n).exists() for n in ("checkpoints", "config.yaml"))
 
 

@@ -7,12 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ext._core import check_count
-from lightning_ext._lightning import current_step, ends_epoch, is_trial
-
-
-def fires(index: int, period: int | None) -> bool:
-    """Say whether a step or epoch, counted from 0, is the last of a period."""
-    return bool(period and (index + 1) % period == 0)
+from lightning_ext._lightning import current_step, ends_epoch, fires, is_trial
 
 
 def is_new_run(trainer: Trainer) -> bool:

@@ -21,12 +21,12 @@ from lightning_ext._diagnosis import (
 from lightning_ext._lightning import (
     closes_window,
     current_step,
+    fires,
     gather_for,
     hides_gradients,
     loss_scale,
 )
 from lightning_ext.callbacks._shared._filters import NameFilter
-from lightning_ext.callbacks._shared._schedule import fires
 from lightning_ext.callbacks.gradient_flow import _picture
 from lightning_ext.callbacks.gradient_flow._checked_fit import CheckedFit
 from lightning_ext.writers import is_placeholder, writer_for

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_ext.data._batches import IGNORED
+from lightning_ext._core import IGNORED
 from lightning_ext.data._codecs._classes import ClassCodec, class_indices
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._notices import counted, inform

@@ -45,11 +45,12 @@ class TokenClassifier(Classifier):
         listed = list(sentences)
         if any(isinstance(words, str) for words in listed):
             raise InputError("sentences holds a string, but each must be a list of words.")
-        rows = logits_by_row(self, self._tokenizer().encode_words(listed), batch_size)
+        tokens = self._tokenizer().encode_words(listed)
+        rows = logits_by_row(self, tokens, batch_size)
         decoded = [self._task.decode(logits[None], listed)[0] for logits in rows]
         return [
             [label for _, label, _ in words]
-            for words in self._current_task().tag_words(decoded, listed)
+            for words in self._current_task().tag_words(decoded, listed, tokens)
         ]
 
     def _may_read_batches_otherwise(self) -> bool:

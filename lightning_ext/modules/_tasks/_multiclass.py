@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_ext._core import InputError, align_mask, logged_keys as keys
+from lightning_ext._core import IGNORED, InputError, align_mask, logged_keys as keys
 from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedLossBase, first_outside
 from lightning_ext.modules._batches import Parts
 from lightning_ext.modules._evaluation import Breakdown, Evaluation
@@ -65,7 +65,7 @@ def without_ignored(parts: Parts, loss: Any) -> Parts:
     inputs, target, mask = parts
     if isinstance(loss, MaskedCrossEntropyLoss) or target.dtype != torch.int64:
         return parts
-    known = target != -100
+    known = target != IGNORED
     return Parts(
         inputs,
         target,

@@ -9,6 +9,7 @@ from lightning_ext._core import InputError, align_mask
 from lightning_ext.modules._batches import Parts
 from lightning_ext.modules._tasks._base import Table, Task
 from lightning_ext.modules._tasks._multiclass import PREDICTION_COLUMNS, Multiclass, without_ignored
+from lightning_ext.text import EncodedTexts
 
 
 class Tagging(Multiclass):
@@ -34,18 +35,19 @@ class Tagging(Multiclass):
     def prediction_table(self, decoded: list[Any], inputs: Sequence[Any] | None) -> Table:
         if inputs is None:
             return Task.prediction_table(self, decoded, inputs)
+        assert self.tokenizer is not None
+        tokens = self.tokenizer.encode_words(inputs)
         return PREDICTION_COLUMNS, [
             (word, label or "", round(probability, 6))
-            for words in self.tag_words(decoded, inputs)
+            for words in self.tag_words(decoded, inputs, tokens)
             for word, label, probability in words
         ]
 
     def tag_words(
-        self, decoded: list[Any], sentences: Sequence[Sequence[str]]
+        self, decoded: list[Any], sentences: Sequence[Sequence[str]], tokens: EncodedTexts
     ) -> Iterator[list[tuple[str, str | None, float]]]:
         """Yield each sentence's words with their first token's label, if any, and probability."""
-        assert self.tokenizer is not None
-        starts = self.tokenizer.encode_words(sentences).word_positions()
+        starts = tokens.word_positions()
         for words, first, (classes, probabilities) in zip(sentences, starts, decoded, strict=False):
             yield [
                 (word, None, 0.0)
