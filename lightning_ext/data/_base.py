@@ -5,9 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Literal
 
-import numpy as np
 from lightning.pytorch import LightningDataModule
-from numpy.typing import NDArray
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ext._core import (
@@ -18,17 +16,17 @@ from lightning_ext._core import (
     overrides,
 )
 from lightning_ext.data._batches import FlatSequences, already_padded
-from lightning_ext.data._codecs import ClassCodec, Codec
+from lightning_ext.data._codecs import ClassCodec, Codec, Encoded
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._formats._files import check_exists
 from lightning_ext.data._formats._sources import Source, as_path
-from lightning_ext.data._notices import inform, shown, warn
-from lightning_ext.data._sampling import BatchOrder, TrainingLoader, held_out
-from lightning_ext.text import DataSpec, DescribesData, EncodedTexts, KeepsDataSpec
+from lightning_ext.data._holding_out import choose_split, hold_out
+from lightning_ext.data._notices import shown
+from lightning_ext.data._sampling import BatchOrder, TrainingLoader
+from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec
 
 Split = Literal["train", "val", "test", "predict"]
 
-DEFAULT_VAL_FRACTION = 0.1
 _SPLITS: tuple[Split, ...] = ("train", "val", "test", "predict")
 _LOADERS: dict[str | None, str] = {
     "fit": "train_dataloader",
@@ -87,7 +85,7 @@ class SequenceData(LightningDataModule, DescribesData):
         """Drop everything that was derived from the sources."""
         self._rows: dict[Split, Examples] = {}
         self._specs: dict[DataSpec, DataSpec] = {}
-        self._encoded: dict[Split, tuple[DataSpec, FlatSequences]] = {}
+        self._encoded: dict[Split, Encoded] = {}
 
     @abstractmethod
     def _read(self, source: Source, name: str, split: Split) -> Examples:
@@ -102,19 +100,8 @@ class SequenceData(LightningDataModule, DescribesData):
         """Add what ``_describes_inputs`` asks for."""
 
     @abstractmethod
-    def _encode(self, examples: Examples, spec: DataSpec) -> FlatSequences:
+    def _encode(self, examples: Examples, spec: DataSpec) -> Encoded:
         """Turn examples into numbers."""
-
-    def _with_targets(
-        self,
-        values: NDArray[Any],
-        offsets: NDArray[np.int64],
-        examples: Examples,
-        spec: DataSpec,
-        tokens: EncodedTexts | None = None,
-    ) -> FlatSequences:
-        targets = self._codec.encode(examples, spec, tokens) if examples.labels else None
-        return FlatSequences(values, offsets, targets, per_position=self._codec.per_position)
 
     @property
     def _has_validation(self) -> bool:
@@ -232,6 +219,9 @@ class SequenceData(LightningDataModule, DescribesData):
         examples = self._read(source, str(as_path(source) or origin + self._source_suffix), origin)
         if origin == "train":
             self._codec.describe(DataSpec(), examples)  # to refuse bad rows before they are split
+        elif examples.labels and hasattr(self._sources.get("train"), "features"):
+            # A file may give by number the classes that a Hugging Face Dataset has named.
+            examples.class_names = examples.class_names or self._examples("train").class_names
         if holding_out:
             self._rows["train"], self._rows["val"] = self._hold_out(examples)
         else:
@@ -239,28 +229,8 @@ class SequenceData(LightningDataModule, DescribesData):
         return self._rows[split]
 
     def _hold_out(self, examples: Examples) -> tuple[Examples, Examples]:
-        """Split as a restored model's rows were, so that it is not validated on what it learnt."""
-        asked = (float(self.val_fraction), self.split_seed)
-        rows, stored = examples.fingerprint(), self._split
-        if stored is None or stored["rows"] != rows:
-            if stored is not None:
-                warn(
-                    f"{examples.source} is not as it was when the checkpoint was trained, so the "
-                    "validation rows differ, and may include some that the model has learnt."
-                )
-            stored = self._split = {"fraction": asked[0], "seed": asked[1], "rows": rows}
-        elif asked not in ((stored["fraction"], stored["seed"]), (DEFAULT_VAL_FRACTION, 0)):
-            warn(
-                f"val_fraction={asked[0]} and split_seed={asked[1]} are ignored: the checkpoint "
-                f"was trained with {stored['fraction']} and {stored['seed']}, and keeps its split."
-            )
-        chosen = held_out(self._codec.strata(examples), stored["fraction"], stored["seed"] % 2**32)
-        if chosen.any():
-            inform(f"Holding out {chosen.sum():,} of {len(chosen):,} rows for validation.")
-        elif stored["fraction"]:
-            warn(f"{examples.source} has too few rows to hold any out, so nothing is validated.")
-        train, val = (examples.select(np.flatnonzero(m).tolist()) for m in (~chosen, chosen))
-        return train, val
+        self._split = choose_split(examples, self.val_fraction, self.split_seed, self._split)
+        return hold_out(examples, self._codec.strata(examples), self._split)
 
     def _spec(self) -> DataSpec:
         """Return what to encode with: the model's own, and the training rows' where it has none."""
@@ -273,9 +243,9 @@ class SequenceData(LightningDataModule, DescribesData):
         examples, spec = self._examples(split), self._spec()
         if examples.labels and not self._codec.is_described(spec):
             raise self._untrained("class names")
-        if split not in self._encoded or self._encoded[split][0] != spec:
-            self._encoded[split] = spec, self._encode(examples, spec)
-        return self._encoded[split][1]
+        if split not in self._encoded or self._encoded[split].spec != spec:
+            self._encoded[split] = self._encode(examples, spec)
+        return self._encoded[split].sequences
 
     def _untrained(self, lacking: str) -> InputError:
         return InputError(

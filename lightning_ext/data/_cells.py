@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_ext._core import InputError
 from lightning_ext.data._limits import MAX_CELL_LENGTH
-from lightning_ext.data._notices import shown
+from lightning_ext.data._notices import Position, shown
 
 _SURROGATES = re.compile("[\ud800-\udfff]")
 # Three zeros after the mark may be a thousand. The exponent is how NumPy saves a number.
@@ -20,7 +20,7 @@ _INVISIBLE = "\u200b\u200e\u200f\u2060\ufeff"
 class CellError(InputError):
     """A cell that cannot be used."""
 
-    def at(self, source: str, unit: str, number: int) -> InputError:
+    def at(self, source: str, unit: str, number: Position) -> InputError:
         """Return the error with the cell's place in front."""
         return InputError(f"{source}, {unit} {number}: {self}")
 

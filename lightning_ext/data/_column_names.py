@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 
 # Each role's own name, and then the names that are used for it if no column has that one.
@@ -39,3 +39,14 @@ def fold(name: Hashable) -> str:
     text = unicodedata.normalize("NFKC", str(name)).casefold()
     text = re.sub(r"[\s_\-\u200b\ufeff]+", " ", text).strip(" #*:")
     return "" if re.fullmatch(r"unnamed: \d+|index level \d+", text) else text
+
+
+def is_id(name: str) -> bool:
+    """Say whether a column is named as one that numbers the rows."""
+    return bool(re.fullmatch(r"(\w+ )?(id|idx|index)|(no|nr|number)\.?", fold(name)))
+
+
+def known_names(row: Iterable[str], expected: set[str]) -> int:
+    """Count a row's different names that are usual or ``expected``. Two are no accident."""
+    names = {fold(cell.strip(' "')) for cell in row}
+    return sum(name in USUAL_NAMES or name in expected or is_id(name) for name in names)

@@ -10,7 +10,8 @@ from typing import Any
 from lightning_ext._core import InputError
 from lightning_ext.data._cells import CellError, label_name
 from lightning_ext.data._limits import MAX_CLASSES
-from lightning_ext.data._notices import listed, shown, warn
+from lightning_ext.data._notices import Position, at, listed, shown, warn
+from lightning_ext.text import Piece
 
 
 @dataclass
@@ -19,20 +20,26 @@ class Examples:
 
     Attributes:
         source: What messages call it.
-        unit: What positions in it are called: a line, a row.
+        unit: What positions in it are called: a line, a row, a file.
         inputs: Texts, lists of words, or arrays.
         labels: Beside each input its label, or a list with one for each word. Empty if unlabelled.
+        positions: Beside each input, where it starts in the source.
+        word_positions: Beside each list of words, where each of them is.
         classes: Each label in the source, with the position at which it first appears.
+        class_names: What the labels 0, 1, ... stand for, if the source says so.
     """
 
     source: str
     unit: str = "line"
     inputs: list[Any] = field(default_factory=list)
     labels: list[Any] = field(default_factory=list)
-    classes: dict[str, int] = field(default_factory=dict)
+    positions: list[Position] = field(default_factory=list)
+    word_positions: list[Sequence[int]] = field(default_factory=list)
+    classes: dict[str, Position] = field(default_factory=dict)
+    class_names: tuple[str, ...] = ()
     _names: dict[str, str] = field(default_factory=dict, repr=False)
 
-    def label(self, cell: Any, position: int) -> str:
+    def label(self, cell: Any, position: Position) -> str:
         """Return a cell's label, empty if it has none, and note its class."""
         if type(cell) is str and cell in self._names:
             return self._names[cell]
@@ -40,6 +47,8 @@ class Examples:
             name = label_name(cell)
         except CellError as error:
             raise error.at(self.source, self.unit, position) from None
+        if self.class_names and type(cell) is not str:
+            name = self._name_of(name)
         name = self._names.setdefault(name, name)  # all rows of a class share one string
         if type(cell) is str:
             self._names[cell] = name
@@ -52,21 +61,50 @@ class Examples:
             )
         return name
 
+    def _name_of(self, number: str) -> str:
+        if number.isdecimal() and int(number) < len(self.class_names):
+            return self.class_names[int(number)]
+        return "" if number.startswith("-") else number  # -1 stands for no label
+
     def select(self, indices: Sequence[int]) -> "Examples":
         """Return some of the examples. ``classes`` still describes the whole source."""
         return replace(
             self,
             inputs=[self.inputs[index] for index in indices],
             labels=[self.labels[index] for index in indices],
+            positions=[self.positions[index] for index in indices],
+            word_positions=[self.word_positions[i] for i in indices if self.word_positions],
+        )
+
+    def in_pieces(self, pieces: Sequence[Piece]) -> "Examples":
+        """Return an example for each piece of a sentence."""
+        return replace(
+            self,
+            inputs=[self.inputs[index][words] for index, words in pieces],
+            labels=[self.labels[index][words] for index, words in pieces if self.labels],
+            positions=[
+                self.word_positions[index][words.start] if words.start else self.positions[index]
+                for index, words in pieces
+            ],
+            word_positions=[self.word_positions[index][words] for index, words in pieces],
         )
 
     def fingerprint(self) -> int:
         """Return a checksum of the labels in their order, which is all that a split depends on."""
-        return zlib.crc32(repr(self.labels).encode("utf-8", "replace"))
+        labels = self.labels
+        if self.class_names:  # a checkpoint may know the classes by their numbers alone
+            numbers = {name: str(number) for number, name in enumerate(self.class_names)}
+            labels = [
+                [numbers.get(tag, tag) for tag in each]
+                if isinstance(each, list)
+                else numbers.get(each, each)
+                for each in labels
+            ]
+        return zlib.crc32(repr(labels).encode("utf-8", "replace"))
 
-    def at(self, positions: Sequence[int]) -> str:
+    def at(self, positions: Sequence[Position]) -> str:
         """Name the first few of some positions: ``lines 4, 9``."""
-        return f"{self.unit}{'s' * (len(positions) > 1)} {listed(positions)}"
+        return at(self.unit, positions)
 
     def report_case_twins(self) -> None:
         """Warn of labels that differ only by case. They stay apart, as they may be meant to."""

@@ -13,10 +13,10 @@ from lightning_ext.data._column_names import fold
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._formats._files import decode, open_bytes, peek, read_lines
 from lightning_ext.data._formats._json import is_json, json_records
-from lightning_ext.data._formats._records import named_records
+from lightning_ext.data._formats._records import class_names, named_records
 from lightning_ext.data._formats._sources import Source, as_path
 from lightning_ext.data._limits import MAX_UNPACKED_BYTES
-from lightning_ext.data._notices import counted, inform, progress, shown, warn
+from lightning_ext.data._notices import Position, counted, inform, progress, shown, warn
 
 _Records = Iterable[tuple[int, Any]]
 
@@ -26,7 +26,8 @@ def read_feature_sequences(source: Source, name: str, *, labelled: bool) -> Exam
     path = as_path(source)
     if path is None:
         records = named_records(source, name, ("features", "label"))
-        return _collect(enumerate(records), Examples(name, "position"), labelled)
+        examples = Examples(name, "position", class_names=class_names(source, "label"))
+        return _collect(enumerate(records), examples, labelled)
     with open_bytes(path) as stream:
         if peek(stream, 2) == b"PK":
             return _collect(_npz_records(stream, name), Examples(name, "position"), labelled)
@@ -37,7 +38,7 @@ def read_feature_sequences(source: Source, name: str, *, labelled: bool) -> Exam
 
 
 def _collect(records: _Records, examples: Examples, labelled: bool) -> Examples:
-    unlabelled: list[int] = []
+    unlabelled: list[Position] = []
     width = None
     for number, record in progress(records, f"Reading {examples.source}"):
         where = f"{examples.source}, {examples.unit} {number}"
@@ -56,13 +57,13 @@ def _collect(records: _Records, examples: Examples, labelled: bool) -> Examples:
                     f"{counted(width, 'feature')}. Each must be [time, features]: transpose them "
                     "if time comes last."
                 )
-        if not labelled:
-            examples.inputs.append(array)
-        elif label := examples.label(fields.get("label"), number):
-            examples.inputs.append(array)
+        if labelled:
+            if not (label := examples.label(fields.get("label"), number)):
+                unlabelled.append(number)
+                continue
             examples.labels.append(label)
-        else:
-            unlabelled.append(number)
+        examples.inputs.append(array)
+        examples.positions.append(number)
     if width is None or not examples.inputs:
         lacking = "labels. Give one for each sequence" if width else "steps. Add some sequences"
         raise InputError(f"{examples.source} has no {lacking}.")
@@ -159,9 +160,9 @@ def _ts_records(lines: Iterator[str], name: str) -> _Records:
             "of those, or pass (arrays, labels) in Python."
         )
     for number, line in filled:
-        series = line.replace("?", "nan").split(":")
+        series = line.split(":")
         label = None if "@classlabel false" in settings else series.pop()
-        values = [each.split(",") for each in series]
+        values = [each.replace("?", "nan").split(",") for each in series]
         if len(set(map(len, values))) != 1:
             raise InputError(
                 f"{name}, line {number}: the features have lengths {list(map(len, values))}, but "

@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from lightning_ext._core import InputError
-from lightning_ext.data._base import DEFAULT_VAL_FRACTION, SequenceData, Split
-from lightning_ext.data._batches import FlatSequences
+from lightning_ext.data._base import SequenceData, Split
+from lightning_ext.data._codecs import Encoded
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._feature_arrays import read_feature_sequences
 from lightning_ext.data._formats._sources import Source
+from lightning_ext.data._holding_out import DEFAULT_VAL_FRACTION
 from lightning_ext.text import DataSpec
 
 
@@ -79,7 +80,7 @@ class FeatureSequenceData(SequenceData):
         std[std <= np.abs(mean) * 1e-12] = 1
         return replace(known, feature_mean=tuple(mean.tolist()), feature_std=tuple(std.tolist()))
 
-    def _encode(self, examples: Examples, spec: DataSpec) -> FlatSequences:
+    def _encode(self, examples: Examples, spec: DataSpec) -> Encoded:
         values = np.concatenate(examples.inputs)
         if spec.feature_mean is not None and values.shape[1] != len(spec.feature_mean):
             raise InputError(
@@ -87,4 +88,4 @@ class FeatureSequenceData(SequenceData):
                 f"{len(spec.feature_mean)}. Give the same features, as [time, features]."
             )
         offsets = np.cumsum([0, *map(len, examples.inputs)])
-        return self._with_targets(values, offsets, examples, spec)
+        return self._codec.with_targets(values, offsets, examples, spec)

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from lightning_ext._core import InputError
 from lightning_ext.data._cells import preview
 from lightning_ext.data._examples import Examples
+from lightning_ext.data._formats._records import LateFieldError, class_names
 from lightning_ext.data._formats._sources import Source, as_path, open_table
 from lightning_ext.data._formats._table import Table
-from lightning_ext.data._guessing._layout import Layout, Picked, lay_out, picked
-from lightning_ext.data._notices import counted, inform, progress, warn
+from lightning_ext.data._guessing._layout import Layout, lay_out
+from lightning_ext.data._guessing._picking import Picked, picked, report_swallowed_rows
+from lightning_ext.data._notices import Position, counted, inform, progress, warn
 from lightning_ext.data._options import TableOptions
 
 
@@ -40,14 +42,29 @@ def read_texts(
     source: Source, name: str, options: TableOptions, *, labelled: bool
 ) -> tuple[Examples, Layout]:
     """Read the labelled rows or, to classify them, every row's text."""
-    with open_table(source, name, options, labelled=labelled) as table:
-        layout, rows = lay_out(table, options, labelled)
-        examples = Examples(name, table.unit)
-        rows = iter(progress(rows, f"Reading {name}"))
-        if labelled:
-            _take_labelled(picked(rows, table, layout), examples, table, layout)
-        else:
-            _take_all(picked(rows, table, layout), examples, table, layout.width == 1)
+    source = list(source) if isinstance(source, Iterator) else source
+    late: list[str] = []
+    while True:  # starting again in the rare case is cheaper than always reading twice
+        try:
+            with open_table(source, name, options, labelled=labelled, late=late) as table:
+                return _read_table(table, source, options, labelled)
+        except LateFieldError as error:
+            late += error.args
+
+
+def _read_table(
+    table: Table, source: Source, options: TableOptions, labelled: bool
+) -> tuple[Examples, Layout]:
+    name = table.name
+    layout, rows = lay_out(table, options, labelled)
+    examples = Examples(name, table.unit)
+    rows = iter(progress(rows, f"Reading {name}"))
+    if layout.label:
+        examples.class_names = class_names(source, layout.label.name)
+        _take_labelled(picked(rows, table, layout), examples, table, layout)
+    else:
+        _take_all(picked(rows, table, layout), examples, table, layout.width == 1)
+    report_swallowed_rows(table, examples.classes)
     if not examples.inputs:
         wanted = f"text in {layout.text}" + f" and a label in {layout.label}" * labelled
         raise InputError(f"{name} has no row with {wanted}. Add some, or choose other columns.")
@@ -65,8 +82,7 @@ def _take_labelled(
     rows: Iterator[Picked], examples: Examples, table: Table, layout: Layout
 ) -> None:
     header = (layout.text.name or "text", (layout.label and layout.label.name) or "label")
-    lacking: dict[str, list[int]] = {"text": [], "label": []}
-    multiline = []
+    lacking: dict[str, list[Position]] = {"text": [], "label": []}
     for number, text, cell, cells in rows:
         if not text:
             if any(map(preview, cells)) or table.columns is not None:
@@ -76,8 +92,7 @@ def _take_labelled(
         elif label := examples.label(cell, number):
             examples.inputs.append(text)
             examples.labels.append(label)
-            if "\n" in text:
-                multiline.append((number, text))
+            examples.positions.append(number)
         else:
             lacking["label"].append(number)
     for what, numbers in lacking.items():
@@ -86,29 +101,13 @@ def _take_labelled(
                 f"{table.name}: left out {counted(len(numbers), 'row')} with no {what} "
                 f"({examples.at(numbers)})."
             )
-    if table.delimiter:
-        _report_swallowed_rows(multiline, examples, table.delimiter)
     examples.report_case_twins()
-
-
-def _report_swallowed_rows(texts: list[tuple[int, str]], examples: Examples, mark: str) -> None:
-    """Warn of two stray quotes, which are valid CSV and make one text of the rows between them."""
-    numbers = []
-    for number, text in texts:
-        first, second = (line.split(mark) for line in text.split("\n", 2)[:2])
-        if any(cell in examples.classes for cell in first[1:] + second[:-1]):
-            numbers.append(number)
-    if numbers:
-        warn(
-            f"{examples.source}, {examples.at(numbers)}: a quoted text spans lines that look like "
-            'rows of their own. If its opening quote is part of the text, write it as """.'
-        )
 
 
 def _take_all(rows: Iterator[Picked], examples: Examples, table: Table, one_column: bool) -> None:
     """Keep rows with no text, so that predictions can be pasted beside the input."""
-    blank: list[int] = []
-    pending: list[int] = []  # empty rows, which count only if something follows them
+    blank: list[Position] = []
+    pending: list[Position] = []  # empty rows, which count only if something follows them
     for number, text, _, cells in rows:
         if not text and table.columns is None and not any(map(preview, cells)):
             if cells or one_column or not table.delimiter:
@@ -117,11 +116,14 @@ def _take_all(rows: Iterator[Picked], examples: Examples, table: Table, one_colu
                 continue
         elif not text:
             pending.append(number)
-        examples.inputs += [""] * len(pending)
-        blank += pending
-        pending.clear()
+        if pending:
+            examples.inputs += [""] * len(pending)
+            examples.positions += pending
+            blank += pending
+            pending.clear()
         if text:
             examples.inputs.append(text)
+            examples.positions.append(number)
     if blank:
         warn(
             f"{table.name} has {counted(len(blank), 'row')} with no text ({examples.at(blank)}). "

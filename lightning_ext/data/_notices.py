@@ -9,6 +9,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from tqdm import tqdm
 
 T = TypeVar("T")
+Position = int | str  # where an example is: a line's or a row's number, or a file's name
 
 _log = logging.getLogger(__name__)
 
@@ -52,6 +53,16 @@ def listed(items: Sequence[object], most: int = 5) -> str:
     """
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + more
+
+
+def at(unit: str, positions: Sequence[Position]) -> str:
+    """Name the first few of some positions.
+
+    Example:
+        >>> at("line", [4, 9])
+        'lines 4, 9'
+    """
+    return f"{unit}{'s' * (len(positions) > 1)} {listed(positions)}"
 
 
 def counted(number: int, noun: str) -> str:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from lightning_ext._core import InputError
 from lightning_ext.data._column_names import fold
 
+_SPELLED = {"tab": "\t", "\\t": "\t", "space": " "}  # these are hard to type in a shell
+
 
 @dataclass(frozen=True)
 class TableOptions:
@@ -26,12 +28,12 @@ class TableOptions:
     likely_label: str | None = None
 
     def __post_init__(self) -> None:
-        if self.delimiter in ("tab", "\\t"):  # a real tab is hard to type in a shell
-            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter in _SPELLED:
+            object.__setattr__(self, "delimiter", _SPELLED[self.delimiter])
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise InputError(
                 f"delimiter is {self.delimiter!r}, but must be one character, such as ';', or "
-                "the word tab."
+                "the word tab or space."
             )
         check_encoding(self.encoding)
 

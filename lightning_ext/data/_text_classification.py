@@ -5,10 +5,11 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from lightning_ext._core import InputError
-from lightning_ext.data._base import DEFAULT_VAL_FRACTION, SequenceData, Split
-from lightning_ext.data._batches import FlatSequences
+from lightning_ext.data._base import SequenceData, Split
+from lightning_ext.data._codecs import Encoded
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._formats._sources import Source
+from lightning_ext.data._holding_out import DEFAULT_VAL_FRACTION
 from lightning_ext.data._labelled_texts import read_texts
 from lightning_ext.data._notices import inform, listed, shown
 from lightning_ext.data._options import TableOptions
@@ -27,8 +28,9 @@ class TextClassificationData(SequenceData):
     ``((ids, lengths),)`` for prediction.
 
     Args:
-        train_file: A path, or the examples: a DataFrame, ``(texts, labels)``, or a list of
-            ``(text, label)`` pairs or of dictionaries.
+        train_file: A file, a folder with a folder for each class, or the examples: a DataFrame,
+            a Hugging Face ``Dataset``, ``(texts, labels)``, or a list of ``(text, label)`` pairs
+            or of dictionaries.
         val_file: Likewise. Without it, part of the training rows is held out.
         test_file: Likewise.
         predict_file: Texts to classify. It needs no labels.
@@ -42,7 +44,7 @@ class TextClassificationData(SequenceData):
         min_frequency: How often a word or a piece must occur to become a token.
         lowercase: Whether the tokenizer ignores case.
         header: Whether the files have a row of column names. Found automatically if left out.
-        delimiter: The character between cells, or ``tab``. Found automatically if left out.
+        delimiter: The character between cells, ``tab`` or ``space``. Found if left out.
         encoding: Needed only if it is not UTF-8, UTF-16 or Windows-1252.
         sheet: The sheet to read, if several in a workbook hold data.
         quotes: ``False`` if quotes never enclose a cell, and are always part of a text.
@@ -134,11 +136,11 @@ class TextClassificationData(SequenceData):
     def _describe_inputs(self, known: DataSpec, train: Examples) -> DataSpec:
         return replace(known, tokenizer=self._tokenizing.train(train.inputs))
 
-    def _encode(self, examples: Examples, spec: DataSpec) -> FlatSequences:
+    def _encode(self, examples: Examples, spec: DataSpec) -> Encoded:
         if spec.tokenizer is None:
             raise self._untrained("tokenizer")
-        tokens = self._tokenizing.encode(examples, spec.tokenizer, spec.tokenizer.encode)
-        return self._with_targets(tokens.ids, tokens.offsets, examples, spec, tokens)
+        tokens = self._tokenizing.encode(examples, spec.tokenizer)
+        return self._codec.with_targets(tokens.ids, tokens.offsets, examples, spec, tokens)
 
 
 def _refuse_ids_as_labels(examples: Examples, column: str) -> None:

@@ -4,15 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_ext._core import InputError
-from lightning_ext.data._base import DEFAULT_VAL_FRACTION, SequenceData, Split
-from lightning_ext.data._batches import FlatSequences
-from lightning_ext.data._codecs import TagCodec
+from lightning_ext.data._base import SequenceData, Split
+from lightning_ext.data._codecs import Encoded, TagCodec
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._formats._sources import Source
+from lightning_ext.data._guessing._tag_columns import TagOptions
+from lightning_ext.data._holding_out import DEFAULT_VAL_FRACTION
 from lightning_ext.data._options import check_encoding
 from lightning_ext.data._tagged_sentences import read_sentences
-from lightning_ext.data._tokenizing import TokenizerOptions
-from lightning_ext.text import DataSpec
+from lightning_ext.data._tokenizing import DEFAULT_MAX_LENGTH, TokenizerOptions, in_pieces
+from lightning_ext.text import DataSpec, cut_words
+
+_PASSAGE = 64  # words, which seldom make more tokens than the default max_length
 
 
 class TokenClassificationData(SequenceData):
@@ -26,13 +29,15 @@ class TokenClassificationData(SequenceData):
             ``(words, tags)`` pairs.
         val_file: Likewise. Without it, part of the training sentences is held out.
         test_file: Likewise.
-        predict_file: Sentences to tag: one word a line, or a list of lists of words.
-        text_column: The words' column, counted from 0. By default the first, past any numbering.
-        label_column: The tags' column. By default the last, or in CoNLL-U the part of speech.
+        predict_file: Sentences to tag: one word or one sentence a line, or a list of texts or of
+            lists of words.
+        text_column: The words' column, counted from 0. Found automatically if left out.
+        label_column: The tags' column, likewise.
         batch_size: Sentences in a batch, on each device.
         val_fraction: The share of sentences to hold out when there is no ``val_file``.
         split_seed: Chooses those sentences.
-        max_length: Tokens kept of each sentence: 256 unless the model brings its own tokenizer.
+        max_length: Tokens in a row: 256 unless the model brings its own tokenizer. A longer
+            sentence is cut into several rows.
         max_vocab_size: The most tokens to learn from the training sentences.
         min_frequency: How often a word or a piece must occur to become a token.
         lowercase: Whether the tokenizer ignores case, which is what marks most names.
@@ -81,8 +86,13 @@ class TokenClassificationData(SequenceData):
 
     @property
     def predict_sentences(self) -> list[list[str]]:
-        """The words of each sentence in ``predict_file``, in order."""
-        return self._examples("predict").inputs
+        """The words of each sentence in ``predict_file``, in order.
+
+        Once its loader is made, a sentence past ``max_length`` is here as the pieces that it was
+        cut into, so that there is one list for each row of the batches.
+        """
+        encoded = self._encoded.get("predict")
+        return (encoded.examples if encoded else self._examples("predict")).inputs
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"reading": dict(self._columns)}
@@ -96,16 +106,33 @@ class TokenClassificationData(SequenceData):
 
     def _read(self, source: Source, name: str, split: Split) -> Examples:
         columns = self._columns["text_column"], self._columns["label_column"]
-        return read_sentences(source, name, *columns, self._encoding, labelled=split != "predict")
+        tags = () if split == "train" else self._spec().labels or ()
+        options = TagOptions(*columns, self._encoding, frozenset(tags))
+        return read_sentences(source, name, options, labelled=split != "predict")
+
+    def _hold_out(self, examples: Examples) -> tuple[Examples, Examples]:
+        """First cut up what is too much of the file to go to one side, as with no blank lines."""
+        sizes = list(map(len, examples.inputs))
+        most = max(sum(sizes) // 10, self._tokenizing.max_length or 0, DEFAULT_MAX_LENGTH)
+        if max(sizes) > most and (self._split or {}).get("rows") != examples.fingerprint():
+            pieces = [
+                (index, run)
+                for index, (words, size) in enumerate(zip(examples.inputs, sizes, strict=True))
+                for run in cut_words(words, [1] * size, _PASSAGE if size > most else most)
+                or [slice(0, 0)]
+            ]
+            examples = in_pieces(examples, pieces, f"{_PASSAGE} words")
+        return super()._hold_out(examples)
 
     def _describes_inputs(self, spec: DataSpec) -> bool:
         return spec.tokenizer is not None
 
     def _describe_inputs(self, known: DataSpec, train: Examples) -> DataSpec:
-        return replace(known, tokenizer=self._tokenizing.train(map(" ".join, train.inputs)))
+        tokenizer = self._tokenizing.train(map(" ".join, train.inputs), whole=True)
+        return replace(known, tokenizer=tokenizer)
 
-    def _encode(self, examples: Examples, spec: DataSpec) -> FlatSequences:
+    def _encode(self, examples: Examples, spec: DataSpec) -> Encoded:
         if spec.tokenizer is None:
             raise self._untrained("tokenizer")
-        tokens = self._tokenizing.encode(examples, spec.tokenizer, spec.tokenizer.encode_words)
-        return self._with_targets(tokens.ids, tokens.offsets, examples, spec, tokens)
+        examples, tokens = self._tokenizing.encode_words(examples, spec.tokenizer)
+        return self._codec.with_targets(tokens.ids, tokens.offsets, examples, spec, tokens)

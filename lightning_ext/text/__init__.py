@@ -1,5 +1,6 @@
 """Tokenizers and label names: made by a DataModule, kept by a model. Not public."""
 
+from lightning_ext.text._pieces import Piece, cut_words
 from lightning_ext.text._spec import DataSpec, DescribesData, KeepsDataSpec
 from lightning_ext.text._tokenizer import EncodedTexts, Tokenizer
 from lightning_ext.text._vectors import read_word_vectors
@@ -9,6 +10,8 @@ __all__ = [
     "DescribesData",
     "EncodedTexts",
     "KeepsDataSpec",
+    "Piece",
     "Tokenizer",
+    "cut_words",
     "read_word_vectors",
 ]

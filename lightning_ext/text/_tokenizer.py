@@ -11,6 +11,8 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
+from lightning_ext.text._pieces import Piece, cut_words
+
 _PAD, _UNKNOWN = "[PAD]", "[UNK]"
 _WORD_START = "▁"
 _TEXTS_AT_ONCE = 4096
@@ -23,15 +25,20 @@ class EncodedTexts:
     Attributes:
         ids: All token ids.
         offsets: One more than there are texts.
-        num_cut: How many texts were longer than ``max_length``.
+        cut: The indices of the texts that were longer than ``max_length``.
         words: For text given as words, beside each id: the index in its text of the word that
             the token starts, or -1 for a further piece or a special token.
     """
 
     ids: NDArray[np.int32]
     offsets: NDArray[np.int64]
-    num_cut: int
+    cut: list[int]
     words: NDArray[np.int32] | None = None
+
+    @property
+    def num_cut(self) -> int:
+        """How many texts were longer than ``max_length``."""
+        return len(self.cut)
 
     def word_positions(self) -> list[dict[int, int]]:
         """Return for each text where each of its words starts, if the word has any token."""
@@ -112,24 +119,49 @@ class Tokenizer:
         """Encode sentences that are split into words already, and note where each word starts."""
         return self._encode(sentences, as_words=True)
 
+    def pieces(self, sentences: Sequence[Sequence[str]], cut: Iterable[int]) -> list[Piece]:
+        """Cover all words of all sentences with pieces that are not cut, unless within one word.
+
+        Args:
+            sentences: Each a list of words.
+            cut: The indices of those that `encode_words` cuts. The others stay whole.
+        """
+        slices = {index: self._slices(sentences[index]) for index in cut}
+        return [
+            (index, words)
+            for index in range(len(sentences))
+            for words in slices.get(index, [slice(0, None)])
+        ]
+
     def decode(self, ids: list[int], mark: int | None = None) -> str:
         """Return the text as the model saw it, with an arrow before the token at index ``mark``."""
         parts = [ids] if mark is None else [ids[:mark], ids[mark:]]
         return " → ".join(self._backend.decode(part) for part in parts).strip()
 
+    @property
+    def _room(self) -> int:
+        """The most tokens in one text, without the special ones."""
+        return self.max_length - int(self._backend.num_special_tokens_to_add(False))
+
+    def _slices(self, words: Sequence[str]) -> list[slice]:
+        row = self._backend.encode(list(words), is_pretokenized=True, add_special_tokens=False)
+        sizes = np.bincount(row.word_ids, minlength=len(words))
+        return cut_words(words, sizes.tolist(), self._room)
+
     def _encode(self, texts: Sequence[Any], *, as_words: bool) -> EncodedTexts:
-        room = self.max_length - self._backend.num_special_tokens_to_add(False)
+        room = self._room
         ids, words = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
-        lengths, num_cut = [0], 0
+        lengths, cut = [0], []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             rows = self._backend.encode_batch(
                 list(texts[start : start + _TEXTS_AT_ONCE]),
                 is_pretokenized=as_words,
                 add_special_tokens=False,
             )
-            for row in rows:
-                num_cut += len(row) > room
-                row.truncate(room)
+            for index, row in enumerate(rows, start):
+                if len(row) > room:
+                    cut.append(index)
+                    row.truncate(room)
             rows = [self._backend.post_process(row) for row in rows]
             lengths += map(len, rows)
             ids.append(np.fromiter(chain.from_iterable(row.ids for row in rows), np.int32))
@@ -139,7 +171,7 @@ class Tokenizer:
         return EncodedTexts(
             np.concatenate(ids),
             np.cumsum(lengths, dtype=np.int64),
-            num_cut,
+            cut,
             np.concatenate(words) if as_words else None,
         )
 

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import json
 import random
 import sys
 import tracemalloc
@@ -15,7 +16,16 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from lightning_ext._core import InputError, MissingExtraError
 from lightning_ext.data import TextClassificationData, read_labelled_texts
 from lightning_ext.data._formats import _files, _parquet, _xlsx
-from tests.data.support import HEADER, ROWS, delimited, save, save_csv, save_parquet, save_workbook
+from tests.data.support import (
+    HEADER,
+    ROWS,
+    delimited,
+    json_lines,
+    save,
+    save_csv,
+    save_parquet,
+    save_workbook,
+)
 
 CLEAN = delimited([HEADER, *ROWS])
 
@@ -45,6 +55,58 @@ def test_labels_that_differ_only_by_case_are_reported_and_kept():
 def test_two_stray_quotes_that_swallow_rows_are_reported():
     with pytest.warns(UserWarning, match="line 2: a quoted text spans lines that look like rows"):
         read_labelled_texts(save('text,label\n"so good,pos\nbad,neg\nwide 5",neg\nfine,pos\n'))
+
+
+def test_stray_quotes_in_a_column_that_is_not_used_are_reported():
+    path = save('text,label,note\ngood,pos,"see\nbad,neg,\nwide,neg,5"\npoor,neg,\n')
+    with pytest.warns(UserWarning, match="line 2: .* 3 lines were read as 1 row"):
+        read_labelled_texts(path)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rows: save_csv([("v1", "v2", "", ""), *rows]),
+        lambda rows: save_csv([rows[0], *rows]),
+        lambda rows: save_workbook(Sheet=[("label", "text"), *rows]),
+        lambda rows: pd.read_csv(save_csv([("label", "text", "", ""), rows[0], rows[0], *rows])),
+    ],
+)
+def test_texts_that_spill_into_unnamed_columns_are_reported(make):
+    rows = [(label, text.replace("\n", " "), "", "") for text, label in ROWS]
+    rows += [("pos", "Come home", " feed the cat", " and rest"), ("neg", "Wait", "", "what")]
+    with pytest.warns(UserWarning, match=r"unnamed columns hold in 2 rows \(\w+ 8, 9\)"):
+        read_labelled_texts(make(rows))
+
+
+def test_examples_above_the_header_are_reported():
+    with pytest.warns(UserWarning, match=r"left out 2 rows above the header \(lines 1, 2\)"):
+        assert read_labelled_texts(save_csv([*ROWS[:2], HEADER, *ROWS[2:]])) == ROWS[2:]
+
+
+def test_a_cell_that_a_json_column_lacks_shifts_no_other():
+    columns = {"text": {"a": "good", "b": "fair", "c": "bad"}, "label": {"a": "pos", "c": "neg"}}
+    with pytest.warns(UserWarning, match=r"1 row with no label \(record 2\)"):
+        assert read_labelled_texts(save(json.dumps(columns))) == [("good", "pos"), ("bad", "neg")]
+
+
+def late_field(name, other_fields):
+    early = [{"text": f"text {i}"} | dict.fromkeys(other_fields, "ab"[i % 2]) for i in range(1000)]
+    return [*early, early[0] | {name: "x"}, early[1] | {name: "y"}]
+
+
+@pytest.mark.parametrize("give", [iter, lambda records: save(json_lines(records))])
+@pytest.mark.parametrize("other_fields", [[], ["source"], ["category"]])
+@pytest.mark.parametrize(("name", "column"), [("Label", None), ("mood", "mood")])
+def test_a_label_field_that_starts_late_is_used(give, other_fields, name, column):
+    with pytest.warns(UserWarning, match="left out 1,000 rows with no label"):
+        rows = read_labelled_texts(give(late_field(name, other_fields)), label_column=column)
+    assert rows == [("text 0", "x"), ("text 1", "y")]
+
+
+def test_a_late_field_that_may_hold_the_labels_is_reported():
+    with pytest.warns(UserWarning, match="taken from 'source', as 'class' is empty in the first"):
+        read_labelled_texts(late_field("class", ["source"]))
 
 
 def test_a_first_row_that_may_be_a_header_is_reported_and_the_option_settles_it():
@@ -135,6 +197,9 @@ def test_several_sheets_with_data_need_the_sheet_option():
         ('text,label\n"open,b\n' + "next,a\n" * 200_000, "line 2: a quote opens and is not closed"),
         ("text,label\nok,a\nWell, fine,b\n", "line 3: there are 3 cells.*Put quotes around"),
         ("text,label\nok,a\nno,b\nPlan,a,b\n", "line 4: there are 3 cells"),
+        ("text,label,,\nok,a,,\nno,b,,\nWell, fine,b,\n", "line 4: there are 4 cells.*2 columns"),
+        ("id,text,label\n1,Well, fine,a\n2,No, poor,b\n", "line 2: there are 4 cells"),
+        ('text,label\n"' + "a word\n" * 150_000 + '",a\n', "line 2: .*limit of 1,000,000"),
         ("pos,good\nneg,bad\npos,Well, fine\n", "line 3: there are 3 cells"),
         (CLEAN.encode() + "déjà,pos\n".encode("cp1252"), "mixes encodings.*line 9"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "damaged or cut short"),

@@ -119,3 +119,9 @@ def test_pad_collate_pads_labels_for_each_step_and_takes_empty_sequences():
 def test_pad_collate_refuses_what_it_cannot_pad(examples, options, message):
     with pytest.raises(InputError, match=message):
         pad_collate(examples, **options)
+
+
+def test_a_question_mark_in_a_label_is_no_missing_value():
+    path = save("@classLabel true ok? no\n@data\n1,2:ok?\n3,4:no\n", "data.ts")
+    examples = FeatureSequenceData(path, val_fraction=0)._examples("train")
+    assert (examples.labels, examples.positions) == (["ok?", "no"], [3, 4])

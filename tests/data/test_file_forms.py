@@ -38,6 +38,12 @@ def zipped(rows):
     return "data.zip"
 
 
+def written_by_r(separator, row_names=True):
+    rows = [HEADER, *((str(i),) * row_names + row for i, row in enumerate(ROWS, 1))]
+    quoted = (('"' + cell.replace('"', '\\"') + '"' for cell in row) for row in rows)
+    return "".join(separator.join(row) + "\n" for row in quoted)
+
+
 FORMATS = {
     "csv": lambda rows: save_csv([HEADER, *rows]),
     "tsv": lambda rows: save(delimited([HEADER, *rows], "\t"), "data.tsv"),
@@ -104,6 +110,17 @@ FORMS = {
     "json lines named .csv": json_lines(records(ROWS)),
     "json in a wrapper": json.dumps({"version": 1, "data": records(ROWS)}),
     "json by column": pd.DataFrame(ROWS, columns=HEADER).to_json(),
+    "json by column, in two orders": json.dumps(
+        {"text": dict(enumerate(TEXTS)), "label": dict(reversed([*enumerate(LABELS)]))}
+    ),
+    "json by id": pd.DataFrame(ROWS, columns=HEADER).to_json(orient="index"),
+    "R's write.table": written_by_r(" "),
+    "R's write.table with tabs": written_by_r("\t"),
+    "R's write.table with no row names": written_by_r(" ", row_names=False),
+    "no name above the index": pd.DataFrame(ROWS, columns=HEADER).to_csv(index_label=False),
+    "an id, and a note on every row": delimited(
+        [("id", *HEADER), *((i, *row, "seen") for i, row in enumerate(ROWS))]
+    ),
     "json rows as arrays": json.dumps([HEADER, *ROWS]),
     "labelling tool": json_lines({"id": 1, "data": {"text": t}, "label": [k]} for t, k in ROWS),
 }
@@ -122,6 +139,7 @@ def test_every_form_gives_the_clean_rows(form):
         (pd.Series(TEXTS), np.array(LABELS)),
         {"Label": LABELS, "Text": TEXTS},
         pd.DataFrame(ROWS),
+        pd.DataFrame(ROWS, columns=HEADER).to_dict(),
         [list(row) for row in ROWS],
     ],
 )

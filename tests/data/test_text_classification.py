@@ -73,7 +73,7 @@ def test_accents_emoji_and_scripts_without_spaces_get_tokens_of_their_own():
 def test_a_very_long_text_is_cut_and_reported():
     rows = [*numbered_rows(20), ("word " * 40_000, "a"), ("x" * 200_000, "b")]
     data = TextClassificationData(rows, val_fraction=0, max_length=64)
-    with pytest.warns(UserWarning, match="cut [12] of 22 texts at 64 tokens"):
+    with pytest.warns(UserWarning, match=r"cut [12] of 22 texts at 64 tokens \(positions? 20"):
         (ids, _), _ = next(iter(data.train_dataloader()))
     assert ids.shape == (22, 64)
 

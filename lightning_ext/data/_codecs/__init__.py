@@ -1,7 +1,7 @@
 """One file for each kind of target: from the labels that were read to the numbers in a batch."""
 
-from lightning_ext.data._codecs._base import Codec
+from lightning_ext.data._codecs._base import Codec, Encoded
 from lightning_ext.data._codecs._classes import ClassCodec
 from lightning_ext.data._codecs._tags import TagCodec
 
-__all__ = ["ClassCodec", "Codec", "TagCodec"]
+__all__ = ["ClassCodec", "Codec", "Encoded", "TagCodec"]

@@ -2,12 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
+from lightning_ext.data._batches import FlatSequences
 from lightning_ext.data._examples import Examples
 from lightning_ext.text import DataSpec, EncodedTexts
+
+
+class Encoded(NamedTuple):
+    """Examples as numbers, a sequence for each. A sentence that was cut is here as its pieces."""
+
+    spec: DataSpec
+    examples: Examples
+    sequences: FlatSequences
 
 
 class Codec(ABC):
@@ -40,3 +50,16 @@ class Codec(ABC):
         self, examples: Examples, spec: DataSpec, tokens: EncodedTexts | None
     ) -> NDArray[Any]:
         """Return the targets of labelled examples. ``tokens`` are their inputs, if text."""
+
+    def with_targets(
+        self,
+        values: NDArray[Any],
+        offsets: NDArray[np.int64],
+        examples: Examples,
+        spec: DataSpec,
+        tokens: EncodedTexts | None = None,
+    ) -> Encoded:
+        """Join inputs, as ``FlatSequences`` takes them, to their targets if they have any."""
+        targets = self.encode(examples, spec, tokens) if examples.labels else None
+        sequences = FlatSequences(values, offsets, targets, per_position=self.per_position)
+        return Encoded(spec, examples, sequences)

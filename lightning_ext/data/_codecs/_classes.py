@@ -39,7 +39,7 @@ class ClassCodec(Codec):
 
 
 def _class_names(examples: Examples) -> tuple[str, ...]:
-    """Return the classes in a fixed order, with whole numbers by their value."""
+    """Return the classes in a fixed order: the source's own, or whole numbers by their value."""
     if len(examples.classes) < 2:
         found = (
             f"only one class, {shown(min(examples.classes))}" if examples.classes else "no labels"
@@ -48,6 +48,8 @@ def _class_names(examples: Examples) -> tuple[str, ...]:
             f"{examples.source} has {found}, but training needs at least two classes. Add examples "
             "of another, or check that the labels come from the right column."
         )
+    if examples.classes.keys() <= set(examples.class_names):
+        return tuple(dict.fromkeys(n for n in examples.class_names if n in examples.classes))
     if all(re.fullmatch(r"[-+]?\d{1,18}", name) for name in examples.classes):
         return tuple(sorted(examples.classes, key=lambda name: (int(name), name)))
     return tuple(sorted(examples.classes))
@@ -55,7 +57,7 @@ def _class_names(examples: Examples) -> tuple[str, ...]:
 
 def class_indices(examples: Examples, names: Sequence[str]) -> dict[str, int]:
     """Return the index of each of a model's classes, which must include all of these."""
-    indices = {name: index for index, name in enumerate(names)}
+    indices = _with_aliases({name: index for index, name in enumerate(names)}, examples.class_names)
     unseen = [name for name in examples.classes if name not in indices]
     if unseen:
         by_case = {name.casefold(): name for name in names}
@@ -67,3 +69,11 @@ def class_indices(examples: Examples, names: Sequence[str]) -> dict[str, int]:
             f"{hint} Correct or remove those rows, or train with examples of them."
         )
     return indices
+
+
+def _with_aliases(indices: dict[str, int], class_names: Sequence[str]) -> dict[str, int]:
+    """Let a class go by its name and by its number, whichever of them the model knows."""
+    numbered = {str(number): name for number, name in enumerate(class_names)}
+    if indices.keys() <= set(class_names) or not indices.keys() <= {"-1", *numbered}:
+        return {key: indices[name] for key, name in numbered.items() if name in indices} | indices
+    return indices | {name: indices[key] for key, name in numbered.items() if key in indices}

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lightning_ext._core import IGNORED
 from lightning_ext.data._codecs._classes import ClassCodec, class_indices
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._notices import counted, inform
+from lightning_ext.data._notices import counted, warn
 from lightning_ext.text import DataSpec, EncodedTexts
 
 
@@ -37,9 +37,10 @@ class TagCodec(ClassCodec):
         starts = tokens.words >= 0
         targets = np.full(len(tokens.ids), IGNORED, np.int32)
         targets[starts] = tags[words[starts]]
-        if lost := len(tags) - int(starts.sum()):
-            inform(
-                f"{examples.source}: not scoring {counted(lost, 'word')} with no token, "
-                "such as invisible characters and words past max_length."
+        if starts.sum() < len(tags):
+            lost = np.delete(np.concatenate(examples.word_positions), words[starts])
+            warn(
+                f"{examples.source}: not scoring {counted(len(lost), 'word')} with no token, such "
+                f"as an invisible character ({examples.at(lost.tolist())})."
             )
         return targets

@@ -46,9 +46,7 @@ _NOT_WESTERN = re.compile(
 
 
 def check_exists(path: Path) -> None:
-    """Refuse a path that is not a file."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder, but a file was expected. Name a file in it.")
+    """Refuse a path that leads nowhere."""
     if not path.exists():
         where = "" if path.is_absolute() else f" in {Path.cwd()}"
         raise InputError(f"{path} does not exist{where}. Check the path.")
@@ -58,6 +56,8 @@ def check_exists(path: Path) -> None:
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """Open a file, or the one file inside a gzip or zip file, for reading and seeking."""
     check_exists(path)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, but a file was expected. Name a file in it.")
     try:
         with ExitStack() as stack:
             stream: IO[bytes] = stack.enter_context(path.open("rb"))

@@ -1,16 +1,33 @@
 """Tables that arrive as objects: parsed JSON, Python lists and DataFrames."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_ext._core import InputError
-from lightning_ext.data._column_names import fold
+from lightning_ext.data._cells import label_name
+from lightning_ext.data._column_names import USUAL_NAMES, fold
 from lightning_ext.data._formats._table import SAMPLE_ROWS, Row, Table
 from lightning_ext.data._notices import shown
 
 
-def python_table(source: Any, name: str) -> Table:
+class Fields(NamedTuple):
+    """Names that a table's first records may lack, though its columns are taken from those.
+
+    Attributes:
+        late: Fields that are known to come later.
+        wanted: The folded names of fields that must not be passed over.
+    """
+
+    late: Sequence[str] = ()
+    wanted: Collection[str] = ()
+
+
+class LateFieldError(Exception):
+    """A wanted field, the error's argument, has turned up after the columns were settled."""
+
+
+def python_table(source: Any, name: str, fields: Fields) -> Table:
     """Read a DataFrame, a mapping of columns, ``(texts, labels)``, or a list of rows."""
     source = _with_none_for_missing(source)
     if hasattr(source, "itertuples"):
@@ -20,7 +37,7 @@ def python_table(source: Any, name: str) -> Table:
         source = dict(zip(("text", "label"), source, strict=True))
     if isinstance(source, Mapping):
         return _column_table(source, name, "position", first=0)
-    return _record_table(enumerate(source), name, "position", pairs=True)
+    return _record_table(enumerate(source), name, "position", fields, pairs=True)
 
 
 def named_records(source: Any, name: str, keys: tuple[str, str]) -> Iterator[Any]:
@@ -28,7 +45,7 @@ def named_records(source: Any, name: str, keys: tuple[str, str]) -> Iterator[Any
     if _is_two_columns(source):
         source = dict(zip(keys, source, strict=True))
     if isinstance(source, Mapping) or hasattr(source, "itertuples"):
-        table = python_table(source, name)
+        table = python_table(source, name, Fields())
         source = (dict(zip(table.columns or (), row, strict=True)) for _, row in table.rows)
     for example in source:
         if isinstance(example, Mapping):
@@ -37,6 +54,15 @@ def named_records(source: Any, name: str, keys: tuple[str, str]) -> Iterator[Any
             yield dict(zip(keys, example, strict=True))
         else:
             yield {keys[0]: example}
+
+
+def class_names(source: Any, *columns: str) -> tuple[str, ...]:
+    """Return the ``ClassLabel`` names of the first of ``columns`` in a Hugging Face ``Dataset``."""
+    features = getattr(source, "features", None)
+    features = dict(_flatten(features)) if isinstance(features, Mapping) else {}
+    found = (features[key] for column in columns for key in features if fold(key) == fold(column))
+    feature = next(found, None)
+    return tuple(map(label_name, getattr(getattr(feature, "feature", feature), "names", ())))
 
 
 def is_list(value: Any) -> bool:
@@ -57,7 +83,7 @@ def _with_none_for_missing(values: Any) -> Any:
     return values.astype(object).where(values.notna(), None) if hasattr(values, "notna") else values
 
 
-def json_table(records: Iterator[tuple[int, Any]], name: str) -> Table:
+def json_table(records: Iterator[tuple[int, Any]], name: str, fields: Fields) -> Table:
     """Read records, which a file's only object may wrap or hold column by column."""
     head = list(islice(records, 2))
     if len(head) == 1 and isinstance(whole := head[0][1], dict) and whole:
@@ -67,14 +93,29 @@ def json_table(records: Iterator[tuple[int, Any]], name: str) -> Table:
             if isinstance(value, list) and value and isinstance(value[0], dict | list)
         ]
         if len(lists) == 1 and "text" not in map(fold, whole):
-            return _record_table(enumerate(lists[0], 1), name, "record")
+            return _record_table(enumerate(lists[0], 1), name, "record", fields)
+        if _holds_records(whole):
+            return _record_table(enumerate(whole.values(), 1), name, "record", fields)
         if all(isinstance(value, list | dict) for value in whole.values()):
-            columns = {k: list(v.values()) if isinstance(v, dict) else v for k, v in whole.items()}
-            return _column_table(columns, name, "record", first=1)
-    return _record_table(chain(head, records), name, "line")
+            return _column_table(whole, name, "record", first=1)
+    return _record_table(chain(head, records), name, "line", fields)
+
+
+def _holds_records(whole: dict[str, Any]) -> bool:
+    """Tell records by their ids from columns by their names."""
+    if not all(isinstance(value, dict) for value in whole.values()):
+        return False
+    names = next(iter(whole.values()))
+    return USUAL_NAMES.isdisjoint(map(fold, whole)) and not USUAL_NAMES.isdisjoint(map(fold, names))
 
 
 def _column_table(columns: Mapping[Any, Any], name: str, unit: str, first: int) -> Table:
+    """Read columns that are lists, or mappings in which a row's cells share a key."""
+    keys = dict.fromkeys(k for each in columns.values() if isinstance(each, Mapping) for k in each)
+    columns = {
+        column: list(map(cells.get, keys)) if isinstance(cells, Mapping) else cells
+        for column, cells in columns.items()
+    }
     sizes = {key: len(value) if is_list(value) else None for key, value in columns.items()}
     if len(set(sizes.values())) > 1 or None in sizes.values():
         raise InputError(
@@ -87,7 +128,7 @@ def _column_table(columns: Mapping[Any, Any], name: str, unit: str, first: int) 
 
 
 def _record_table(
-    records: Iterator[tuple[int, Any]], name: str, unit: str, pairs: bool = False
+    records: Iterator[tuple[int, Any]], name: str, unit: str, fields: Fields, pairs: bool = False
 ) -> Table:
     """Read rows that are all mappings, or all lists or single values."""
     sample = list(islice(records, SAMPLE_ROWS))
@@ -95,7 +136,9 @@ def _record_table(
     mappings = [record for _, record in sample if isinstance(record, Mapping)]
     if mappings:
         spelled = {fold(key): str(key) for each in mappings for key, _ in _flatten(each)}
-        rows = _keyed_rows(records, list(spelled), f"{name}, {unit}")
+        spelled |= {fold(key): key for key in fields.late}
+        unseen = {key for key in fields.wanted if key not in spelled}
+        rows = _keyed_rows(records, list(spelled), unseen, f"{name}, {unit}")
         return Table(name, rows, unit, list(spelled.values()))
     width = max((len(record) if is_list(record) else 1 for _, record in sample), default=1)
     columns = ["text", "label"][:width] if width == 1 or (pairs and width == 2) else None
@@ -103,7 +146,9 @@ def _record_table(
     return Table(name, rows, unit, columns)
 
 
-def _keyed_rows(records: Iterable[tuple[int, Any]], keys: Sequence[str], at: str) -> Iterator[Row]:
+def _keyed_rows(
+    records: Iterable[tuple[int, Any]], keys: Sequence[str], unseen: set[str], at: str
+) -> Iterator[Row]:
     for number, record in records:
         if not isinstance(record, Mapping | None):
             raise InputError(
@@ -111,6 +156,8 @@ def _keyed_rows(records: Iterable[tuple[int, Any]], keys: Sequence[str], at: str
                 "record the same form."
             )
         fields = {fold(key): value for key, value in _flatten(record or {})}
+        if not unseen.isdisjoint(fields):
+            raise LateFieldError(min(unseen.intersection(fields)))
         yield number, [fields.get(key) for key in keys]
 
 

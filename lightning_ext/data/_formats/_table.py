@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_ext._core import InputError
+from lightning_ext.data._notices import Position
 
-Row = tuple[int, Sequence[Any]]
+Row = tuple[Position, Sequence[Any]]
 
 SAMPLE_ROWS = 1000  # how many rows the layout of a table is judged by
 
@@ -23,6 +24,8 @@ class Table:
         columns: Their names, if the format holds them apart from the rows.
         delimiter: What separates the cells, if the rows were split from lines of text.
         form: How it was read, for the user.
+        plain: Whether nothing says that these lines are a table, so that each may be a text.
+        spanning: The rows so far that span lines, and may be several joined by stray quotes.
     """
 
     name: str
@@ -31,6 +34,8 @@ class Table:
     columns: list[str] | None = None
     delimiter: str | None = None
     form: str = ""
+    plain: bool = False
+    spanning: list[Row] = field(default_factory=list)
 
 
 @contextmanager

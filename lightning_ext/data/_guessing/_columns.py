@@ -100,7 +100,7 @@ class _Choice:
     ) -> Column | None:
         own, others = usual
         # A mostly empty column named "comment" holds someone's notes, not the texts.
-        full = _mostly_filled(self.used)
+        full = mostly_filled(self.used)
         earlier = {fold(likely or "")} - {""}
         for names, among in (earlier, self.used), (own, self.used), (others, full):
             matches = [c for c in among if c is not taken and fold(c.name) in names]
@@ -112,12 +112,13 @@ class _Choice:
         """Return the other columns, without stray ones: unnamed among named, or mostly empty."""
         rest = [column for column in self.used if column is not taken and column.values]
         named = [column for column in rest if fold(column.name)]
-        return _mostly_filled(named or rest)
+        return mostly_filled(named or rest)
 
     def only(self, option: str, candidates: list[Column]) -> Column:
         role = option.removesuffix("_column")
         if not candidates:
-            split = " If its cells were not told apart, set delimiter." * (len(self.used) == 1)
+            hint = " If its cells were not told apart, set delimiter, which may be space."
+            split = hint * (len(self.used) == 1)
             raise InputError(
                 f"{self.source} has no column that looks like the {role}. {self.found} Add one, "
                 f"or set {option}.{split}"
@@ -131,7 +132,8 @@ class _Choice:
         return candidates[0]
 
 
-def _mostly_filled(columns: list[Column]) -> list[Column]:
+def mostly_filled(columns: list[Column]) -> list[Column]:
+    """Keep the columns that have at least half as many values as the fullest."""
     most = max((len(column.values) for column in columns), default=0)
     return [column for column in columns if len(column.values) >= most / 2]
 

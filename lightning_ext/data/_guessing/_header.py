@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from statistics import mean, median
 
-from lightning_ext.data._column_names import ANY_LABEL_NAME, ANY_TEXT_NAME, USUAL_NAMES, fold
+from lightning_ext.data._column_names import ANY_LABEL_NAME, ANY_TEXT_NAME, USUAL_NAMES, fold, is_id
 from lightning_ext.data._options import TableOptions
 
 _MOST_TITLE_ROWS = 30
@@ -20,11 +20,20 @@ class Header:
     doubt: int | None = None
 
 
-def find_header(rows: list[list[str]], options: TableOptions) -> Header:
-    """Find the header among non-empty rows of equal width, past any title."""
+def find_header(rows: list[list[str]], options: TableOptions, *, gap: int, plain: bool) -> Header:
+    """Find the header among non-empty rows of equal width, past any title.
+
+    Args:
+        rows: Their cells.
+        options: The user's.
+        gap: How many of them stand above the first empty row.
+        plain: As ``Table.plain``.
+    """
     if options.header is False:
         return Header(None)
     top = rows[:_MOST_TITLE_ROWS]
+    if "text" in map(fold, top[0]) and any(map(is_id, top[0])):
+        return Header(0)
     for index, row in enumerate(top):
         if _names_both_columns(row, options):
             # Sorting a sheet can carry its header down among the examples, which are no title.
@@ -32,7 +41,7 @@ def find_header(rows: list[list[str]], options: TableOptions) -> Header:
             return Header(index if examples < 3 else None)
     filled = [sum(map(bool, row)) for row in rows]
     if max(filled) == 1:
-        return _header_of_one_column(rows, options)
+        return _header_of_one_column(rows, options, gap, plain)
 
     # A title fills fewer cells than the rows do. A header may leave an index column unnamed.
     least = max(2, median(filled) - 1)
@@ -57,18 +66,41 @@ def find_header(rows: list[list[str]], options: TableOptions) -> Header:
     return Header(first if is_header else None, None if sure else first)
 
 
+def omits_row_names(header: list[str], rows: list[list[str]]) -> bool:
+    """Say whether each row starts with a name that the header has no cell for, as R writes them."""
+    width = 1 + max(index for index, name in enumerate(header) if name)
+    names, columns = header[:width], list(zip(*rows, strict=True))
+    if len(columns) <= width or mean(map(bool, columns[width])) < 0.5:
+        return False
+    if not names[0] or any(map(any, columns[width + 1 :])) or len(set(columns[0])) < len(rows):
+        return False
+    words = [mean(map(_size, column)) for column in columns]
+    if fold(names[0]) in ANY_TEXT_NAME and words[1] > words[0] == 1:
+        return True
+    if is_id(names[0]) and not all(re.fullmatch(r"\S*\d\S*", cell) for cell in columns[1]):
+        return False  # the numbers are that column's own, and a text was split
+    texts = [index for index, name in enumerate(names) if fold(name) in ANY_TEXT_NAME]
+    return all(map(str.isdecimal, columns[0])) and all(words[i + 1] >= words[i] for i in texts)
+
+
 def _names_both_columns(row: list[str], options: TableOptions) -> bool:
     names = set(map(fold, row))
     expected = len(names & options.names) >= 2
     return expected or bool(names & ANY_TEXT_NAME and names & ANY_LABEL_NAME)
 
 
-def _header_of_one_column(rows: list[list[str]], options: TableOptions) -> Header:
+def _header_of_one_column(
+    rows: list[list[str]], options: TableOptions, gap: int, plain: bool
+) -> Header:
     """Take a row for the header only by its name, since each other row must get a prediction."""
     cells = ["".join(row) for row in rows]
     for index, cell in enumerate(cells[:5]):
         if fold(cell) in options.names | (USUAL_NAMES if index == 0 else {"text"}):
-            return Header(index)
+            # A text can read "text", so the rows above must stand apart or read as a title does.
+            titled = not plain and not any(above[0].islower() for above in cells[:index])
+            if options.header or index in (0, gap) or titled:
+                return Header(index)
+            return Header(None, None if plain else index)
     if options.header:
         return Header(0)
     doubtful = _looks_like_names(rows[0]) and _shorter_than_prose(rows[0], rows[1:])

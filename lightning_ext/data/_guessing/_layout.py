@@ -1,21 +1,22 @@
-"""Where a table's examples are, and each row's text and label by that."""
+"""Where a table's examples are."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from statistics import mean
 
 from lightning_ext._core import InputError
-from lightning_ext.data._cells import CellError, cell_text, preview
+from lightning_ext.data._cells import preview
+from lightning_ext.data._column_names import ANY_LABEL_NAME, fold, known_names
 from lightning_ext.data._formats._table import SAMPLE_ROWS, Row, Table
-from lightning_ext.data._guessing._columns import Column, choose_columns
-from lightning_ext.data._guessing._header import find_header
+from lightning_ext.data._guessing._columns import Column, choose_columns, mostly_filled
+from lightning_ext.data._guessing._header import find_header, omits_row_names
 from lightning_ext.data._limits import MAX_COLUMNS
-from lightning_ext.data._notices import counted, shown, warn
+from lightning_ext.data._notices import Position, at, counted, shown, warn
 from lightning_ext.data._options import TableOptions
 
-Picked = tuple[int, str, Any, Sequence[Any]]
+_Previews = list[tuple[int, list[str]]]  # for each row that is not empty: its index, and its cells
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Layout:
         text: The text's column.
         label: The label's, unless the table is to be classified.
         width: How many cells a row may fill.
+        used: How many of them are in use. Those after have no name, and are for notes if anything.
         labels: The label column's usual values.
         header: The number of the row that names the columns, if one does.
     """
@@ -33,14 +35,61 @@ class Layout:
     text: Column
     label: Column | None
     width: int
+    used: int
     labels: frozenset[str]
-    header: int | None
+    header: Position | None
 
 
 def lay_out(table: Table, options: TableOptions, labelled: bool) -> tuple[Layout, Iterator[Row]]:
     """Judge a table by its first rows. Return its layout, and the rows below its header."""
+    first, filled = _first_rows(table)
+    width = max(len(table.columns or ()), *(len(row) for _, row in filled))
+    sample = [row + [""] * (width - len(row)) for _, row in filled]
+    names, header_number, above = table.columns or [], None, list[Row]()
+    allowed = width if table.columns else _usual_width([row for _, row in filled])
+    header = None if table.columns is not None else _header(table, first, filled, sample, options)
+    if header is not None:
+        index, names = filled[header]
+        if omits_row_names(names, sample[header + 1 :]):
+            names = ["", *names][:width]
+        header_number, allowed = first[index][0], len(names)
+        above = [(first[i][0], row) for (i, _), row in zip(filled, sample[:header], strict=False)]
+        first, sample = first[index + 1 :], sample[header + 1 :]
+    if not sample:
+        raise InputError(f"{table.name} has a header but no rows. Add one example a row.")
+
+    names = names + [""] * (width - len(names))
+    columns = [
+        Column(index, name, [row[index] for row in sample if row[index]])
+        for index, name in enumerate(names)
+    ]
+    try:
+        text, label = choose_columns(columns, table.name, options, labelled=labelled)
+    except InputError:
+        if table.columns is not None:
+            deque(table.rows, maxlen=0)  # a later record may bring the field that is missing
+        for row in first:  # a split text is the likelier cause, if there is one
+            if table.delimiter and any(cell.strip() for cell in row[1][allowed:]):
+                raise too_wide(row, table, allowed) from None
+        raise
+    in_use = [column for column in columns if fold(column.name)] or mostly_filled(columns[:allowed])
+    used = 1 + max(column.index for column in (*in_use, text, label or text))
+    labels = set()
+    if label:
+        labels = {value for value, rows in Counter(label.values).items() if rows > 1}
+        labels |= {row[label.index] for row in sample if not any(row[used:])}
+    layout = Layout(text, label, allowed, used, frozenset(labels - {""}), header_number)
+    _report_examples_above(above, table, layout)
+    if label is None:
+        _report_split_lines(columns, table, layout, options)
+    elif len(filled) == SAMPLE_ROWS and options.label_column is None:
+        _report_late_labels(columns, table, label)
+    return layout, chain(first, table.rows)
+
+
+def _first_rows(table: Table) -> tuple[list[Row], _Previews]:
     first: list[Row] = []
-    filled: list[tuple[int, list[str]]] = []  # an index into `first`, and that row's previews
+    filled: _Previews = []
     for number, cells in table.rows:
         if len(cells) > MAX_COLUMNS:
             raise InputError(
@@ -56,45 +105,80 @@ def lay_out(table: Table, options: TableOptions, labelled: bool) -> tuple[Layout
             break
     if not filled:
         raise InputError(f"{table.name} is empty. It should hold one example a row.")
+    return first, filled
 
-    width = max(len(table.columns or ()), *(len(row) for _, row in filled))
-    sample = [row + [""] * (width - len(row)) for _, row in filled]
-    names, header_number = table.columns or [], None
-    allowed = width if table.columns else _usual_width([row for _, row in filled])
-    if table.columns is None:
-        header = find_header(sample, options)
-        if header.doubt is not None:
-            index, row = filled[header.doubt]
-            reading = "an example" if header.index is None else "the header"
-            warn(
-                f"{table.name}, {table.unit} {first[index][0]}: {shown(row, 80)} was read as "
-                f"{reading}. If that is wrong, set header to {str(header.index is None).lower()}."
-            )
-        if header.index is not None:
-            index, names = filled[header.index]
-            header_number, allowed = first[index][0], len(names)
-            first, sample = first[index + 1 :], sample[header.index + 1 :]
-    if not sample:
-        raise InputError(f"{table.name} has a header but no rows. Add one example a row.")
 
-    names = names + [""] * (width - len(names))
-    columns = [
-        Column(index, name, [row[index] for row in sample if row[index]])
-        for index, name in enumerate(names)
+def _header(
+    table: Table,
+    first: list[Row],
+    filled: _Previews,
+    sample: list[list[str]],
+    options: TableOptions,
+) -> int | None:
+    """Return the header's index in ``sample``, and warn of a row that could be read either way."""
+    gap = next((above for above, (index, _) in enumerate(filled) if index > above), 0)
+    header = find_header(sample, options, gap=gap, plain=table.plain)
+    doubt = header.doubt
+    could_be_a_text = table.plain and table.delimiter not in ("\t", " ") and options.header is None
+    if could_be_a_text and header.index is not None:
+        doubt = header.index if known_names(sample[header.index], options.names) == 1 else doubt
+    if doubt is not None:
+        index, row = filled[doubt]
+        reading = "an example" if header.index is None else "the header"
+        warn(
+            f"{table.name}, {table.unit} {first[index][0]}: {shown(row, 80)} was read as "
+            f"{reading}. If that is wrong, set header to {str(header.index is None).lower()}."
+        )
+    return header.index
+
+
+def _report_examples_above(above: list[Row], table: Table, layout: Layout) -> None:
+    """Warn of rows above the header that have an example's form, which a title has not."""
+    label = layout.label
+    numbers = [
+        number
+        for number, cells in above
+        if cells[layout.text.index]
+        and (
+            cells[label.index] in layout.labels
+            if label
+            else table.plain or all(cells[: layout.used])
+        )
     ]
-    try:
-        text, label = choose_columns(columns, table.name, options, labelled=labelled)
-    except InputError:
-        for number, cells in first:  # a split text is the likelier cause, if there is one
-            if _overflows(cells, table, allowed):
-                raise _too_wide(number, cells, table, allowed) from None
-        raise
-    labels = set()
-    if label:
-        labels = {value for value, rows in Counter(label.values).items() if rows > 1}
-        labels |= {row[label.index] for row in sample if not any(row[allowed:])}
-    layout = Layout(text, label, allowed, frozenset(labels - {""}), header_number)
-    return layout, chain(first, table.rows)
+    if numbers:
+        warn(
+            f"{table.name}: left out {counted(len(numbers), 'row')} above the header "
+            f"({at(table.unit, numbers)}). If they are examples, move the header up, or set "
+            "header to false if there is none."
+        )
+
+
+def _report_split_lines(
+    columns: list[Column], table: Table, layout: Layout, options: TableOptions
+) -> None:
+    """Warn if lines with no header were split, although each may be one text to classify."""
+    others = [c for c in columns[: layout.used] if c is not layout.text and c.values]
+    if layout.header or not table.delimiter or options.delimiter or options.text_column is not None:
+        return
+    by_punctuation = table.plain and table.delimiter != "\t"
+    # Labels repeat and ids come first, so any other column could be a piece of the texts.
+    pieces = [c for c in others if c.variety > 0.8 and (c.index > 0 or c.holds_words)]
+    if any(by_punctuation or mean(" " in value for value in c.values) > 0.5 for c in pieces):
+        warn(
+            f"{table.name}: every line was split at {table.delimiter!r}, and only {layout.text} "
+            "is classified. If that is right, set text_column. If each line is one text, put a "
+            "line that reads text above them."
+        )
+
+
+def _report_late_labels(columns: list[Column], table: Table, label: Column) -> None:
+    """Warn of a column that is named as labels are, and lost for being empty in the first rows."""
+    late = [c for c in columns if fold(c.name) in ANY_LABEL_NAME and not c.values]
+    if late and fold(label.name) not in ANY_LABEL_NAME:
+        warn(
+            f"{table.name}: the labels are taken from {label}, as {late[0]} is empty in the first "
+            f"{SAMPLE_ROWS:,} rows. Set label_column to the right one."
+        )
 
 
 def _usual_width(rows: list[list[str]]) -> int:
@@ -102,39 +186,11 @@ def _usual_width(rows: list[list[str]]) -> int:
     return max(widths[(len(widths) - 1) // 2], min(2, widths[-1]))
 
 
-def _overflows(cells: Sequence[Any], table: Table, width: int) -> bool:
-    return bool(table.delimiter) and any(cell.strip() for cell in cells[width:])
-
-
-def _has_only_notes(cells: Sequence[str], layout: Layout) -> bool:
-    """Say whether a row's extra cells are stray notes, and not pushed out by a split text."""
-    extra = [cell.strip() for cell in cells[layout.width :]]
-    label_at = layout.label.index if layout.label else -1
-    in_place = (
-        layout.text.index < label_at < len(cells) and preview(cells[label_at]) in layout.labels
-    )
-    return (in_place or not extra[0]) and layout.labels.isdisjoint(extra)
-
-
-def _too_wide(number: int, cells: Sequence[Any], table: Table, width: int) -> InputError:
+def too_wide(row: Row, table: Table, width: int) -> InputError:
+    """Return the error for a row whose text an unquoted delimiter may have split."""
+    number, cells = row
     return InputError(
         f"{table.name}, line {number}: there are {len(cells)} cells, but the table has "
         f"{counted(width, 'column')}: {shown(cells, 100)}. Put quotes around a text that holds "
         f"{table.delimiter!r}, name the extra column in the header, or set delimiter."
     )
-
-
-def picked(rows: Iterator[Row], table: Table, layout: Layout) -> Iterator[Picked]:
-    """Yield each row's number, its text, its label's cell, and all of its cells."""
-    text_at = layout.text.index
-    label_at = layout.label.index if layout.label else text_at
-    for number, cells in rows:
-        size = len(cells)
-        too_wide = size > layout.width and _overflows(cells, table, layout.width)
-        if too_wide and not _has_only_notes(cells, layout):
-            raise _too_wide(number, cells, table, layout.width)
-        try:
-            text = cell_text(cells[text_at]) if text_at < size else ""
-        except CellError as error:
-            raise error.at(table.name, table.unit, number) from None
-        yield number, text, cells[label_at] if label_at < size else None, cells

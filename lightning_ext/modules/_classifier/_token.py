@@ -36,22 +36,27 @@ class TokenClassifier(Classifier):
     def tag(
         self, sentences: Iterable[Sequence[str]], batch_size: int = 64
     ) -> list[list[str | None]]:
-        """Return a label for each word, or ``None`` for one that is past ``max_length`` or blank.
+        """Return a label for each word, or ``None`` for one that is blank.
 
         Args:
-            sentences: Each a list of words.
+            sentences: Each a list of words. One that is past ``max_length`` is tagged in pieces.
             batch_size: Sentences to run at once.
         """
         listed = list(sentences)
         if any(isinstance(words, str) for words in listed):
             raise InputError("sentences holds a string, but each must be a list of words.")
-        tokens = self._tokenizer().encode_words(listed)
-        rows = logits_by_row(self, tokens, batch_size)
-        decoded = [self._task.decode(logits[None], listed)[0] for logits in rows]
-        return [
-            [label for _, label, _ in words]
-            for words in self._current_task().tag_words(decoded, listed, tokens)
-        ]
+        tokenizer = self._tokenizer()
+        tokens = tokenizer.encode_words(listed)
+        pieces = tokenizer.pieces(listed, tokens.cut)
+        rows = [listed[index][words] for index, words in pieces]
+        tokens = tokenizer.encode_words(rows) if tokens.cut else tokens
+        outputs = logits_by_row(self, tokens, batch_size)
+        decoded = [self._task.decode(logits[None], rows)[0] for logits in outputs]
+        tagged = self._current_task().tag_words(decoded, rows, tokens)
+        tags: list[list[str | None]] = [[] for _ in listed]
+        for (index, _), words in zip(pieces, tagged, strict=True):
+            tags[index] += [label for _, label, _ in words]
+        return tags
 
     def _may_read_batches_otherwise(self) -> bool:
         return overrides(self, TokenClassifier, *READERS)
