@@ -24,7 +24,14 @@ from lightning_ext._core._errors import (
     require,
     uses_private_names,
 )
-from lightning_ext._core._files import check_crc, replacing
+from lightning_ext._core._files import (
+    can_append,
+    check_crc,
+    local_path,
+    read_file,
+    replacing,
+    write_file,
+)
 from lightning_ext._core._masks import (
     IGNORED,
     KnowsPadding,
@@ -34,6 +41,7 @@ from lightning_ext._core._masks import (
     readable,
     send,
 )
+from lightning_ext._core._random import RandomState
 from lightning_ext._core._reading import read_arrays, read_numbers, read_squared_norms
 from lightning_ext._core._redaction import for_terminal, holds_secret, inert_cell, printable, redact
 from lightning_ext._core._torch import (
@@ -60,10 +68,12 @@ __all__ = [
     "KnowsPadding",
     "MissingExtraError",
     "NotStorableError",
+    "RandomState",
     "RecordsArguments",
     "UntestedVersionError",
     "align",
     "align_mask",
+    "can_append",
     "check_choice",
     "check_count",
     "check_crc",
@@ -84,6 +94,7 @@ __all__ = [
     "is_compiled_function",
     "leaves_of",
     "length_mask",
+    "local_path",
     "logged_keys",
     "map_tensors",
     "multiply_all",
@@ -93,6 +104,7 @@ __all__ = [
     "printable",
     "push_mode",
     "read_arrays",
+    "read_file",
     "read_numbers",
     "read_squared_norms",
     "readable",
@@ -105,4 +117,5 @@ __all__ = [
     "uncompiled",
     "uses_private_names",
     "viewed_tensor",
+    "write_file",
 ]

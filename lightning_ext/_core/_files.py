@@ -1,13 +1,64 @@
-"""Write a file so that readers see the old one or the whole new one, and notice damage."""
+"""Write a file so that readers see the old one or the whole new one, here or on a remote store."""
 
 import os
+import uuid
+import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+import fsspec
+
 from lightning_ext._core._errors import InputError
+
+
+def local_path(location: object) -> Path | None:
+    """Return a path on this machine, or ``None`` for a URL of a remote store."""
+    if not isinstance(location, str | os.PathLike):
+        return None
+    path = os.fspath(location).removeprefix("file://")
+    return None if "://" in path else Path(path).expanduser()
+
+
+def read_file(location: str) -> bytes | None:
+    """Return what is at a path or a URL, if anything."""
+    try:
+        with fsspec.open(str(local_path(location) or location), expand=False) as file:
+            return bytes(file.read())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def write_file(location: str, content: bytes, *, private: bool = False) -> None:
+    """Replace what is at a path or a URL. ``private`` is as in `replacing`, and for paths alone."""
+    if (path := local_path(location)) is None:
+        with fsspec.open(location, "wb", expand=False) as file:
+            file.write(content)
+        return
+    with replacing(path, private=private) as partial:
+        partial.write_bytes(content)
+
+
+def can_append(folder: str) -> bool:
+    """Say whether a folder's store adds to a file when asked. Some overwrite it instead."""
+    if local_path(folder):
+        return True
+    store, path = fsspec.core.url_to_fs(f"{folder}/.append-{uuid.uuid4().hex}")
+    store.makedirs(path.rpartition("/")[0], exist_ok=True)
+    store.pipe_file(path, b"1")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with store.open(path, "ab") as file:
+                file.write(b"2")
+        return bool(store.cat_file(path) == b"12")
+    except (NotImplementedError, OSError, ValueError):
+        return False
+    finally:
+        with suppress(OSError):  # a bucket may forbid it
+            store.rm_file(path)
 
 
 @contextmanager

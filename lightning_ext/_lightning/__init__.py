@@ -4,10 +4,9 @@ from lightning_ext._lightning._accumulation import Counter, TermsWindow, Window,
 from lightning_ext._lightning._hooks import HookedModule, put_first, remove_callbacks
 from lightning_ext._lightning._look_ahead import (
     can_read_ahead,
-    restore_loaders,
-    rewind_loaders,
     watch_fetches,
 )
+from lightning_ext._lightning._loop_position import stop_as_on_sigterm
 from lightning_ext._lightning._pace import Throughput, fires, is_logging_step
 from lightning_ext._lightning._private import (
     attached_trainer,
@@ -34,6 +33,7 @@ from lightning_ext._lightning._ranks import (
     gather_metric_state,
 )
 from lightning_ext._lightning._repeats import without_repeats
+from lightning_ext._lightning._resume import Resumption
 from lightning_ext._lightning._strategies import (
     can_rescale_gradients,
     forbids_unused_parameters,
@@ -48,6 +48,7 @@ from lightning_ext._lightning._strategies import (
 __all__ = [
     "Counter",
     "HookedModule",
+    "Resumption",
     "TermsWindow",
     "Throughput",
     "Window",
@@ -79,11 +80,10 @@ __all__ = [
     "pending_logs",
     "put_first",
     "remove_callbacks",
-    "restore_loaders",
-    "rewind_loaders",
     "running_loaders",
     "step_monitors",
     "step_values",
+    "stop_as_on_sigterm",
     "stored_step",
     "swaps_parameters",
     "watch_fetches",

@@ -54,6 +54,14 @@ class Window:
         """Return what to multiply totals by, so that the step's gradient is theirs over these."""
         return gradient_divisor(trainer) / _nonzero(divisors)
 
+    def state(self, trainer: Trainer) -> dict[str, Any]:
+        """Return this rank's part of an open window, for a checkpoint."""
+        return {"counts": self.counts}
+
+    def load_state(self, state: dict[str, Any], trainer: Trainer) -> None:
+        """Undo `state`."""
+        self.counts = state["counts"]
+
 
 class TermsWindow(Window):
     """A window of `LossTerms`, which show in the end whether the counts were right.
@@ -102,7 +110,7 @@ class TermsWindow(Window):
         )
         own = torch.stack([part.detach().to(dtype) for part in parts]).view(-1, 3)
         earlier = self._local if position_in_window(trainer) else None
-        if earlier is None:  # also when a run resumes inside a window
+        if earlier is None:  # also when a resumed window could not be restored
             self._open(own[:, 1], counter, trainer)
         local, closes = own if earlier is None else earlier + own, closes_window(trainer)
         self._local = None if closes else local
@@ -114,6 +122,22 @@ class TermsWindow(Window):
             _scale_gradients(trainer, (_nonzero(previous) / _nonzero(divisors))[0])
         self._divisors = divisors
         return [self._through_count(i, part, trainer) for i, part in enumerate(terms)], divisors
+
+    def state(self, trainer: Trainer) -> dict[str, Any]:
+        kept = self._count_gradients.items()
+        return super().state(trainer) | {
+            "sums": self._local,
+            "divisors": self._divisors,
+            "count_gradients": {i: list(map(by.get, optimized(trainer))) for i, by in kept if by},
+        }
+
+    def load_state(self, state: dict[str, Any], trainer: Trainer) -> None:
+        super().load_state(state, trainer)
+        self._local, self._divisors = state.get("sums"), state.get("divisors")
+        self._count_gradients = {
+            i: {p: g for p, g in zip(optimized(trainer), kept, strict=True) if g is not None}
+            for i, kept in state.get("count_gradients", {}).items()
+        }
 
     def _open(self, first: Tensor, counter: Counter | None, trainer: Trainer) -> None:
         self.counts, self._divisors, self._count_gradients = None, None, {}
@@ -190,7 +214,7 @@ class TermsWindow(Window):
                 "needs accumulate_grad_batches=1. Or detach the weights."
             )
         if terms.count.requires_grad:
-            learning = [p for p in _optimized(trainer) if p.requires_grad]
+            learning = [p for p in optimized(trainer) if p.requires_grad]
             found = torch.autograd.grad(terms.count, learning, retain_graph=True, allow_unused=True)
             for p, gradient in zip(learning, found, strict=True):
                 if gradient is not None:
@@ -226,15 +250,15 @@ def _sum_over_ranks(values: Tensor, trainer: Trainer) -> Tensor:
     return summed
 
 
-def _optimized(trainer: Trainer) -> list[Tensor]:
-    # Under FSDP2 only the optimizer's parameters, not the module's, are the ones with gradients.
+def optimized(trainer: Trainer) -> list[Tensor]:
+    """Return the optimizer's parameters. Under FSDP2 they, not the module's, have the gradients."""
     return [p for group in trainer.optimizers[0].param_groups for p in group["params"]]
 
 
 @torch.no_grad()
 def _scale_gradients(trainer: Trainer, factor: Tensor) -> None:
     by_device: dict[torch.device, list[Tensor]] = {}
-    for parameter in _optimized(trainer):
+    for parameter in optimized(trainer):
         if (gradient := parameter.grad) is not None:
             shard = gradient.to_local() if hasattr(gradient, "to_local") else gradient
             by_device.setdefault(shard.device, []).append(shard)

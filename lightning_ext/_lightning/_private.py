@@ -120,6 +120,13 @@ def running_loaders(trainer: Trainer) -> list[Any]:
 
 
 @private
+def training_loaders(trainer: Trainer) -> list[Any]:
+    """Return the loaders of the running fit."""
+    combined: Any = trainer.fit_loop._combined_loader
+    return list(combined.flattened)
+
+
+@private
 def unwrap_batch_sampler(batch_sampler: Any) -> Any:
     """Return the user's batch sampler, which Lightning wraps for prediction."""
     from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper

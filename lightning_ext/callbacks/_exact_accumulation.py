@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_ext._core import IGNORED, InputError
 from lightning_ext._lightning import (
     HookedModule,
+    Resumption,
     Throughput,
     Window,
     callbacks_of,
@@ -21,8 +22,6 @@ from lightning_ext._lightning import (
     check_window,
     closes_window,
     is_logging_step,
-    restore_loaders,
-    rewind_loaders,
     watch_fetches,
 )
 from lightning_ext.writers import writer_for
@@ -64,8 +63,8 @@ class ExactAccumulation(Callback):
         self._throughput = Throughput()
         self._later: deque[float] = deque()  # the counts of the window's batches still to come
         self._running = 0.0
-        self._factor: Tensor | float = 1.0  # on the gradient, for each element that counts
         self._silenced = ExitStack()
+        self._resumption = Resumption()
 
     def _running_count(self) -> float | None:
         """Return the running micro-batch's count, by which a moving average weighs its loss."""
@@ -97,9 +96,9 @@ class ExactAccumulation(Callback):
                     "ExactAccumulation cannot work with a training_step that takes "
                     "dataloader_iter, because it must see the batches first. Take a batch instead."
                 )
-            restore_loaders(trainer)
             self._throughput.restart()
             self.on_train_epoch_start(trainer, pl_module)  # which a run resumed in mid-epoch skips
+            self._resumption.start_training(self._window, trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._active:
@@ -129,9 +128,6 @@ class ExactAccumulation(Callback):
         first = torch.tensor([self._running], dtype=torch.float64 if stays else torch.float32)
         later = self._window.count(first, lambda batch: [self._count(batch)], trainer)
         self._later = deque(count for [count] in later)
-        assert self._window.counts is not None
-        factor = self._window.factors(self._window.counts[0], trainer)
-        self._factor = factor.item() if factor.is_cpu else factor
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -146,7 +142,8 @@ class ExactAccumulation(Callback):
                 if parameter.requires_grad:
                     self._silenced.enter_context(parameter.register_hook(torch.zeros_like))
             return
-        scale = self._factor * self._running
+        factor = self._window.factors(self._window.counts[0], trainer)
+        scale = (factor.item() if factor.is_cpu else factor) * self._running
         loss.register_hook(lambda gradient: (gradient * scale).to(gradient.dtype))
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -162,14 +159,23 @@ class ExactAccumulation(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._throughput.pause()
+        self._resumption.start_validation(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._throughput.resume()
+        self._resumption.end_validation()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        rewind_loaders(trainer, checkpoint)
+        if self._active:
+            self._resumption.save(checkpoint, self._window, trainer)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._active:
+            self._resumption.load(checkpoint, trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._silenced.close()

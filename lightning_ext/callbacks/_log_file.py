@@ -3,13 +3,14 @@
 import contextlib
 import logging
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_ext._core import InputError
+from lightning_ext._core import InputError, local_path, read_file, write_file
 from lightning_ext._lightning import is_trial
 from lightning_ext.writers import run_folder
 
@@ -18,7 +19,8 @@ class LogFile(Callback):
     """Copies what Python's loggers emit to a file in the run's folder, and a crash's traceback.
 
     It changes no logger's level and nothing on the console. The file is appended to, so a resumed
-    run keeps its past. Rank ``r`` above 0 writes to ``run.rank<r>.log``.
+    run keeps its past. Rank ``r`` above 0 writes to ``run.rank<r>.log``. For a run on a remote
+    store it is a temporary file, uploaded with each checkpoint and at the end.
 
     Args:
         filename: A path inside the run's folder.
@@ -32,25 +34,33 @@ class LogFile(Callback):
             raise InputError(f"filename is {filename!r}, but must name a file, such as 'run.log'.")
         self.filename = filename
         self.path: Path | None = None
+        self._url: str | None = None
         self._handler: _Copier | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """An open file belongs to this object alone."""
-        return vars(self) | {"_handler": None}
+        return vars(self) | {"_handler": None, "_url": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
         if is_trial(trainer):  # which leaves no files behind
             return
         folder = trainer.strategy.broadcast(run_folder(trainer) if trainer.is_global_zero else None)
-        path = Path(str(folder), self.filename)
+        name = Path(self.filename)
         if not trainer.is_global_zero:
-            path = path.with_stem(f"{path.stem}.rank{trainer.global_rank}")
+            name = name.with_stem(f"{name.stem}.rank{trainer.global_rank}")
+        path = Path(local_path(folder) or tempfile.mkdtemp(), name)
+        url = None if local_path(folder) else f"{folder}/{name.as_posix()}"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self.path, self._handler = path, _Copier(path)
+            if url is not None and (earlier := read_file(url)):
+                path.write_bytes(earlier)
+            self.path, self._url, self._handler = path, url, _Copier(path)
         except OSError as error:
             warnings.warn(f"LogFile cannot open {path} ({error}). The run goes on.", stacklevel=1)
+
+    def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
+        self._upload()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
@@ -65,7 +75,16 @@ class LogFile(Callback):
     def _close(self) -> None:
         if self._handler is not None:
             self._handler.close()
-        self._handler = None
+        self._upload()
+        self._handler = self._url = None
+
+    def _upload(self) -> None:
+        if self._url is None or self.path is None:
+            return
+        try:
+            write_file(self._url, self.path.read_bytes())
+        except OSError as error:
+            warnings.warn(f"LogFile cannot upload {self.path} ({error}).", stacklevel=1)
 
 
 class _Copier(logging.FileHandler):

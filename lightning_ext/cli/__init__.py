@@ -1,10 +1,8 @@
 """The ``lightning-ext`` command."""
 
-import argparse
 import errno
 import gc
 import sys
-from pathlib import Path
 
 from lightning_ext._core import InputError, MissingExtraError, UntestedVersionError, for_terminal
 from lightning_ext.cli._console import plain_messages
@@ -20,7 +18,9 @@ def main(args: list[str] | None = None) -> None:
     try:
         with plain_messages():
             if arguments[:1] == ["report"]:
-                _report(arguments[1:])
+                from lightning_ext.cli._report import run
+
+                run(arguments[1:])
             else:
                 _run(arguments)
     except (ValueError, MissingExtraError, UntestedVersionError) as error:
@@ -53,13 +53,3 @@ def _run(arguments: list[str]) -> None:
         run(arguments)
     finally:
         gc.unfreeze()
-
-
-def _report(arguments: list[str]) -> None:
-    from lightning_ext.report import write_report
-
-    parser = argparse.ArgumentParser("lightning-ext report", description="Show a run as one page.")
-    parser.add_argument("run_folder", type=Path, help="such as lightning_logs/version_0")
-    parser.add_argument("--output", type=Path, help="by default, report.html in that folder")
-    options = parser.parse_args(arguments)
-    print(f"Report: {write_report(options.run_folder, options.output)}")

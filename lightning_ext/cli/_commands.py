@@ -14,19 +14,22 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_ext._core import InputError
+from lightning_ext._core import InputError, local_path
+from lightning_ext._lightning import is_trial
 from lightning_ext.cli._defaults import (
     TRAINER_DEFAULTS,
     default_callbacks,
     default_epochs,
-    with_default_loggers,
+    tensorboard_beside,
+    with_file_logger,
 )
 from lightning_ext.cli._predict import PredictionFile
 from lightning_ext.cli._record import RunRecord, print_outcome, print_report
 from lightning_ext.cli._restore import DEFAULT_MODEL, data_class, peek, restore_model
+from lightning_ext.cli._resume import Resumable, data_to_keep, earlier_settings, warn_of_dropped
 from lightning_ext.data import SequenceData
 from lightning_ext.modules import MaskedLossModule, is_run_folder, read_checkpoint
-from lightning_ext.writers import SafeCheckpointIO, local_path
+from lightning_ext.writers import SafeCheckpointIO
 
 _ALL_OPTIONS = "lightning-ext fit --print_config"
 _DESCRIPTIONS = {
@@ -49,7 +52,10 @@ def run(arguments: list[str]) -> None:
 
 class _Commands(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
-        self._stored = peek(arguments)
+        path = peek(arguments)
+        self._stored = read_checkpoint(path) if path else {}
+        self._earlier = earlier_settings(self._stored, path) if "fit" in arguments else {}
+        self._data = data_to_keep(self._earlier, arguments, data_class(self._stored))
         self._restored: MaskedLossModule | None = None
         super().__init__(
             MaskedLossModule,
@@ -76,8 +82,7 @@ class _Commands(LightningCLI):
         return self.config[self.config.subcommand]
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        data = {"class_path": data_class(self._stored)}
-        parser.set_defaults({"model": DEFAULT_MODEL, "data": data})
+        parser.set_defaults({"model": DEFAULT_MODEL, "data": self._data})
         parser.add_argument(
             "--default_callbacks",
             type=bool,
@@ -114,6 +119,7 @@ class _Commands(LightningCLI):
                 self._stored, settings.model, trusted=settings.trust_checkpoint
             )
             del self._saved_settings["model"]
+            warn_of_dropped(self._earlier, self._saved_settings)
             settings.model = Namespace(DEFAULT_MODEL)  # a stand-in, without layers
         elif command != "fit":
             raise InputError(f"{command} needs a trained model. Pass --ckpt_path.")
@@ -127,6 +133,11 @@ class _Commands(LightningCLI):
         if isinstance(data, SequenceData):
             # Read now, so that a bad file is refused before any rank starts or any folder is made.
             data.setup(self.config.subcommand)
+        if self.config.subcommand != "predict" and not is_trial(self.trainer):
+            loggers = self.trainer.loggers
+            _ = loggers[0].version  # claims the folder, before a strategy spawns its processes
+            if self._settings.trainer.logger is not False:
+                self.trainer.loggers = loggers + tensorboard_beside(loggers)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer = self._make_trainer()
@@ -143,6 +154,7 @@ class _Commands(LightningCLI):
             writer = PredictionFile(self._output())
             return super().instantiate_trainer(callbacks=[*callbacks, writer], logger=False)
         if command == "fit":
+            callbacks = [*callbacks, Resumable(self._saved_settings)]
             if options.max_epochs is None and options.max_steps == -1:
                 options.max_epochs = default_epochs(self.datamodule)
             if self._settings.default_callbacks:
@@ -151,10 +163,10 @@ class _Commands(LightningCLI):
                     epochs=options.max_epochs or 0,
                     checkpointing=options.enable_checkpointing is not False,
                 )
-        resumed = Path(self._checkpoint) if command == "fit" and self._checkpoint else None
+        resumed = str(self._checkpoint) if command == "fit" and self._checkpoint else None
         return super().instantiate_trainer(
             callbacks=[*callbacks, RunRecord(self._saved_settings)],
-            logger=with_default_loggers(options.logger, options.default_root_dir, resumed),
+            logger=with_file_logger(options.logger, options.default_root_dir, resumed),
         )
 
     def _output(self) -> Path:

@@ -6,12 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
-from lightning_ext._core import logged_keys
+from lightning_ext._core import can_append, local_path, logged_keys
 from lightning_ext.callbacks import GradientFlowCheck, HistogramSummary, MovingAverageSummary
+from lightning_ext.cli._resume import folder_above
 from lightning_ext.data import SequenceData
 from lightning_ext.writers import METRICS_FILE, JSONLogger
 
@@ -37,7 +39,7 @@ class RunCheckpoint(ModelCheckpoint):
         def here(path: str) -> str:
             return path and os.path.join(str(self.dirpath), Path(path).name)  # noqa: PTH118
 
-        if Path(here(state_dict["best_model_path"])).is_file():
+        if not (best := here(state_dict["best_model_path"])) or _exists(best):
             paths = ("best_model_path", "kth_best_model_path")
             state_dict = state_dict | {name: here(state_dict[name]) for name in paths}
             state_dict["best_k_models"] = {
@@ -55,7 +57,7 @@ def default_epochs(data: object) -> int:
     return min(max(math.ceil(_ENOUGH_STEPS / steps_per_epoch), _MIN_EPOCHS), _MAX_EPOCHS)
 
 
-def with_default_loggers(given: Any, root: str | None, resumed: Path | None) -> list[Logger]:
+def with_file_logger(given: Any, root: str | None, resumed: str | None) -> list[Logger]:
     """Return the user's loggers behind a file logger, whose folder is the run's.
 
     Args:
@@ -66,18 +68,32 @@ def with_default_loggers(given: Any, root: str | None, resumed: Path | None) -> 
     loggers = [given] if isinstance(given, Logger) else given if isinstance(given, list) else []
     file_logger = next((logger for logger in loggers if isinstance(logger, CSVLogger)), None)
     if file_logger is None:
-        folder = resumed.resolve().parent.parent if resumed else None
-        in_root = folder and folder.is_relative_to(Path(root or folder).resolve())
-        if folder and in_root and (folder / METRICS_FILE).exists():
-            file_logger = JSONLogger(folder.parent, name="", version=folder.name)
+        folder = folder_above(resumed) if resumed else ""
+        if folder and _lies_in(folder, root) and _exists(f"{folder}/{METRICS_FILE}"):
+            above, version = os.path.split(folder)
+            file_logger = JSONLogger(above, name="", version=version)
         else:
             file_logger = JSONLogger(root or ".")
-    loggers = [file_logger, *(logger for logger in loggers if logger is not file_logger)]
-    has_tensorboard = any(isinstance(logger, TensorBoardLogger) for logger in loggers)
-    if given is not False and not has_tensorboard and find_spec("tensorboard"):
-        place = file_logger.save_dir, file_logger.name, file_logger.version
-        loggers.append(TensorBoardLogger(*place, default_hp_metric=False))
-    return loggers
+    return [file_logger, *(logger for logger in loggers if logger is not file_logger)]
+
+
+def _lies_in(folder: str, root: str | None) -> bool:
+    local = local_path(root)
+    return root is None or Path(folder).is_relative_to(local.resolve() if local else root)
+
+
+def _exists(location: str) -> bool:
+    return bool(get_filesystem(location).exists(location))
+
+
+def tensorboard_beside(loggers: list[Any]) -> list[Logger]:
+    """Return a logger for the first one's folder, if TensorBoard is there and can write to it."""
+    first = loggers[0]
+    if any(isinstance(logger, TensorBoardLogger) for logger in loggers):
+        return []
+    if not find_spec("tensorboard") or not can_append(first.root_dir):
+        return []
+    return [TensorBoardLogger(first.save_dir, first.name, first.version, default_hp_metric=False)]
 
 
 def default_callbacks(given: list[Callback], *, epochs: int, checkpointing: bool) -> list[Callback]:

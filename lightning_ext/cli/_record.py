@@ -9,18 +9,26 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.trainer.states import TrainerStatus
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_ext._core import for_terminal, holds_secret, redact, replacing
+from lightning_ext._core import (
+    for_terminal,
+    holds_secret,
+    local_path,
+    read_file,
+    redact,
+    write_file,
+)
 from lightning_ext._lightning import datamodule_of, is_trial
+from lightning_ext.cli._report import report_on
+from lightning_ext.cli._resume import CONFIG_FILE, early_stoppers, is_out_of_patience
 from lightning_ext.data import SequenceData
 from lightning_ext.modules import SECTION, read_checkpoint
-from lightning_ext.report import write_report
-from lightning_ext.writers import run_folder
 
 
 class RunRecord(Callback):
-    """Writes ``config.yaml`` as the run starts, and says how to go on if a fit is interrupted."""
+    """Writes ``config.yaml`` as the run starts, and leaves an interrupted fit ready to resume."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
@@ -29,16 +37,16 @@ class RunRecord(Callback):
         settings, self._settings = self._settings, {}
         if not settings or not _speaks(trainer):
             return
-        path = run_folder(trainer) / "config.yaml"
-        if path.exists():  # a resumed run keeps its model, and can still be repeated from nothing
-            settings = yaml.safe_load(path.read_text("utf-8")) | settings | {"ckpt_path": None}
+        path = f"{_folder(trainer)}/{CONFIG_FILE}"
+        if earlier := read_file(path):  # a resumed run keeps its model, and can still be repeated
+            settings = yaml.safe_load(earlier) | settings | {"ckpt_path": None}
         else:
             for logger in trainer.loggers:
                 if not isinstance(logger, CSVLogger | TensorBoardLogger):
                     logger.log_hyperparams(redact("", settings))
-        private = holds_secret("", settings)
-        with replacing(path, private=private) as partial:
-            partial.write_text(yaml.safe_dump(settings, sort_keys=False), "utf-8")
+        private = holds_secret("", settings) and local_path(path) is not None
+        text = yaml.safe_dump(settings if private else redact("", settings), sort_keys=False)
+        write_file(path, text.encode(), private=private)
         if private:
             warnings.warn(
                 f"{_short(path)} holds a key, token or password, so only you can read it. An "
@@ -59,17 +67,31 @@ class RunRecord(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        saved = _checkpoints(trainer)[-1:]
+        if isinstance(exception, SIGTERMException) and trainer.checkpoint_callbacks:
+            saved = [_save_last(trainer)]
         if isinstance(exception, KeyboardInterrupt | SIGTERMException) and _speaks(trainer):
             print("\nInterrupted.")
-            if paths := _checkpoints(trainer):
-                last = _short(paths[-1])
-                _say("Resume", f"lightning-ext fit {_config(trainer)} --ckpt_path {last}")
+            for path in saved:
+                _say("Resume", f"lightning-ext fit {_config(trainer)} --ckpt_path {_short(path)}")
+
+
+def _save_last(trainer: Trainer) -> str:
+    """Save between two batches, which is where Lightning stops every rank on SIGTERM."""
+    folder = getattr(trainer.checkpoint_callbacks[-1], "dirpath", None)
+    path = f"{folder or f'{_folder(trainer)}/checkpoints'}/last.ckpt"
+    if trainer.is_global_zero and Path(path).is_symlink():  # to a checkpoint that is to stay
+        Path(path).unlink()
+    status, trainer.state.status = trainer.state.status, TrainerStatus.RUNNING  # all ranks are here
+    trainer.save_checkpoint(path, weights_only=False)
+    trainer.state.status = status
+    return path
 
 
 def print_report(trainer: Trainer) -> None:
     """Write the report, and say where it is."""
     if _speaks(trainer):
-        _say("Report", _short(write_report(run_folder(trainer))))
+        _say("Report", _short(report_on(_folder(trainer))))
 
 
 def print_outcome(trainer: Trainer) -> None:
@@ -77,6 +99,12 @@ def print_outcome(trainer: Trainer) -> None:
     if not _speaks(trainer):
         return
     print()
+    for stopper in filter(is_out_of_patience, early_stoppers(trainer)):
+        _say(
+            "Early stop",
+            f"{stopper.monitor} has not improved in {stopper.wait_count} validation runs. To train "
+            "on, resume with an EarlyStopping of more patience in --trainer.callbacks.",
+        )
     if not (paths := _checkpoints(trainer)):
         print_report(trainer)
         return
@@ -105,7 +133,12 @@ def _checkpoints(trainer: Trainer) -> list[str]:
 
 
 def _config(trainer: Trainer) -> str:
-    return f"--config {_short(run_folder(trainer) / 'config.yaml')}"
+    return f"--config {_short(f'{_folder(trainer)}/{CONFIG_FILE}')}"
+
+
+def _folder(trainer: Trainer) -> str:
+    folder = trainer.loggers[0].log_dir  # the file logger's
+    return str(local_path(folder) or folder)
 
 
 def _short(path: str | Path) -> str:

@@ -10,19 +10,19 @@ from jsonargparse import ArgumentParser, Namespace
 
 from lightning_ext import data
 from lightning_ext._core import InputError
-from lightning_ext.modules import SECTION, MaskedLossModule, find_class, read_checkpoint
+from lightning_ext.modules import SECTION, MaskedLossModule, find_class
 
 DEFAULT_MODEL = {"class_path": "lightning_ext.SequenceClassifier"}
 
 
-def peek(arguments: list[str]) -> dict[str, Any]:
-    """Return the checkpoint that the arguments name, if any, before they can be parsed in full."""
+def peek(arguments: list[str]) -> str | None:
+    """Return ``--ckpt_path``, before the arguments can be parsed in full."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--ckpt_path", nargs="?")
     path = parser.parse_known_args(arguments)[0].ckpt_path
     if path in ("best", "last") and not Path(path).exists():
         raise InputError(f"--ckpt_path needs a path, such as RUN_FOLDER/checkpoints/{path}.ckpt.")
-    return read_checkpoint(path) if path and path != "null" else {}
+    return None if path == "null" else path
 
 
 def data_class(checkpoint: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, DistributedSampler
@@ -292,5 +293,7 @@ class SequenceData(LightningDataModule, DescribesData):
             "collate_fn": already_padded,
             "num_workers": self.num_workers,
             "persistent_workers": self.num_workers > 0,
+            # Workers are seeded once in each process, so a resumed run would draw one number more.
+            "generator": torch.Generator() if self.num_workers else None,
             "pin_memory": bool(self.trainer and self.trainer.strategy.root_device.type == "cuda"),
         }

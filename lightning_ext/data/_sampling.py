@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -106,7 +107,10 @@ class TrainingLoader(DataLoader[Any]):
         self.sampler.first_batch, self._resuming = first, False
         if not first:  # a resumed epoch keeps the order that it began with
             self.sampler.window = self.accumulation() if self.accumulation else 1
-        for done, batch in enumerate(super().__iter__(), first + 1):
+        # Making the iterator draws a random number, which a resumed epoch has drawn already.
+        with torch.random.fork_rng(devices=[], enabled=first > 0):
+            batches = super().__iter__()
+        for done, batch in enumerate(batches, first + 1):
             self._position = (self.sampler.epoch, done)
             yield batch
         self.sampler.epoch += 1  # for a plain loop. A Trainer sets it anew.

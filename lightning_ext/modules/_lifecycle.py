@@ -10,13 +10,12 @@ from torch import Tensor
 
 from lightning_ext._core import leaves_of, logged_keys as keys
 from lightning_ext._lightning import (
+    Resumption,
     batch_index,
     closes_window,
     current_step,
     gather_for,
     remove_callbacks,
-    restore_loaders,
-    rewind_loaders,
     watch_fetches,
 )
 from lightning_ext.losses import at_least_float32
@@ -45,6 +44,7 @@ class Bookkeeping(Callback):
 
     def __init__(self, train_metrics: bool) -> None:
         self.train_metrics = train_metrics
+        self.resumption = Resumption()
         self._training = TrainingLog()
         self._evaluation = EvaluationLog()
         self._epoch_metrics: Evaluations = {}
@@ -123,7 +123,9 @@ class Bookkeeping(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         check_plateau_has_validation(trainer)
-        restore_loaders(trainer)
+        inside_epoch = self.resumption.start_training(pl_module._accumulation, trainer)
+        if inside_epoch and self.train_metrics:
+            self.warn("This epoch's train_metrics leave out the batches before the checkpoint.")
         self._training.throughput.restart()
         self._epoch_metrics, self._latest, self._unchecked = {}, None, True
         self.on_train_epoch_start(trainer, pl_module)  # which a run resumed in mid-epoch skips
@@ -203,6 +205,7 @@ class Bookkeeping(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._evaluation.by_loader = {}
         self._training.throughput.pause()
+        self.resumption.start_validation(trainer)
 
     on_test_start = on_validation_start
 
@@ -215,6 +218,7 @@ class Bookkeeping(Callback):
         if _is_fitting(trainer):  # by now, whatever the module's own hooks log is known
             step_on_plateau(trainer, self._validation_scores)
             self._training.throughput.resume()
+            self.resumption.end_validation()
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._finish(keys.TEST, pl_module)
@@ -227,8 +231,8 @@ class Bookkeeping(Callback):
 
     # The run as a whole
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
-        rewind_loaders(trainer, checkpoint)
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
+        self.resumption.load(checkpoint, trainer)
 
     def teardown(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         remove_callbacks(trainer, Bookkeeping)

@@ -26,7 +26,7 @@ from lightning_ext.modules._batches import (
     predict_with,
     split,
 )
-from lightning_ext.modules._checkpoint import Restorable
+from lightning_ext.modules._checkpoint import SECTION, Restorable
 from lightning_ext.modules._counting import counter_for, num_elements
 from lightning_ext.modules._lifecycle import Bookkeeping
 from lightning_ext.modules._metrics import Metrics, metrics_by_loss
@@ -311,6 +311,11 @@ class MaskedLossModule(Restorable, KnowsPadding):
 
     def _on_attach(self, trainer: Trainer) -> None:
         put_first(trainer, self._bookkeeping)
+
+    def _before_save(self, checkpoint: dict[str, Any]) -> None:
+        if SECTION not in checkpoint and checkpoint.get("optimizer_states"):
+            self._bookkeeping.resumption.save(checkpoint, self._accumulation, self.trainer)
+        super()._before_save(checkpoint)
 
     def _changed_arguments(self) -> dict[str, Any]:
         tuned = self.learning_rate != self._first_rate

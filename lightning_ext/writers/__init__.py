@@ -4,7 +4,7 @@
 from lightning_ext.writers import _comet, _folder, _mlflow, _tensorboard, _wandb
 from lightning_ext.writers._adapter import LoggerAdapter, is_placeholder as is_placeholder
 from lightning_ext.writers._checkpoint_io import SafeCheckpointIO
-from lightning_ext.writers._folder import local_path as local_path, run_folder as run_folder
+from lightning_ext.writers._folder import run_folder as run_folder
 from lightning_ext.writers._json_logger import JSONLogger
 from lightning_ext.writers._records import (
     FORMAT_VERSION as FORMAT_VERSION,

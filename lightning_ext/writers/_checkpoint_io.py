@@ -8,8 +8,7 @@ import fsspec
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lightning_ext._core import InputError, check_crc, replacing
-from lightning_ext.writers._folder import local_path
+from lightning_ext._core import InputError, check_crc, local_path, replacing
 
 
 class SafeCheckpointIO(TorchCheckpointIO):

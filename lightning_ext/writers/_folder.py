@@ -1,44 +1,33 @@
 """A run's folder, and the side files that ``CSVLogger`` and ``JSONLogger`` get in it."""
 
 import hashlib
-import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 
+from lightning_ext._core import local_path
 from lightning_ext.stats import Histogram
 from lightning_ext.writers._adapter import LoggerAdapter
 from lightning_ext.writers._records import SUMMARIES_FILE, LinesFile, histogram_lines, line, strict
 from lightning_ext.writers._values import Cell
 
 
-def run_folder(trainer: Trainer) -> Path:
-    """Return the run's local folder, which may not exist yet. Call it on rank 0.
+def run_folder(trainer: Trainer) -> str:
+    """Return the path or the URL of the run's folder, which may not exist yet. Call it on rank 0.
 
-    That is the first local ``log_dir`` among the loggers, or else the folder above the default
-    checkpoints. Unlike ``trainer.log_dir``, it does not wait for the other ranks.
+    That is the loggers' first ``log_dir``, a local one if there is any, or else the folder above
+    the default checkpoints. Unlike ``trainer.log_dir``, it does not wait for the other ranks.
     """
-    for logger in trainer.loggers:
-        if folder := local_path(logger.log_dir):
-            return folder
-    root = local_path(trainer.default_root_dir) or Path.cwd()
-    if not trainer.loggers:
-        return root
-    first = trainer.loggers[0]
-    version = first.version if isinstance(first.version, str) else f"version_{first.version}"
-    return (local_path(first.save_dir) or root) / str(first.name) / version
-
-
-def local_path(location: object) -> Path | None:
-    """Return a path on this machine, or ``None`` for a URL of a remote store."""
-    if not isinstance(location, str | os.PathLike):
-        return None
-    path = os.fspath(location).removeprefix("file://")
-    return None if "://" in path else Path(path).expanduser()
+    folders = [str(logger.log_dir) for logger in trainer.loggers if logger.log_dir]
+    folder = next(filter(local_path, folders), folders[0] if folders else trainer.default_root_dir)
+    if trainer.loggers and not folders:
+        first = trainer.loggers[0]
+        version = first.version if isinstance(first.version, str) else f"version_{first.version}"
+        folder = f"{local_path(first.save_dir) or folder}/{first.name}/{version}"
+    return str(local_path(folder) or folder)
 
 
 def file_stem(name: str) -> str:

@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
+from lightning_ext._core import local_path
 from lightning_ext.writers._records import METRICS_FILE, LinesFile, line, strict
 
 
@@ -26,7 +27,8 @@ class JSONLogger(CSVLogger):
     Args:
         save_dir: Where runs are kept: a path, or a URL that fsspec knows.
         name: The experiment's sub-folder. With ``""`` or ``None`` there is none.
-        version: The run's number or folder name. By default, the next free number.
+        version: The run's number or folder name. By default, the next free number, whose local
+            folder is made as soon as the number is asked for.
         prefix: Put before every name, with a hyphen.
     """
 
@@ -43,9 +45,21 @@ class JSONLogger(CSVLogger):
         self._hparams: dict[str, Any] = {}
         self._next_step = 0
 
+    def _get_next_version(self) -> int:
+        """Take the number by making its folder, which only one of two runs can do."""
+        version, root = super()._get_next_version(), local_path(self.root_dir)
+        while root is not None and rank_zero_only.rank == 0:  # type: ignore[attr-defined]
+            root.mkdir(parents=True, exist_ok=True)
+            try:
+                (root / f"version_{version}").mkdir()
+                break
+            except FileExistsError:
+                version += 1
+        return version
+
     @property
     def experiment(self) -> Any:
-        """The metrics file. The first use on rank 0 claims the run's folder."""
+        """The metrics file."""
         if self._file is None:
             self._open()
         return self._file
@@ -54,6 +68,7 @@ class JSONLogger(CSVLogger):
     def _open(self) -> None:
         get_filesystem(self.log_dir).makedirs(self.log_dir, exist_ok=True)
         self._file = LinesFile(f"{self.log_dir}/{METRICS_FILE}")
+        self._file.append("")  # which marks the folder as a run's, before anything is logged
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from numpy.typing import NDArray
 
-from lightning_ext._core import check_format_version
+from lightning_ext._core import can_append, check_format_version
 from lightning_ext.stats import Histogram
 
 FORMAT_VERSION = 1
@@ -91,14 +91,21 @@ class LinesFile:
         self.path = path
         self._filesystem = get_filesystem(path)
         self._ends_cleanly = False
+        self._appends: bool | None = None
 
     def append(self, lines: str) -> None:
         """Add whole lines, starting a new one if the last was cut short."""
         if not self._ends_cleanly and self._last_byte() not in (b"", b"\n"):
             lines = "\n" + lines
         self._ends_cleanly = False  # and stays so if the disk fills up half-way
-        with self._filesystem.open(self.path, "ab") as file:
-            file.write(lines.encode())
+        if self._appends is None:
+            self._appends = can_append(self.path.rpartition("/")[0])
+        if self._appends:
+            with self._filesystem.open(self.path, "ab") as file:
+                file.write(lines.encode())
+        else:  # such a store shows an upload only once it is whole
+            earlier = self._filesystem.cat_file(self.path) if self._last_byte() else b""
+            self._filesystem.pipe_file(self.path, earlier + lines.encode())
         self._ends_cleanly = True
 
     def _last_byte(self) -> bytes:

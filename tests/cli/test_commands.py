@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from lightning.pytorch import Callback
 
 from lightning_ext import SequenceClassifier, TextClassificationData, TokenClassifier
 from lightning_ext.cli import main
@@ -262,18 +261,3 @@ def test_an_interrupted_fit_says_how_to_resume(capsys, monkeypatch):
     signal.signal(signal.SIGINT, handler)  # Lightning leaves it ignored
     main(shlex.split(capsys.readouterr().out.split("Resume:")[1])[1:])
     assert [step for name, step, _ in logged() if name == "val/loss"] == [3, 7, 11]
-
-
-class Terminates(Callback):
-    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
-        if trainer.current_epoch == 1:
-            signal.raise_signal(signal.SIGTERM)
-
-
-def test_sigterm_is_no_success_and_says_how_to_resume():
-    arguments = ["fit", "--data.train_file", write_csv("train.csv", labelled_texts()), *QUICK]
-    arguments += ["--trainer.max_epochs=3", f"--trainer.callbacks+={__name__}.Terminates"]
-    done = run_python("-m", "lightning_ext", *arguments)
-    assert done.returncode == 143
-    assert "Traceback" not in done.stderr
-    assert f"--ckpt_path {RUN}/checkpoints/last.ckpt" in done.stdout

@@ -261,17 +261,17 @@ def test_a_figure_is_drawn_at_its_own_size():
 @pytest.mark.filterwarnings("ignore:ListLogger")
 def test_the_run_folder_is_the_one_with_the_checkpoints(kind, tmp_path):
     trainer = fit(kind(tmp_path), enable_checkpointing=True)
-    assert list(run_folder(trainer).glob("checkpoints/*.ckpt"))
+    assert list(Path(run_folder(trainer)).glob("checkpoints/*.ckpt"))
 
 
-def test_a_remote_folder_gets_the_side_files_and_the_run_folder_stays_local(tmp_path):
+def test_a_remote_folder_gets_the_side_files_and_is_the_run_folder(tmp_path):
     import fsspec
 
     trainer = fit(JSONLogger("memory://runs", name=tmp_path.name))
     remote = fsspec.filesystem("memory")
     assert remote.cat(f"{trainer.log_dir}/summaries.jsonl").count(b"\n") == 12
     assert remote.cat(f"{trainer.log_dir}/metrics.jsonl").count(b"\n") == 3
-    assert tmp_path in run_folder(trainer).parents
+    assert run_folder(trainer) == trainer.logger.log_dir
     assert not list(tmp_path.iterdir())
 
 
