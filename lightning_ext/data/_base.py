@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Literal
 
+import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -262,5 +263,7 @@ class SequenceData(LightningDataModule, DescribesData):
             "collate_fn": already_padded,
             "num_workers": self.num_workers,
             "persistent_workers": self.num_workers > 0,
+            # Workers are seeded once in each process, so a resumed run would draw one number more.
+            "generator": torch.Generator() if self.num_workers else None,
             "pin_memory": bool(self.trainer and self.trainer.strategy.root_device.type == "cuda"),
         }
