@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         Periodic,
         ScalarHistory,
         ScalarPrinter,
+        StepGuard,
         SummaryCollector,
         check_gradient_flow,
     )
@@ -55,6 +56,7 @@ _PACKAGE_OF = {
     "ScalarHistory": "callbacks",
     "ScalarPrinter": "callbacks",
     "SequenceClassifier": "modules",
+    "StepGuard": "callbacks",
     "SummaryCollector": "callbacks",
     "TextClassificationData": "data",
     "TokenClassificationData": "data",
@@ -80,6 +82,7 @@ __all__ = [
     "ScalarHistory",
     "ScalarPrinter",
     "SequenceClassifier",
+    "StepGuard",
     "SummaryCollector",
     "TextClassificationData",
     "TokenClassificationData",

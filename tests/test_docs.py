@@ -43,7 +43,9 @@ def test_the_table_of_keys_is_what_a_run_logs():
     class Model(ext.SequenceClassifier):
         def training_step(self, batch, batch_idx):
             share = torch.tensor(1.0 if batch_idx else torch.nan)
-            return super().training_step(batch, batch_idx) | {"share": share}
+            outputs = super().training_step(batch, batch_idx)
+            factor = torch.nan if self.global_step == 17 else 1
+            return outputs | {"share": share, "loss": outputs["loss"] * factor}
 
     model = Model(metrics={"recall": ext.PerColumn(MulticlassRecall(3), ["all"])})
     model.forgotten = torch.nn.Linear(1, 1)
@@ -51,9 +53,12 @@ def test_the_table_of_keys_is_what_a_run_logs():
         ext.MovingAverageSummary(keys=["share"]),
         ext.HistogramSummary(9, activations=True, updates=True, statistics=["rms"]),
         ext.GradientFlowCheck(),
+        ext.StepGuard(),
     ]
     logger, rows = ext.JSONLogger(), labelled_texts()
-    trainer = quiet_trainer(logger=logger, callbacks=callbacks, log_every_n_steps=9, max_epochs=2)
+    trainer = quiet_trainer(
+        logger=logger, callbacks=callbacks, log_every_n_steps=9, max_epochs=2, gradient_clip_val=1
+    )
     data = ext.TextClassificationData(rows, test_file=rows, batch_size=4)
     with pytest.warns(UserWarning, match="forgotten|NaN"):
         trainer.fit(model, data)

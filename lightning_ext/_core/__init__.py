@@ -24,6 +24,7 @@ from lightning_ext._core._errors import (
     require,
     uses_private_names,
 )
+from lightning_ext._core._fields import KnowsSources, copy_of, count_rows, fields_of, take_rows
 from lightning_ext._core._files import (
     can_append,
     check_crc,
@@ -42,8 +43,9 @@ from lightning_ext._core._masks import (
     send,
 )
 from lightning_ext._core._random import RandomState
-from lightning_ext._core._reading import read_arrays, read_numbers, read_squared_norms
+from lightning_ext._core._reading import read_arrays, read_numbers, read_squared_norms, squared_norm
 from lightning_ext._core._redaction import for_terminal, holds_secret, inert_cell, printable, redact
+from lightning_ext._core._snapshot import Snapshot, is_rehearsing, rehearsing
 from lightning_ext._core._torch import (
     current_mode,
     inside_backward,
@@ -55,6 +57,7 @@ from lightning_ext._core._torch import (
     multiply_all,
     pop_mode,
     push_mode,
+    refusing_collectives,
     registries,
     set_registries,
     uncompiled,
@@ -66,10 +69,12 @@ __all__ = [
     "IGNORED",
     "InputError",
     "KnowsPadding",
+    "KnowsSources",
     "MissingExtraError",
     "NotStorableError",
     "RandomState",
     "RecordsArguments",
+    "Snapshot",
     "UntestedVersionError",
     "align",
     "align_mask",
@@ -82,9 +87,12 @@ __all__ = [
     "class_path",
     "construct",
     "constructor_parameters",
+    "copy_of",
+    "count_rows",
     "current_mode",
     "describe",
     "describe_argument",
+    "fields_of",
     "for_terminal",
     "holds_secret",
     "inert_cell",
@@ -92,6 +100,7 @@ __all__ = [
     "inside_transform",
     "is_compiled",
     "is_compiled_function",
+    "is_rehearsing",
     "leaves_of",
     "length_mask",
     "local_path",
@@ -109,11 +118,15 @@ __all__ = [
     "read_squared_norms",
     "readable",
     "redact",
+    "refusing_collectives",
     "registries",
+    "rehearsing",
     "replacing",
     "require",
     "send",
     "set_registries",
+    "squared_norm",
+    "take_rows",
     "uncompiled",
     "uses_private_names",
     "viewed_tensor",

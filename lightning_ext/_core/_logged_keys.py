@@ -8,12 +8,20 @@ CONFUSION, CONFUSION_PICTURE = "confusion", "confusion_matrix"
 
 WEIGHTS, GRADIENTS, ACTIVATIONS, UPDATES = "weights", "gradients", "activations", "updates"
 GLOBAL_NORM = f"{GRADIENTS}/global_norm"
+NO_GRADIENTS = f"{GRADIENTS}/skipped"
 AVERAGE_SUFFIX, NON_FINITE_SUFFIX = "_avg", "_non_finite"
 LOADER_SUFFIX = "/dataloader_idx_"
 
 FLOW_FINDINGS = "gradient_flow/findings"
 FLOW_LAYERS = "gradient_flow/layers"
 FLOW_PICTURE = "gradient_flow/picture"
+
+INCIDENTS, SKIPPED_STEPS = "step_guard/incidents", "step_guard/skipped_steps"
+GRADIENT_NORM, CLIPPED_NORM = "step_guard/gradient_norm", "step_guard/clipped_gradient_norm"
+CLIPPED_SHARE = "step_guard/clipped_share"
+
+FINDINGS = (FLOW_FINDINGS, INCIDENTS)
+"""The texts that go to the top of the report."""
 
 
 def key(stage: str, name: str, loader: int | None = None, *, of: str = "") -> str:

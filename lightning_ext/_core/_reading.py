@@ -1,11 +1,15 @@
 """Bring many small tensors to the host with one wait for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from lightning_ext._core._torch import norms_of
+
+_LARGE = 2**14
 
 
 def _groups(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -46,3 +50,21 @@ def read_squared_norms(tensors: Sequence[Tensor]) -> list[float]:
         wide = torch.promote_types(values.dtype, torch.float32)
         norms.append(torch.linalg.vector_norm(values, dtype=wide))
     return [norm * norm for norm in read_numbers(norms)]
+
+
+def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """Return the sum of all their squares, as float32 on ``device``, without reading it."""
+    squares, others = [], []
+    for tensor in tensors:
+        values = tensor.coalesce().values() if tensor.is_sparse else tensor
+        if values.numel() >= _LARGE and values.is_cpu and values.dtype == torch.float32:
+            flat = values.reshape(-1)
+            squares.append(flat.dot(flat))  # several times as fast as a CPU's norm
+        else:
+            others.append(torch.view_as_real(values) if values.is_complex() else values)
+    for positions in _groups(others):
+        wide = torch.promote_types(others[positions[0]].dtype, torch.float32)
+        norms = torch.stack(tuple(norms_of([others[p] for p in positions], wide)))
+        squares.append(norms.dot(norms).float())
+    on_device = [square.to(device) for square in squares] or [torch.zeros((), device=device)]
+    return torch.stack(on_device).sum().detach()

@@ -1,6 +1,7 @@
 """The only file that reads torch's private names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
 
@@ -100,3 +101,31 @@ def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
 @_private
 def _pytree(name: str) -> Any:
     return getattr(import_module("torch.utils._pytree"), name)
+
+
+@_private
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy tensors of one device and dtype, with few kernel launches."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+@_private
+def norms_of(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """Return the 2-norms of tensors of one device and dtype, computed in ``dtype``."""
+    return torch._foreach_norm(tensors, 2, dtype=dtype)
+
+
+@_private
+def refusing_collectives() -> AbstractContextManager[Any]:
+    """Make every call that would wait for another rank raise instead."""
+    base: Any = import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+    class Refusing(base):  # type: ignore[misc]
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if "c10d" in func.namespace:
+                raise RuntimeError("the step needs the other ranks")
+            return func(*args, **kwargs or {})
+
+    return Refusing()

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_ext._diagnosis._sites import is_third_party
+from lightning_ext._diagnosis._tracing._sites import is_third_party
 
 _PLAIN = (list, tuple, dict)
 

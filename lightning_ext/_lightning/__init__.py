@@ -25,15 +25,26 @@ from lightning_ext._lightning._private import (
     step_monitors,
     step_values,
     stored_step,
+    training_loaders,
+    unscales_in_step,
 )
 from lightning_ext._lightning._ranks import (
     counted_here,
     gather_all,
     gather_for,
     gather_metric_state,
+    sum_over_ranks,
 )
+from lightning_ext._lightning._rehearsal import Outcome, Rehearsal, rehearse
 from lightning_ext._lightning._repeats import without_repeats
 from lightning_ext._lightning._resume import Resumption
+from lightning_ext._lightning._stepping import (
+    gate_checkpoints,
+    gate_steps,
+    mark_skipped,
+    was_skipped,
+    watch_clipping,
+)
 from lightning_ext._lightning._strategies import (
     can_rescale_gradients,
     forbids_unused_parameters,
@@ -42,12 +53,15 @@ from lightning_ext._lightning._strategies import (
     hides_parameters,
     loss_scale,
     swaps_parameters,
+    unit_loss_scale,
     why_untraceable,
 )
 
 __all__ = [
     "Counter",
     "HookedModule",
+    "Outcome",
+    "Rehearsal",
     "Resumption",
     "TermsWindow",
     "Throughput",
@@ -66,6 +80,8 @@ __all__ = [
     "ends_epoch",
     "fires",
     "forbids_unused_parameters",
+    "gate_checkpoints",
+    "gate_steps",
     "gather_all",
     "gather_for",
     "gather_metric_state",
@@ -77,15 +93,23 @@ __all__ = [
     "logged_so_far",
     "logger_prefix",
     "loss_scale",
+    "mark_skipped",
     "pending_logs",
     "put_first",
+    "rehearse",
     "remove_callbacks",
     "running_loaders",
     "step_monitors",
     "step_values",
     "stop_as_on_sigterm",
     "stored_step",
+    "sum_over_ranks",
     "swaps_parameters",
+    "training_loaders",
+    "unit_loss_scale",
+    "unscales_in_step",
+    "was_skipped",
+    "watch_clipping",
     "watch_fetches",
     "why_untraceable",
     "without_repeats",

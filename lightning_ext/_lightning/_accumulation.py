@@ -18,6 +18,7 @@ from lightning_ext._lightning._private import (
     ends_epoch,
     position_in_window,
 )
+from lightning_ext._lightning._ranks import sum_over_ranks
 from lightning_ext._lightning._strategies import (
     can_rescale_gradients,
     gradient_divisor,
@@ -46,7 +47,7 @@ class Window:
         if later:
             sums = (torch.as_tensor(sum(c), dtype=first.dtype) for c in zip(*later, strict=True))
             local = first + torch.stack([send(count, first.device) for count in sums])
-        self.counts = _sum_over_ranks(local, trainer)
+        self.counts = sum_over_ranks(local, trainer)
         return later
 
     @staticmethod
@@ -115,7 +116,7 @@ class TermsWindow(Window):
         local, closes = own if earlier is None else earlier + own, closes_window(trainer)
         self._local = None if closes else local
         if closes or self.counts is None:
-            self.sums = _sum_over_ranks(local, trainer)
+            self.sums = sum_over_ranks(local, trainer)
 
         previous, divisors = self._divisors, self._choose_divisors(own[:, 1], trainer)
         if previous is not None and divisors is not previous and self._can_rescale(own, trainer):
@@ -174,7 +175,7 @@ class TermsWindow(Window):
             return self.counts
         if self._can_rescale(own, trainer):
             return self.sums[:, 1] * (size / (position_in_window(trainer) + 1))
-        return _sum_over_ranks(own, trainer) * size
+        return sum_over_ranks(own, trainer) * size
 
     def _check_counts(self, counted: Tensor, trainer: Trainer) -> None:
         """Refuse wrong counts. It waits for the device, so it looks on a few steps only."""
@@ -240,14 +241,6 @@ def check_window(trainer: Trainer) -> None:
 
 def _nonzero(divisors: Tensor) -> Tensor:
     return divisors.where(divisors > 0, 1)  # where nothing counts, the gradients are zero
-
-
-def _sum_over_ranks(values: Tensor, trainer: Trainer) -> Tensor:
-    if trainer.world_size == 1:
-        return values
-    on_device = send(values, trainer.strategy.root_device).clone()  # it is reduced in place
-    summed: Tensor = trainer.strategy.reduce(on_device, reduce_op="sum")
-    return summed
 
 
 def optimized(trainer: Trainer) -> list[Tensor]:

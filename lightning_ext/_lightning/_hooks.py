@@ -1,6 +1,7 @@
 """A LightningModule with hooks at the points where Lightning has no public one."""
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -46,6 +47,19 @@ class HookedModule(LightningModule):
         if (target := device or self.device).type != "cpu":
             batch = self._before_move(batch, target)
         return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give one object another attribute, or method, for a while."""
+    attributes = vars(owner)
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        attributes.update(own)
 
 
 def put_first(trainer: Trainer, callback: Callback) -> None:
@@ -99,14 +113,8 @@ def _dump(connector: Any, original: Callable[..., Any], *args: Any, **kwargs: An
     if (module := _hooked(connector)) is None:
         return original(connector, *args, **kwargs)
     # The checkpoint is made and handed to the hook within one method, so stand in for the hook.
-    attributes, name = vars(module), "on_save_checkpoint"
-    own = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = partial(_save, module, module.on_save_checkpoint)
-    try:
+    with replaced(module, "on_save_checkpoint", partial(_save, module, module.on_save_checkpoint)):
         return original(connector, *args, **kwargs)
-    finally:
-        del attributes[name]
-        attributes.update(own)
 
 
 def _save(module: HookedModule, hook: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:

@@ -40,7 +40,11 @@ def unsaved_loop_state(trainer: Trainer, *, inside_validation: bool) -> dict[str
         "validating": trainer.validating,
         "inside_validation": inside_validation,
         "loader_epoch": loop._last_train_dl_reload_epoch,
-        "monitored": {name: value.detach().cpu().clone() for name, value in latest.items()},
+        "monitored": {
+            name: value.detach().cpu().clone()
+            for name, value in latest.items()
+            if value.isfinite().all()
+        },
     }
 
 

@@ -120,6 +120,12 @@ def running_loaders(trainer: Trainer) -> list[Any]:
 
 
 @private
+def manual_step_counter(trainer: Trainer) -> Any:
+    """Return what counts the steps that a module takes by hand."""
+    return trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+
+
+@private
 def training_loaders(trainer: Trainer) -> list[Any]:
     """Return the loaders of the running fit."""
     combined: Any = trainer.fit_loop._combined_loader

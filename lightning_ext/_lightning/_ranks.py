@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_ext._core import send
 from lightning_ext.stats import Gather, alone, is_sharded, own_part
 
 T = TypeVar("T")
@@ -39,3 +40,12 @@ def counted_here(trainer: Trainer, tensor: Tensor) -> Tensor:
     counted = 0 in sharded.device_mesh.mesh if is_sharded(tensor) else trainer.is_global_zero
     share = own_part(tensor).detach()
     return share if counted else torch.empty(0, device=share.device)
+
+
+def sum_over_ranks(values: Tensor, trainer: Trainer) -> Tensor:
+    """Return the sum of every rank's tensor, without reading it."""
+    if trainer.world_size == 1:
+        return values
+    on_device = send(values, trainer.strategy.root_device).clone()  # it is reduced in place
+    summed: Tensor = trainer.strategy.reduce(on_device, reduce_op="sum")
+    return summed

@@ -1,5 +1,6 @@
 """What each strategy and precision plugin lets other code see and do."""
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import (
     DDPStrategy,
@@ -9,6 +10,7 @@ from lightning.pytorch.strategies import (
     SingleDeviceStrategy,
 )
 from lightning.pytorch.strategies.xla import XLAStrategy
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -70,10 +72,21 @@ def forbids_unused_parameters(trainer: Trainer) -> bool:
     )
 
 
-def loss_scale(trainer: Trainer) -> float | None:
-    """Return the ``GradScaler``'s factor, if there is one. It waits for the device."""
+def unit_loss_scale(trainer: Trainer) -> Tensor | None:
+    """Return the ``GradScaler``'s factor on the device, if there is one."""
     scaler = getattr(trainer.precision_plugin, "scaler", None)
-    return float(scaler.get_scale()) if scaler is not None and scaler.is_enabled() else None
+    if scaler is None or not scaler.is_enabled():
+        return None
+    scale: Tensor = scaler.scale(
+        torch.ones((), dtype=torch.float32, device=trainer.strategy.root_device)
+    )
+    return scale
+
+
+def loss_scale(trainer: Trainer) -> float | None:
+    """Return the same as a number. It waits for the device."""
+    scale = unit_loss_scale(trainer)
+    return None if scale is None else float(scale)
 
 
 def gradient_scale(trainer: Trainer, optimizer: Optimizer) -> float:

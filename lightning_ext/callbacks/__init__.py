@@ -9,6 +9,7 @@ from lightning_ext.callbacks._moving_average import MovingAverageSummary
 from lightning_ext.callbacks._periodic import Periodic
 from lightning_ext.callbacks._printer import ScalarPrinter
 from lightning_ext.callbacks.gradient_flow import GradientFlowCheck, check_gradient_flow
+from lightning_ext.callbacks.step_guard import StepGuard
 
 __all__ = [
     "ExactAccumulation",
@@ -19,6 +20,7 @@ __all__ = [
     "Periodic",
     "ScalarHistory",
     "ScalarPrinter",
+    "StepGuard",
     "SummaryCollector",
     "check_gradient_flow",
 ]

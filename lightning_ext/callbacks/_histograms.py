@@ -25,6 +25,9 @@ from lightning_ext._lightning import (
     gather_for,
     gradient_scale,
     hides_parameters,
+    is_trial,
+    loss_scale,
+    was_skipped,
 )
 from lightning_ext.callbacks._shared._activations import ActivationTap
 from lightning_ext.callbacks._shared._filters import NameFilter
@@ -131,6 +134,11 @@ class HistogramSummary(Callback):
                 f"{type(trainer.strategy).__name__}, which keeps whole tensors out of reach. "
                 "DDP and ModelParallelStrategy (FSDP2) are supported."
             )
+        if self.histograms and not trainer.loggers and not is_trial(trainer):
+            rank_zero_warn(
+                "HistogramSummary has nowhere to send its histograms, because the Trainer has no "
+                "logger. Give it one, such as JSONLogger()."
+            )
         self._series.start(pl_module, self._asked)
 
     def on_train_batch_start(
@@ -156,14 +164,18 @@ class HistogramSummary(Callback):
             return
         step.optimizers.add(id(optimizer))
         held = {p for group in optimizer.param_groups for p in group["params"]}
-        named = {name: p for name, p in pl_module.named_parameters() if p in held}
+        named = {name: p for name, p in _parameters(pl_module).items() if p in held}
         gradients = {name: p.grad for name, p in named.items() if p.grad is not None}
         if "gradients" in self._kinds and gradients:
             scale, gather = gradient_scale(trainer, optimizer), _gather_shards(trainer, pl_module)
             shares = {name: counted_here(trainer, g) for name, g in gradients.items()}
+            squares = sum(gather(sum(read_squared_norms(list(shares.values())))))
+            # A GradScaler finds its scale by overflowing, and skips those steps.
+            if not math.isfinite(squares) and loss_scale(trainer) is not None:
+                step.scalars[logged_keys.NO_GRADIENTS] = 1
+                return
             self._describe(step, self._series.samples("gradients", shares), gather, scale)
-            squares = gather(sum(read_squared_norms(list(shares.values()))))
-            step.gradient_squares.append(sum(squares) / scale**2)
+            step.gradient_squares.append(squares / scale**2)
         if "updates" in self._kinds:
             for name, p in named.items():
                 wanted = p.requires_grad and self._series.admits("updates", name)
@@ -189,6 +201,8 @@ class HistogramSummary(Callback):
         if "weights" in self._kinds:
             shares = {name: counted_here(trainer, p) for name, p in _parameters(pl_module).items()}
             self._describe(step, self._series.samples("weights", shares), gather)
+        if was_skipped(trainer):
+            step.scalars[logged_keys.NO_GRADIENTS] = 1
         if step.gradient_squares:
             step.scalars[logged_keys.GLOBAL_NORM] = math.sqrt(sum(step.gradient_squares))
         if step.before_update:

@@ -39,7 +39,7 @@ class MovingAverageSummary(AveragingCallback):
     ``log_every_n_steps``. It is a moving total over a moving count, so it is right from the first
     step and does not depend on accumulation. It can be the ``monitor`` of a ``ModelCheckpoint``
     or ``EarlyStopping``. NaN and infinite values are left out, and counted in
-    ``<name>_non_finite``.
+    ``<name>_non_finite``. After five such steps in a row the average is NaN, until a good one.
 
     Args:
         decay: How much of the past each step keeps. The default is 0.95.
@@ -65,7 +65,7 @@ class MovingAverageSummary(AveragingCallback):
         super().__init__(decay, window, keys=self.keys, suffix=suffix)
         self._names = {key: key + suffix for key in (LOSS, *self.keys)}
         self._last_logged: dict[str, Tensor] = {}
-        self._check_keys = False
+        self._check_keys = self._has_logged = False
         self._number = ""  # what sets this instance's names apart from an earlier one's
         self._exact: ExactAccumulation | None = None
 
@@ -120,12 +120,15 @@ class MovingAverageSummary(AveragingCallback):
             return
         if is_logging_step(trainer):
             writer_for(trainer).scalars(self._refresh(trainer))
+            self._has_logged = True
+        elif self.prog_bar and not self._has_logged and (step + 1).bit_count() == 1:
+            self._refresh(trainer)  # at steps 1, 2, 4 and so on, so that the bar is never empty
         else:
             self._refresh_if_watched(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
-        missing = [k for k in (LOSS, *self.keys) if self._names[k] not in self._averages.series]
+        missing = [k for k in self.keys or [LOSS] if self._names[k] not in self._averages.series]
         if missing and self._check_keys:
             rank_zero_warn(
                 f"MovingAverageSummary found no {', '.join(map(repr, missing))} in a whole epoch. "
@@ -136,7 +139,7 @@ class MovingAverageSummary(AveragingCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._check_keys = is_new_run(trainer)
+        self._check_keys, self._has_logged = is_new_run(trainer), False
 
     def _newly_logged(self, trainer: Trainer) -> dict[str, Tensor]:
         """Return what ``self.log`` got since the last batch. An old value must not count again."""
@@ -144,8 +147,9 @@ class MovingAverageSummary(AveragingCallback):
         return {k: value for k, value in self._last_logged.items() if before.get(k) is not value}
 
     def _note(self, key: str, step: int, value: object, factor: int = 1) -> None:
-        if isinstance(value, LossTerms):
-            self._averages.note(self._names[key], step, value.total.detach(), value.count.detach())
+        if isinstance(value, LossTerms):  # copied, since CUDA graphs write over their outputs
+            total, count = value.total.detach().clone(), value.count.detach().clone()
+            self._averages.note(self._names[key], step, total, count)
         elif isinstance(value, Tensor | Real):
             number = value if isinstance(value, Tensor) else float(value)
             self._averages.note(self._names[key], step, *total_and_count(number), factor)

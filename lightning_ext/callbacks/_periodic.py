@@ -10,6 +10,7 @@ from lightning_ext._core import InputError
 from lightning_ext._lightning import current_step, fires, is_trial
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
 from lightning_ext.callbacks._shared._schedule import Schedule
+from lightning_ext.callbacks.step_guard import StepGuard
 
 _STEP_HOOKS = {
     "on_train_batch_start",
@@ -47,7 +48,9 @@ class Periodic(Callback):
             callback, type
         ):
             raise InputError(f"callback is {callback!r}, but must be an instance of a Callback.")
-        if isinstance(callback, Checkpoint | EarlyStopping | ProgressBar | ExactAccumulation):
+        if isinstance(
+            callback, Checkpoint | EarlyStopping | ProgressBar | ExactAccumulation | StepGuard
+        ):
             raise InputError(
                 f"Periodic cannot wrap {type(callback).__name__}, which is found by its "
                 "type. Use that callback's own arguments, or check_val_every_n_epoch."

@@ -15,7 +15,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ext._core import InputError, local_path
-from lightning_ext._lightning import is_trial
+from lightning_ext._lightning import callbacks_of, is_trial
+from lightning_ext.callbacks import StepGuard
 from lightning_ext.cli._defaults import (
     TRAINER_DEFAULTS,
     default_callbacks,
@@ -178,8 +179,10 @@ class _Commands(LightningCLI):
             *inputs.items(),
             *(("--config", c) for c in self._settings.config or ()),
         ]:
-            if isinstance(source, str | os.PathLike) and _is_same_file(source, output):
-                raise InputError(f"{output} is also {flag}. Choose another --output.")
+            if isinstance(source, str | os.PathLike) and _is_part_of(source, output):
+                raise InputError(
+                    f"{output} is also {flag}, or lies in it. Choose another --output."
+                )
         return output
 
     def predict(self, **kwargs: Any) -> None:
@@ -188,6 +191,8 @@ class _Commands(LightningCLI):
 
     def after_fit(self) -> None:
         print_outcome(self.trainer)
+        if any(isinstance(c, StepGuard) and c.stopped for c in callbacks_of(self.trainer)):
+            raise InputError("StepGuard has stopped the fit before its end, as it says above.")
 
     def after_validate(self) -> None:
         print_report(self.trainer)
@@ -195,10 +200,12 @@ class _Commands(LightningCLI):
     after_test = after_validate
 
 
-def _is_same_file(source: object, output: Path) -> bool:
+def _is_part_of(source: object, output: Path) -> bool:
     """Ask the file system, which knows of links and of letter case."""
     try:
-        return output.samefile(local_path(source) or "")
+        path = local_path(source)
+        places = (place for place in (output, *output.resolve().parents) if place.exists())
+        return path is not None and str(source) != "" and any(map(path.samefile, places))
     except (OSError, RuntimeError, ValueError):  # either may not exist, or be no path at all
         return False
 

@@ -12,7 +12,12 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from lightning_ext._core import can_append, local_path, logged_keys
-from lightning_ext.callbacks import GradientFlowCheck, HistogramSummary, MovingAverageSummary
+from lightning_ext.callbacks import (
+    GradientFlowCheck,
+    HistogramSummary,
+    MovingAverageSummary,
+    StepGuard,
+)
 from lightning_ext.cli._resume import folder_above
 from lightning_ext.data import SequenceData
 from lightning_ext.writers import METRICS_FILE, JSONLogger
@@ -102,6 +107,7 @@ def default_callbacks(given: list[Callback], *, epochs: int, checkpointing: bool
         MovingAverageSummary(),
         HistogramSummary(every_n_steps=1000, every_n_epochs=1),
         GradientFlowCheck(),
+        StepGuard(),
         # Both act after validation only, so a run without any needs no other set-up.
         EarlyStopping(
             logged_keys.VAL_LOSS, patience=max(5, epochs // 4), check_on_train_epoch_end=False

@@ -154,7 +154,10 @@ class SequenceData(LightningDataModule, DescribesData):
             **(self.trainer and self.trainer.distributed_sampler_kwargs) or {},
         )
         loader = TrainingLoader(rows, sampler=order, **self._loader_options())
-        loader.accumulation = self._accumulation_steps
+        loader.accumulation, loader.examples = (
+            self._accumulation_steps,
+            self._encoded["train"].examples,
+        )
         return loader
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:

@@ -1,5 +1,6 @@
 """Which rows are held out, and the order of the others: seeded, shared among ranks, resumable."""
 
+import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_ext._core import check_format_version
+from lightning_ext._core import KnowsSources, check_format_version
 from lightning_ext.data._batches import FlatSequences
+from lightning_ext.data._examples import Examples
 
 _FORMAT_VERSION = 2
 _BATCHES_IN_A_POOL = 50
@@ -72,12 +74,15 @@ class BatchOrder(DistributedSampler[int]):
         self.num_samples = len(range(rank, self.total_size, num_replicas))
 
     def __iter__(self) -> Iterator[int]:
+        return map(int, self.rows()[self.first_batch * self.batch_size :])
+
+    def rows(self) -> NDArray[np.int64]:
+        """Return the whole epoch's."""
         random = np.random.default_rng([self.seed, self.epoch])
         order = random.permutation(len(self.lengths))
         if self.group_by_length:
             self._group(order, random)
-        mine = np.resize(order, self.total_size)[self.rank :: self.num_replicas]
-        return map(int, mine[self.first_batch * self.batch_size :])
+        return np.resize(order, self.total_size)[self.rank :: self.num_replicas]
 
     def _group(self, order: NDArray[np.int64], random: np.random.Generator) -> None:
         """Sort the full steps' rows within pools, then shuffle those steps, in place."""
@@ -88,12 +93,13 @@ class BatchOrder(DistributedSampler[int]):
         full[:] = random.permutation(batches).ravel()
 
 
-class TrainingLoader(DataLoader[Any]):
+class TrainingLoader(DataLoader[Any], KnowsSources):
     """A loader that a checkpoint resumes at the batch where it stopped, even within an epoch."""
 
     sampler: BatchOrder
     _position = (0, 0)  # the epoch, and how many of its batches have been handed out
     _resuming = False
+    examples: Examples | None = None  # beside the rows
     accumulation: Callable[[], int] | None = None  # asked each epoch, as a schedule may change it
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -114,6 +120,15 @@ class TrainingLoader(DataLoader[Any]):
             self._position = (self.sampler.epoch, done)
             yield batch
         self.sampler.epoch += 1  # for a plain loop. A Trainer sets it anew.
+
+    def source_of(self, batch_idx: int, rows: list[int]) -> str | None:
+        if self.examples is None:
+            return None
+        order = copy.copy(self.sampler)
+        order.epoch = self._position[0]  # which reading ahead may have left behind
+        chosen = order.rows()[batch_idx * order.batch_size :][rows]
+        positions = [self.examples.positions[index] for index in chosen]
+        return f"{self.examples.source}, {self.examples.at(positions)}"
 
     def state_dict(self) -> dict[str, int]:
         epoch, done = self._position

@@ -16,6 +16,7 @@ from lightning_ext._lightning import (
     current_step,
     gather_for,
     remove_callbacks,
+    was_skipped,
     watch_fetches,
 )
 from lightning_ext.losses import at_least_float32
@@ -134,6 +135,8 @@ class Bookkeeping(Callback):
         watch_fetches(trainer, lambda batch: pl_module._counter_for(batch) is not None)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
+        if was_skipped(trainer) and self._latest is not None:
+            self._training.drop_window()
         returned, self._returned, self._latest = self._returned, None, None
         if not self._unchecked or not _splits_steps(trainer):
             return

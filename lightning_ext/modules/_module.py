@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor
 
-from lightning_ext._core import InputError, KnowsPadding, overrides
+from lightning_ext._core import InputError, KnowsPadding, is_rehearsing, overrides
 from lightning_ext._lightning import (
     Counter,
     TermsWindow,
@@ -35,6 +35,7 @@ from lightning_ext.modules._objective import (
     LossWeight,
     NamedLosses,
     add_weights,
+    batch_objective,
     changed_weights,
     loss_names,
     named_terms,
@@ -185,7 +186,9 @@ class MaskedLossModule(Restorable, KnowsPadding):
     def _weigh_step(self, batch: Any, given: Terms, penalty: Tensor | None) -> dict[str, Any]:
         """Return the loss that makes this micro-batch a part of one large batch."""
         trainer, names, window = self.trainer, self._loss_names, self._accumulation
-        result = as_result(given, names)
+        result, weights = as_result(given, names), weights_at(self, names, trainer.global_step)
+        if is_rehearsing():
+            return {"loss": batch_objective(result, names, weights, penalty)}
         like = next(iter(result.values())).total
         terms = [result.get(name) or LossTerms(like.new_zeros(()), 0) for name in names]  # type: ignore[arg-type]
         elements = [own.count for own in terms]
@@ -193,7 +196,6 @@ class MaskedLossModule(Restorable, KnowsPadding):
             elements = list(map(num_elements, map(self._loss_named, names), terms))
         totals, divisors = window.add(terms, elements, self._counter_for(batch), trainer)
 
-        weights = weights_at(self, names, trainer.global_step)
         if ONLY not in names:  # an offset on each counted element adds up to one on the mean
             weighed = zip(totals, terms, weights, strict=True)
             totals = [w.factor * total + w.offset * t.count.detach() for total, t, w in weighed]

@@ -144,6 +144,20 @@ def _is_weight(value: object) -> bool:
     return isinstance(value, Real) and 0 <= float(value) < math.inf
 
 
+def batch_objective(
+    result: Mapping[str, LossTerms],
+    names: Sequence[str],
+    weights: Sequence[Weight],
+    penalty: Tensor | None,
+) -> Tensor:
+    """Return the objective of one batch on its own, whatever window and ranks it belongs to."""
+    weight_of = dict(zip(names, weights, strict=True))
+    first, *others = (
+        weight_of[n].factor * t.mean() + weight_of[n].offset for n, t in result.items()
+    )
+    return sum(others if penalty is None else [*others, penalty], first)
+
+
 @torch.no_grad()
 def objective_value(sums: Tensor, weights: Sequence[Weight]) -> Tensor:
     """Return the weighted sum of the means of ``[losses, (total, count)]``.

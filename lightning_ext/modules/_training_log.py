@@ -25,12 +25,18 @@ class TrainingLog:
     def __init__(self) -> None:
         self.epoch: Tensor | None = None
         self.throughput = Throughput()
+        self._earlier: Tensor | None = None
+
+    def drop_window(self) -> None:
+        """Take the last window out of the epoch's loss again."""
+        self.epoch = self._earlier
 
     def add_window(
         self, names: Sequence[str], sums: Tensor, weights: Sequence[Weight], trainer: Trainer
     ) -> None:
         """Take ``[losses, 3]``, the totals, counts and elements of a window that has closed."""
         terms = sums[:, :2]
+        self._earlier = self.epoch
         self.epoch = terms if self.epoch is None else self.epoch.to(terms.device) + terms
         self.throughput.add(sums[:, 2])
         losses = losses_by_key(keys.TRAIN, keys.LOSS, names, terms, weights)

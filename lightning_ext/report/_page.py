@@ -42,7 +42,7 @@ def render(run: Run) -> str:
         progress=_progress(run),
         cut_short=run.cut_short(),
         tiles=_tiles(run),
-        findings=run.summaries.texts.get(logged_keys.FLOW_FINDINGS, []),
+        findings=[t for key in logged_keys.FINDINGS for t in run.summaries.texts.get(key, [])],
         not_finite=sorted((steps[0], name) for name, steps in not_finite.items()),
         loss=loss,
         checkpoint=best,

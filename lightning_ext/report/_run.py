@@ -16,9 +16,7 @@ from lightning_ext.report._summaries import Summaries, read_summaries
 from lightning_ext.writers import METRICS_FILE, SUMMARIES_FILE
 
 _LOG_FILES = (METRICS_FILE, CSV_FILE, SUMMARIES_FILE)
-_COUNTER = re.compile(
-    f"(/nan_count|/inf_count|{logged_keys.AVERAGE_SUFFIX}{logged_keys.NON_FINITE_SUFFIX})$"
-)
+_COUNTER = re.compile(f"(/nan_count|/inf_count|{logged_keys.NON_FINITE_SUFFIX})$")
 _STATISTIC = re.compile(r"/(mean|rms|min|max|zero_share)$")
 _T = TypeVar("_T")
 

@@ -18,7 +18,7 @@ _RESULTS = (
     logged_keys.CONFUSION_PICTURE,
 )
 _DRAWN_ELSEWHERE = {
-    logged_keys.FLOW_FINDINGS,
+    *logged_keys.FINDINGS,
     logged_keys.FLOW_LAYERS,
     logged_keys.FLOW_PICTURE,
 } | {f"{stage}/{name}" for stage in _STAGES for name in _RESULTS}

@@ -14,6 +14,7 @@ from lightning_ext.stats._sample import mask_beside, own_part, real
 Number = Tensor | float
 
 DEFAULT_DECAY = 0.95
+_RECENT_STEPS = 5
 
 
 class MovingAverage:
@@ -31,6 +32,8 @@ class MovingAverage:
         self.decay, self.window = decay, window
         self.last_step = -1
         self.non_finite = 0
+        self.first_bad_step: int | None = None
+        self.bad_steps: list[int] = []  # the latest of those since the last good one
         # A total and a count for each step in the window, or one decayed pair.
         self.terms: deque[tuple[float, float]] = deque(maxlen=window or 1)
 
@@ -38,7 +41,12 @@ class MovingAverage:
         """Add to a step. A NaN or an infinity is counted, and otherwise left out."""
         if not math.isfinite(total + count):
             self.non_finite += 1
+            self.first_bad_step = step if self.first_bad_step is None else self.first_bad_step
+            if step not in self.bad_steps:
+                self.bad_steps = [*self.bad_steps, step][-_RECENT_STEPS:]
             return
+        if count and step not in self.bad_steps:
+            self.bad_steps = []
         if step == self.last_step:
             past_total, past_count = self.terms.pop()
             total, count = past_total + total, past_count + count
@@ -49,8 +57,16 @@ class MovingAverage:
         self.last_step = step
 
     @property
+    def is_lost(self) -> bool:
+        """Whether every recent step had a NaN or an infinity, so that no average is current."""
+        recent = min(self.window or _RECENT_STEPS, _RECENT_STEPS) if self.terms else 1
+        return len(self.bad_steps) >= recent
+
+    @property
     def value(self) -> float:
-        """The average, or NaN while nothing counts."""
+        """The average. It is NaN while it is lost, and while nothing counts."""
+        if self.is_lost:
+            return math.nan
         count = sum(count for _, count in self.terms)
         return sum(total for total, _ in self.terms) / (count or math.nan)
 
@@ -95,6 +111,7 @@ class Averages:
                 "non_finite": average.non_finite,
                 "terms": [list(pair) for pair in average.terms],
             }
+            | ({"bad_steps": average.bad_steps} if average.bad_steps else {})
             for name, average in self.series.items()
         }
 
@@ -104,6 +121,7 @@ class Averages:
         for name, stored in state.items():
             average = self.series[name] = MovingAverage(self.decay, self.window)
             average.last_step, average.non_finite = stored["last_step"], stored["non_finite"]
+            average.bad_steps = list(stored.get("bad_steps", ()))
             average.terms.extend((total, count) for total, count in stored["terms"])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_ext._core import inside_backward, inside_transform
+from lightning_ext._core import inside_backward, inside_transform, is_rehearsing
 from lightning_ext.stats import Averages, Number, Pool, Scale
 
 DEFAULT_COLLECTION = "default"
@@ -49,7 +49,9 @@ def can_record() -> bool:
     A forward pass during a backward pass is activation checkpointing's repeat, and a tensor under
     ``vmap`` or ``grad`` cannot outlive that call.
     """
-    return not (torch.compiler.is_compiling() or inside_backward() or inside_transform())
+    return not (
+        torch.compiler.is_compiling() or inside_backward() or inside_transform() or is_rehearsing()
+    )
 
 
 def recorders(collection: str) -> list[Recorder]:

@@ -238,3 +238,16 @@ def test_an_unsupported_strategy_says_so_and_still_logs_activations():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         HistogramSummary(**arguments)
+
+
+def test_it_says_that_there_is_no_logger():
+    with pytest.warns(UserWarning, match="nowhere to send"):
+        fit(Regressor(), [HistogramSummary(1)], logger=False)
+
+
+def test_a_lazy_layer_that_has_not_run_is_left_out():
+    model = Regressor()
+    model.later = nn.LazyLinear(3)
+    logged = fit(model, [HistogramSummary(2, updates=True)])
+    assert "updates/net.0.weight" in logged.histograms
+    assert not any("later" in name for name in logged.histograms)

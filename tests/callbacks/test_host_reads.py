@@ -52,7 +52,7 @@ class Enters(Callback):
 
 def run_inside(context, model, **options):
     histograms = HistogramSummary(3, activations=True, updates=True, scale="log")
-    ours = [MovingAverageSummary(keys=["loss"]), histograms, SummaryCollector(3)]
+    ours = [MovingAverageSummary(keys=["loss"], prog_bar=False), histograms, SummaryCollector(3)]
     with contextlib.ExitStack() as stack:
         first = Enters(stack, context)
         callbacks = [first, ScalarHistory(), ScalarPrinter(), *ours, Enters(stack)]

@@ -39,6 +39,7 @@ Periodic:
     init_args: {every_n_steps: 1, activations: true, scale: log, include: ["net.*"]}
 ScalarHistory: {max_length: 4}
 ScalarPrinter: {exclude: ["*/rms"]}
+StepGuard: {on_non_finite: raise, on_spike: warn, spike_threshold: 0.001}
 SummaryCollector: {every_n_steps: 1, decay: 0.9}
 """)
 

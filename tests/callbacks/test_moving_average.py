@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch.callbacks import (
     EarlyStopping,
     GradientAccumulationScheduler,
+    LambdaCallback,
     ModelCheckpoint,
     RichProgressBar,
     TQDMProgressBar,
@@ -13,6 +14,7 @@ from lightning.pytorch.callbacks import (
 
 from lightning_ext import LossTerms, MovingAverageSummary
 from lightning_ext._core import InputError
+from lightning_ext.losses import LOSS_TERMS_KEY
 from tests.callbacks.toys import Regressor, Scripted, TwoOptimizers, fit, numbers, rows
 
 AVERAGE = "train/loss_avg"
@@ -164,3 +166,59 @@ def test_early_stopping_can_monitor_the_average_with_no_logger():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         MovingAverageSummary(**arguments)
+
+
+@pytest.mark.parametrize(("options", "first"), [({}, 8), ({"window": 2}, 5)])
+def test_while_every_recent_loss_is_nan_so_is_the_average_until_a_good_step(options, first):
+    seen, losses = [], [1, "nan", 1, 1, *["nan"] * 6, 1]
+    probe = LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: seen.append(
+            [
+                trainer.progress_bar_metrics["train/loss_avg"],
+                trainer.callback_metrics["train/loss_avg"],
+            ]
+        )
+    )
+    with pytest.warns(UserWarning, match="first at step 1"):
+        logged = fit(Scripted(), [MovingAverageSummary(**options), probe], numbers(losses))
+    expected = [math.nan if first <= step < 10 else 1 for step in range(11)]
+    for series in (logged.scalars["train/loss_avg"].values(), *zip(*seen, strict=True)):
+        assert list(map(float, series)) == pytest.approx(expected, nan_ok=True)
+
+
+def test_the_bar_has_an_average_from_the_first_step():
+    shown = []
+    probe = LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: shown.append(
+            trainer.progress_bar_metrics["train/loss_avg"]
+        )
+    )
+    logged = fit(
+        Scripted(),
+        [MovingAverageSummary(window=9), probe],
+        numbers([1, 3, 5, 7]),
+        log_every_n_steps=50,
+    )
+    assert shown == [1, 2, 2, 4]
+    assert "train/loss_avg" not in logged.scalars
+
+
+def test_terms_are_copied_since_a_cuda_graph_writes_over_its_outputs():
+    total, count = torch.zeros(()), torch.ones(())
+
+    def step(module, loss):
+        return {"loss": loss, LOSS_TERMS_KEY: LossTerms(total.copy_(loss.detach()), count)}
+
+    average = MovingAverageSummary(window=3, prog_bar=False)
+    logged = fit(Scripted(step), [average], numbers([1, 2, 6]), log_every_n_steps=3)
+    assert logged.scalars["train/loss_avg"] == {2: 3}
+
+
+@pytest.mark.filterwarnings("error:MovingAverageSummary")
+def test_with_keys_a_step_needs_no_loss_of_the_usual_name():
+    logged = fit(
+        Scripted(lambda m, loss: m.log("g_loss", loss)),
+        [MovingAverageSummary(keys=["g_loss"])],
+        numbers([2]),
+    )
+    assert logged.scalars["g_loss_avg"] == {0: 2}

@@ -190,6 +190,9 @@ def test_output_replaces_no_input_however_it_is_spelt(monkeypatch):
     for output in ("new.csv", "~/new.csv", "link.csv", "hard.csv", f"./{BEST}", "run.yaml"):
         with pytest.raises(SystemExit, match="is also --"):
             main([*command, f"--output={output}"])
+    Path("texts").mkdir(), Path("texts/1.txt").write_text("a fox")
+    with pytest.raises(SystemExit, match="or lies in it"):
+        main([*command, "--data.predict_file=texts", "--output=texts/1.txt"])
     main([*command, "--output=~/out.csv"])
     os.mkfifo("pipe")
     reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)

@@ -156,6 +156,12 @@ def test_thinning_keeps_real_points_and_the_extremes(values, points):
     assert len(thin.steps) <= points + 2
 
 
+def test_a_moving_average_of_any_name_shows_that_it_left_out_a_nan():
+    writer, folder = new_run()
+    writer.scalars({"gate": 0.5, "gate_non_finite": 1}, step=7)
+    assert "gate, first at step 7" in page_of(folder)
+
+
 def test_smoothing_is_a_trailing_mean_that_recovers_from_a_nan_or_a_blow_up():
     values = np.array([2, 4, math.nan, 1e30, 1, 3, 5])
     smooth = Series(np.arange(7), values).smoothed(2)

@@ -84,19 +84,20 @@ class AveragingCallback(Callback):
             if not average.non_finite:
                 continue
             scalars[name + logged_keys.NON_FINITE_SUFFIX] = average.non_finite
-            if name not in self._reported:
+            if name not in self._reported and average.first_bad_step is not None:
                 self._reported.add(name)
                 rank_zero_warn(
-                    f"By step {current_step(trainer)}, {average.non_finite} of the values behind "
-                    f"{name} were NaN or infinite. The average leaves them out, and "
-                    f"{name}_non_finite counts them. GradientFlowCheck can find their source."
+                    f"A value behind {name} was NaN or infinite, first at step "
+                    f"{average.first_bad_step}. The average leaves such values out while there are "
+                    f"others, and {name}_non_finite counts them. StepGuard skips such a step, and "
+                    "finds its row and its line."
                 )
         return scalars
 
     def _publish(self, trainer: Trainer) -> dict[str, float]:
         """Show the averages to monitors, and return them."""
-        values = {name: average.value for name, average in self._averages.series.items()}
-        values = {name: value for name, value in values.items() if not math.isnan(value)}
+        series = self._averages.series.items()
+        values = {name: a.value for name, a in series if a.is_lost or not math.isnan(a.value)}
         if values:
             # On the device, because EarlyStopping and ModelCheckpoint share decisions from there.
             tensor = torch.tensor(list(values.values()), dtype=torch.float32)

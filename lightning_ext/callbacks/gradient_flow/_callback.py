@@ -25,6 +25,7 @@ from lightning_ext._lightning import (
     gather_for,
     hides_gradients,
     loss_scale,
+    was_skipped,
 )
 from lightning_ext.callbacks._shared._filters import NameFilter
 from lightning_ext.callbacks.gradient_flow import _picture
@@ -119,7 +120,7 @@ class GradientFlowCheck(Callback):
             if first or changed or run.judge.wants_step or fires(step, self.every_n_steps):
                 run.observe(traced=first or changed or self.trace == "always")
         if run.observer is not None:
-            run.observer.start_batch()
+            run.observer.start_batch(batch)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -145,6 +146,9 @@ class GradientFlowCheck(Callback):
             return
         run.observer.close()
         if not closes_window(trainer):
+            return
+        if was_skipped(trainer):  # StepGuard tells of it, and it says nothing of the other steps
+            run.observer = None
             return
         report = run.local_report()
         # Shown before the ranks meet, since one with unused parameters can leave the others stuck.

@@ -104,7 +104,7 @@ def test_nan_between_checks_is_found_and_the_advice_finds_its_line(every_n_steps
 
     [finding] = fit(late(), steps=12, check=GradientFlowCheck(every_n_steps=every_n_steps))
     assert "finite at step 2" in finding.message
-    assert "every_n_steps=1 and trace='always'" in finding.message
+    assert "StepGuard catches it" in finding.message
     [finding] = fit(late(), steps=12, check=GradientFlowCheck(every_n_steps=1, trace="always"))
     assert (finding.file, finding.line) == blamed_line(logarithm)
 

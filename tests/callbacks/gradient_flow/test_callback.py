@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 
 from lightning_ext._core import InputError
-from lightning_ext._diagnosis import _lineage, _measures
+from lightning_ext._diagnosis._tracing import _lineage, _measures
 from lightning_ext.callbacks.gradient_flow import (
     GradientFlowCheck,
     GradientFlowError,

@@ -7,10 +7,10 @@ rules are all that keeps the check from crying wolf.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lightning_ext._diagnosis._causes import Cause
 from lightning_ext._diagnosis._findings import Kind
+from lightning_ext._diagnosis._flow._readings import Reading
 from lightning_ext._diagnosis._inventory import owner
-from lightning_ext._diagnosis._readings import Reading
+from lightning_ext._diagnosis._tracing._causes import Cause
 
 FEW_STEPS = 5
 FLAT_OPERATIONS = frozenset({"round", "sign", "sgn", "floor", "ceil", "trunc", "fix", "heaviside"})

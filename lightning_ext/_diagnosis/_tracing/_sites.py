@@ -1,13 +1,17 @@
 """Tell the user's code from libraries, and find the user's line on the stack."""
 
+import linecache
+import os
 import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 
 _FRAMEWORKS = frozenset({"torch", "lightning", "pytorch_lightning", "lightning_utilities"})
-_TRACER = frozenset({__package__, "lightning_ext.callbacks.gradient_flow"})
+_WATCHERS = ("lightning_ext._diagnosis", "lightning_ext._lightning", "lightning_ext.callbacks")
+_PACKAGE_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 
 
@@ -19,6 +23,28 @@ class Site:
     module: str
     file: str | None = None
     line: int | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether the line is in this package, for want of one of the user's."""
+        return self.file is not None and self.file.startswith(_PACKAGE_FOLDER)
+
+
+def place(site: Site) -> str:
+    """Say in which module an operation ran."""
+    if site.module:
+        return f"in `{site.module}`"
+    if site.is_ours:
+        return "in the loss" if f"{os.sep}losses{os.sep}" in str(site.file) else "in lightning_ext"
+    return "in the model's own code"
+
+
+def quoted_line(site: Site | None) -> list[str]:
+    """Return the lines of a message that show the user's code, as a traceback would."""
+    if site is None or not site.file or not site.line or site.is_ours:
+        return []
+    source = linecache.getline(site.file, site.line).strip()
+    return [f'    File "{site.file}", line {site.line}', *[f"      {source}"] * bool(source)]
 
 
 def frames() -> Iterator[FrameType]:
@@ -64,7 +90,7 @@ class UserLines:
         for frame in frames():
             if frame in self._outer_frames:
                 break
-            if frame.f_globals.get("__package__") in _TRACER:
+            if frame.f_globals.get("__name__", "").startswith(_WATCHERS):
                 continue
             package = _package(frame.f_globals.get("__name__", ""))
             file = frame.f_code.co_filename

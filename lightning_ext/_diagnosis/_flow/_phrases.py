@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from lightning_ext._diagnosis._lineage import LEAVES_TORCH
-from lightning_ext._diagnosis._sites import Site
+from lightning_ext._diagnosis._tracing._lineage import LEAVES_TORCH
 
 HEADLINES = {
     "no_gradient": "No gradient reaches {}",
@@ -105,11 +104,6 @@ def cut_wording(operation: str) -> tuple[str, str]:
     if operation in _CASTS:
         return f"a cast to an integer (`{operation}`)", "integer"
     return f"`{operation}`, whose result has no gradient,", "integer"
-
-
-def place(site: Site) -> str:
-    """Say in which module an operation ran."""
-    return f"in `{site.module}`" if site.module else "in the model's own code"
 
 
 def listing(names: Iterable[str], most: int = 8) -> str:

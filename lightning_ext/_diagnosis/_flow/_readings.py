@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from lightning_ext._diagnosis._causes import Cause
 from lightning_ext._diagnosis._findings import Finding
+from lightning_ext._diagnosis._tracing._causes import Cause
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,18 @@
 """Read a traced step's record: where was each gradient lost, zeroed or made non-finite?"""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from lightning_ext._core import read_numbers
-from lightning_ext._diagnosis._graph import Cut, Lineage, Operation, union
-from lightning_ext._diagnosis._lineage import LineageTracker
-from lightning_ext._diagnosis._sites import Site
+from lightning_ext._diagnosis._tracing._graph import Cut, Lineage, Operation, Source, union
+from lightning_ext._diagnosis._tracing._lineage import LineageTracker
+from lightning_ext._diagnosis._tracing._sites import Site
+
+_FILLS = re.compile("fill|full|where|setitem|tensor")
+_SOFTMAX = re.compile("softmax|attention")
 
 How = Literal[
     "cut",  # the values reach the loss, the graph does not
@@ -32,7 +36,11 @@ class Cause:
 
     how: How
     site: Site | None = None
-    source: str | None = None
+    source: Source | None = None
+
+    def came_from(self, kind: str) -> bool:
+        """Say whether the bad input is a `Source` of this kind."""
+        return self.source is not None and self.source.kind == kind
 
 
 class Diagnosis:
@@ -87,13 +95,16 @@ class Diagnosis:
         return None
 
     def _forward_origin(self, operation: Operation) -> Cause:
-        """Follow bad inputs back. NaN comes first, since -inf is also an honest mask."""
+        """Follow bad inputs back, NaN first. An inf that masks is not the cause of a NaN."""
+        user = first_nan = operation
         while bad := [parent for parent in operation.parents if not self._finite(parent.peaks)]:
-            parent = max(bad, key=self._has_nan)
-            if parent.source is not None:
-                return Cause("forward", operation.site, parent.source)
-            operation = parent
-        return Cause("forward", operation.site, operation.source)
+            user, operation = operation, max(bad, key=self._has_nan)
+            first_nan = operation if self._has_nan(operation) else first_nan
+        is_given_to_softmax = operation.source and _SOFTMAX.search(first_nan.site.operation)
+        masks = _FILLS.search(operation.site.operation) or is_given_to_softmax
+        if masks and self._has_nan(first_nan) and not self._has_nan(operation):
+            return Cause("forward", first_nan.site)
+        return Cause("forward", (user if operation.source else operation).site, operation.source)
 
     def _peaks(self, positions: list[int]) -> list[float]:
         if self._read is None:  # a healthy step is never read

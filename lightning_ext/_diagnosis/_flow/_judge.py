@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable, Iterable
 
-from lightning_ext._diagnosis import _explain
-from lightning_ext._diagnosis._causes import Cause
-from lightning_ext._diagnosis._evidence import (
+from lightning_ext._diagnosis._findings import Finding
+from lightning_ext._diagnosis._flow import _explain
+from lightning_ext._diagnosis._flow._evidence import (
     FEW_STEPS,
     Evidence,
     History,
     Rules,
     Suspicion,
 )
-from lightning_ext._diagnosis._findings import Finding
-from lightning_ext._diagnosis._readings import StepReport, largest
+from lightning_ext._diagnosis._flow._readings import StepReport, largest
+from lightning_ext._diagnosis._tracing._causes import Cause
 
 
 class Judge:

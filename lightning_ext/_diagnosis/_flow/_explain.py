@@ -1,24 +1,16 @@
 """Group parameters by cause, and word each finding: what, which parameters, evidence, fix."""
 
-import linecache
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from lightning_ext._diagnosis._causes import Cause
-from lightning_ext._diagnosis._evidence import FLAT_OPERATIONS, Evidence, Suspicion
 from lightning_ext._diagnosis._findings import Finding, Kind
+from lightning_ext._diagnosis._flow._evidence import FLAT_OPERATIONS, Evidence, Suspicion
+from lightning_ext._diagnosis._flow._phrases import DDP_NOTE, FIXES, HEADLINES, cut_wording, listing
+from lightning_ext._diagnosis._flow._readings import Reading
 from lightning_ext._diagnosis._inventory import owner
-from lightning_ext._diagnosis._phrases import (
-    DDP_NOTE,
-    FIXES,
-    HEADLINES,
-    cut_wording,
-    listing,
-    place,
-)
-from lightning_ext._diagnosis._readings import Reading
-from lightning_ext._diagnosis._sites import Site
+from lightning_ext._diagnosis._tracing._causes import Cause
+from lightning_ext._diagnosis._tracing._sites import Site, place, quoted_line
 
 
 def describe(
@@ -90,14 +82,14 @@ def non_finite(
     if cause is None or site is None:
         evidence = _no_line(why or "this step was not traced")
     elif cause.source is not None:
-        fix = "bad_weights" if cause.source.startswith("the parameter") else "bad_input"
+        fix = "bad_weights" if cause.came_from("parameter") else "bad_input"
         evidence = f"{cause.source} already holds it when `{site.operation}` runs {place(site)}"
     else:
         evidence = f"it first appears in the {cause.how} pass of `{site.operation}` {place(site)}"
     advice = FIXES[fix]
     if why is None and (cause is None or fix == "bad_weights"):
         known = "" if last_finite is None else f"Gradients were finite at step {last_finite}. "
-        advice += f" {known}To see it arise, run again with every_n_steps=1 and trace='always'."
+        advice += f" {known}StepGuard catches it on the step where it arises."
     return _finding("non_finite_gradient", names, f"at step {step}", evidence, advice, site)
 
 
@@ -175,11 +167,7 @@ def _finding(
         f"  Parameters: {listing(names)}",
         f"  Evidence: {evidence}.",
     ]
-    if site is not None and site.file and site.line:
-        lines.append(f'    File "{site.file}", line {site.line}')
-        if source := linecache.getline(site.file, site.line).strip():
-            lines.append(f"      {source}")
-    message = "\n".join([*lines, f"  Fix: {fix}"])
+    message = "\n".join([*lines, *quoted_line(site), f"  Fix: {fix}"])
     if site is None:
         return Finding(kind, list(names), message)
     operation = site.operation or None

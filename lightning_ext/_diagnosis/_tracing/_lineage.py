@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_ext._core import viewed_tensor
-from lightning_ext._diagnosis._graph import Cut, Graph, Lineage, Operation, union
-from lightning_ext._diagnosis._sites import Site, UserLines, frames
+from lightning_ext._core import fields_of, viewed_tensor
+from lightning_ext._diagnosis._tracing._graph import Cut, Graph, Lineage, Operation, Source, union
+from lightning_ext._diagnosis._tracing._sites import Site, UserLines, frames
 
 LEAVES_TORCH = frozenset({"item", "tolist", "numpy", "array", "float()", "int()"})
 _JOINS = frozenset({"add", "radd", "iadd", "cat", "concat", "concatenate", "stack", "setitem"})
@@ -30,7 +30,7 @@ class LineageTracker:
         modules: The names of the modules that are running, outermost first.
     """
 
-    def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor], batch: Any) -> None:
         self.graph = Graph(parameters)
         self.operations: list[Operation] = []
         self.escapes: list[Lineage] = []
@@ -39,6 +39,13 @@ class LineageTracker:
         self.modules = [""]
         self._lines = UserLines(model)
         self._names = {id(parameter): name for name, parameter in parameters.items()}
+        self._sources = WeakIdKeyDictionary(
+            {buffer: Source("buffer", name) for name, buffer in model.named_buffers()}
+        )
+        fields = fields_of(batch).items()
+        self._sources.update(
+            {f: Source("field", name) for name, f in fields if isinstance(f, Tensor)}
+        )
         self._lineages = WeakIdKeyDictionary()
         self._escaped: dict[int, tuple[object, Lineage]] = {}
         self._cuts: dict[tuple[object, ...], Cut] = {}
@@ -163,7 +170,8 @@ class LineageTracker:
         lineage: Lineage | None = self._lineages.get(tensor)
         if lineage is None:
             name = self._names.get(id(tensor))
-            source = f"the parameter `{name}`" if name else "a tensor from the batch or a buffer"
+            source = self._sources.get(tensor, Source("other"))
+            source = Source("parameter", name) if name else source
             site = Site("input", self.modules[-1])
             operation = Operation(site, peaks=self.graph.measure([tensor]), source=source)
             lineage = self._lineages[tensor] = Lineage(operation, {})

@@ -6,20 +6,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_ext._core import read_numbers
-from lightning_ext._diagnosis._causes import Cause, Diagnosis
+from lightning_ext._diagnosis._flow._readings import Group, Reading, StepReport, largest
 from lightning_ext._diagnosis._inventory import (
     Inventory,
     groups_by_parameter,
     strays,
 )
-from lightning_ext._diagnosis._measures import (
+from lightning_ext._diagnosis._tracing._causes import Cause, Diagnosis
+from lightning_ext._diagnosis._tracing._measures import (
     fingerprint,
     local_size,
     peak,
     peak_and_norm,
 )
-from lightning_ext._diagnosis._readings import Group, Reading, StepReport, largest
-from lightning_ext._diagnosis._trace import Trace
+from lightning_ext._diagnosis._tracing._trace import Trace
 
 Rates = dict[tuple[int, int], float | None]
 
@@ -47,12 +47,12 @@ class Observer:
         self._non_finite: Cause | None = None
         self._has_read_gradients = False
 
-    def start_batch(self) -> None:
+    def start_batch(self, batch: object) -> None:
         self.close()
         if self._trace is not None and not self._trace.failed and self._non_finite is None:
             self._non_finite = Diagnosis(self._trace.tracker).non_finite()
         if self._traced:
-            self._trace = Trace(self._model, self._parameters, self._inventory.modules)
+            self._trace = Trace(self._model, self._parameters, self._inventory.modules, batch)
             self._trace.start()
 
     def note_loss(self, loss: Tensor, *, ends_forward: bool) -> None:

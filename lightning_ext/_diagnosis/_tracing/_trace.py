@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from lightning_ext._core import current_mode, inside_transform, pop_mode, push_mode
-from lightning_ext._diagnosis._lineage import LineageTracker
-from lightning_ext._diagnosis._sites import frames
+from lightning_ext._core import current_mode, inside_transform, is_rehearsing, pop_mode, push_mode
+from lightning_ext._diagnosis._tracing._lineage import LineageTracker
+from lightning_ext._diagnosis._tracing._sites import frames
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +31,18 @@ class Trace(TorchFunctionMode):
     """
 
     def __init__(
-        self, model: nn.Module, parameters: Mapping[str, Tensor], modules: Mapping[str, nn.Module]
+        self,
+        model: nn.Module,
+        parameters: Mapping[str, Tensor],
+        modules: Mapping[str, nn.Module],
+        batch: Any = None,
     ) -> None:
         super().__init__()
-        self.tracker = LineageTracker(model, parameters)
+        self.tracker = LineageTracker(model, parameters, batch)
         self.failed = False
         self._names = {id(module): name for name, module in modules.items()}
         self._thread = threading.get_ident()
+        self._in_rehearsal = is_rehearsing()  # a rehearsal may begin while a real step is traced
         self._busy = False
         self._stepped_aside_for: nn.Module | None = None
         self._undo = ExitStack()
@@ -68,7 +73,7 @@ class Trace(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is F.l1_loss:
             kwargs = _with_weight(kwargs)
-        name = None if self._busy or inside_transform() else _name_of(func)
+        name = None if self._is_deaf() or inside_transform() else _name_of(func)
         if name is None:
             return func(*args, **kwargs)
         if name == "set_grad_enabled":
@@ -104,8 +109,15 @@ class Trace(TorchFunctionMode):
         self._stepped_aside_for = None
         push_mode(self)
 
+    def _is_deaf(self) -> bool:
+        return self._busy or (is_rehearsing() and not self._in_rehearsal)
+
     def _ignores_modules(self) -> bool:
-        return torch.compiler.is_compiling() or self._busy or threading.get_ident() != self._thread
+        return (
+            torch.compiler.is_compiling()
+            or self._is_deaf()
+            or threading.get_ident() != self._thread
+        )
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
         if self._ignores_modules() or self._stepped_aside_for is not None:

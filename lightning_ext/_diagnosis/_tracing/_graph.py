@@ -6,12 +6,25 @@ A set of parameters is an integer with one bit for each, because sets are merged
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_ext._diagnosis._measures import peak
-from lightning_ext._diagnosis._sites import Site
+from lightning_ext._diagnosis._tracing._measures import peak
+from lightning_ext._diagnosis._tracing._sites import Site
+
+
+@dataclass(frozen=True)
+class Source:
+    """A tensor that came from outside the step."""
+
+    kind: Literal["parameter", "buffer", "field", "other"]
+    name: str = ""
+
+    def __str__(self) -> str:
+        if self.kind == "field":
+            return f"`{self.name}`, which came from the batch,"
+        return f"the {self.kind} `{self.name}`" if self.name else "a tensor from outside the step"
 
 
 @dataclass(eq=False)
@@ -22,7 +35,7 @@ class Operation:
         parents: What made its inputs.
         reaches: The parameters that backward can reach from its result.
         peaks: The largest magnitudes of its results, as positions in ``Graph.measures``.
-        source: For a tensor from outside, what to call it.
+        source: For a tensor from outside, which it is.
         after_cut: An input was cut from the graph.
     """
 
@@ -30,7 +43,7 @@ class Operation:
     parents: list["Operation"] = field(default_factory=list)
     reaches: int = 0
     peaks: list[int] = field(default_factory=list)
-    source: str | None = None
+    source: Source | None = None
     after_cut: bool = False
 
 

@@ -1,0 +1,96 @@
+"""Go through a batch of any form, field by field."""
+
+import copy
+import dataclasses
+from abc import ABC, abstractmethod
+from collections import UserDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+
+def map_fields(function: Callable[[str, Any], Any], batch: Any, name: str = "batch") -> Any:
+    """Return a batch of the same form, from ``function(name, field)`` for each of its fields.
+
+    A field is whatever is no container. A list of strings or numbers is one field.
+
+    Example:
+        >>> map_fields(lambda name, field: name, ({"ids": np.zeros(2)}, ["a", "b"]))
+        ({'ids': "batch[0]['ids']"}, 'batch[1]')
+    """
+    if isinstance(batch, Tensor):
+        return function(name, batch)
+    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
+        named = zip(batch._fields, batch, strict=True)
+        return type(batch)(*(map_fields(function, item, f"{name}.{key}") for key, item in named))
+    if type(batch) in (list, tuple) and not all(isinstance(v, str | int | float) for v in batch):
+        return type(batch)(map_fields(function, v, f"{name}[{i}]") for i, v in enumerate(batch))
+    if isinstance(batch, dict | UserDict):  # a copy of any other mapping may share its entries
+        try:
+            mapped = copy.copy(batch)
+        except (KeyError, TypeError, RecursionError):  # it takes attributes for keys
+            return function(name, batch)
+        for key, item in batch.items():
+            mapped[key] = map_fields(function, item, f"{name}[{key!r}]")
+        return mapped
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        made = copy.copy(batch)
+        for key in (
+            field.name for field in dataclasses.fields(batch) if hasattr(batch, field.name)
+        ):
+            object.__setattr__(
+                made, key, map_fields(function, getattr(batch, key), f"{name}.{key}")
+            )
+        return made
+    return function(name, batch)
+
+
+def fields_of(batch: Any) -> dict[str, Any]:
+    """Return the fields by their names."""
+    found: dict[str, Any] = {}
+    map_fields(found.setdefault, batch)
+    return found
+
+
+def copy_of(batch: Any) -> Any:
+    """Return a batch that a step can change in place without changing this one."""
+
+    def own(name: str, field: Any) -> Any:
+        if isinstance(field, Tensor):
+            return field.detach().clone().requires_grad_() if field.requires_grad else field.clone()
+        return field.copy() if isinstance(field, np.ndarray | list) else field
+
+    return map_fields(own, batch)
+
+
+def count_rows(batch: Any) -> int | None:
+    """Return the length that most fields share, if there is one."""
+    lengths = [n for n in map(_length, fields_of(batch).values()) if n is not None]
+    return next((n for n in lengths if 2 * lengths.count(n) > len(lengths)), None)
+
+
+def take_rows(batch: Any, rows: list[int]) -> Any:
+    """Return a batch of some of the rows. A field of another length stays as it is."""
+    count = count_rows(batch)
+
+    def take(name: str, field: Any) -> Any:
+        if _length(field) != count:
+            return field
+        return type(field)(field[i] for i in rows) if type(field) in (list, tuple) else field[rows]
+
+    return map_fields(take, batch)
+
+
+def _length(field: Any) -> int | None:
+    is_array = isinstance(field, Tensor | np.ndarray) and field.ndim > 0
+    return len(field) if is_array or type(field) in (list, tuple) else None
+
+
+class KnowsSources(ABC):
+    """A training loader that can tell where a batch's rows came from."""
+
+    @abstractmethod
+    def source_of(self, batch_idx: int, rows: list[int]) -> str | None:
+        """Name rows of one of the running epoch's batches, as in ``train.csv, line 4``."""

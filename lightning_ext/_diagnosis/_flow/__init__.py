@@ -1,0 +1,1 @@
+"""Weigh what several steps show of each parameter's gradient, and word the findings."""

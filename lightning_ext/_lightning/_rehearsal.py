@@ -1,0 +1,185 @@
+"""Run a module's own training step during a fit, and leave no trace of it."""
+
+import math
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_ext._core import (
+    RandomState,
+    Snapshot,
+    copy_of,
+    refusing_collectives,
+    registries,
+    rehearsing,
+    squared_norm,
+)
+from lightning_ext._lightning._hooks import replaced
+from lightning_ext._lightning._private import manual_step_counter
+
+# Weights change in a step only if it does so itself, as for an average or a clamp.
+_MOST_BYTES_OF_WEIGHTS = 2**30
+
+
+class Outcome(NamedTuple):
+    """The sum of a step's losses, and the largest gradient norm after a backward pass."""
+
+    loss: float
+    norm: float
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether both are."""
+        return math.isfinite(self.loss) and math.isfinite(self.norm)
+
+
+class Rehearsal:
+    """Runs steps forward and backward. No optimizer steps, no hook is called, nothing is logged.
+
+    Attributes:
+        keeps_weights: Whether the weights are small enough to be put back too.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._model = trainer, trainer.lightning_module
+        self.parameters = list(self._model.parameters())
+        real = (p for p in self.parameters if not nn.parameter.is_lazy(p))
+        self.keeps_weights = sum(p.nbytes for p in real) <= _MOST_BYTES_OF_WEIGHTS
+        self._snapshot = Snapshot(self._holders(), to_host=True)
+        self._trainable = [p.requires_grad for p in self.parameters]
+        self._losses: list[Tensor] = []
+        self._squares: list[Tensor] = []
+        self._scale = 1.0
+        self._on_loss: Callable[[Tensor], None] = _nothing
+
+    def _holders(self) -> Iterator[Any]:
+        for module in self._model.modules():
+            yield vars(module)
+            for value in vars(module).values():
+                is_kept = self.keeps_weights or value is not registries(module)[1]
+                if isinstance(value, dict | list | set | deque) and is_kept:
+                    yield value
+        yield from (vars(config.scheduler) for config in self._trainer.lr_scheduler_configs)
+        yield from (g for optimizer in self._trainer.optimizers for g in optimizer.param_groups)
+
+    def reset(self) -> None:
+        """Put back the weights, the buffers, the metrics and the modules' other attributes."""
+        self._snapshot.restore()
+        for parameter, was_trainable in zip(self.parameters, self._trainable, strict=True):
+            parameter.requires_grad_(was_trainable)
+
+    def run(self, batch: Any, index: int, random: RandomState, *, scale: float = 1.0) -> Outcome:
+        """Run a step on the model as it was when the rehearsal began."""
+        self.reset()
+        return self.step(copy_of(batch), index, random, scale=scale)
+
+    def step(
+        self,
+        batch: Any,
+        index: int,
+        random: RandomState,
+        *,
+        scale: float = 1.0,
+        on_loss: Callable[[Tensor], None] | None = None,
+    ) -> Outcome:
+        """Run a step on the model as it is, and leave the gradients, times ``scale``, on it."""
+        self._on_loss = on_loss or _nothing
+        self._losses, self._squares, self._scale = [], [], scale
+        for parameter in self.parameters:
+            parameter.grad = None
+        random.restore(self._trainer.strategy.root_device)
+        step = self._model.training_step
+        takes_index = is_param_in_hook_signature(step, "batch_idx", min_args=2)
+        with self._trainer.precision_plugin.train_step_context():
+            output = step(batch, index) if takes_index else step(batch)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if self._model.automatic_optimization and isinstance(loss, Tensor):
+            self._backward(loss)
+        if not self._losses:  # the step may have called a tensor's own backward
+            self._measure()
+        norm = math.sqrt(torch.stack(self._squares).max()) / scale
+        return Outcome(sum(float(loss.sum()) for loss in self._losses), norm)
+
+    def _backward(self, loss: Tensor, optimizer: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._losses.append(loss.detach())
+        self._on_loss(loss)
+        scaled = loss if self._scale == 1 else loss.float() * self._scale
+        learning = [p for p in self.parameters if p.requires_grad and not nn.parameter.is_lazy(p)]
+        try:  # which, unlike backward, runs none of the hooks that DDP has on the parameters
+            given = args[0] if args else kwargs.get("gradient")
+            gradients = torch.autograd.grad(
+                scaled, learning, given, retain_graph=True, allow_unused=True
+            )
+        except RuntimeError as error:
+            if "checkpoint" not in str(error).lower():  # a reentrant one allows backward alone
+                raise
+            self._model.backward(scaled, *args, **kwargs)
+        else:
+            for p, gradient in zip(learning, gradients, strict=True):
+                if gradient is not None:  # copied, as autograd may hand out one tensor twice
+                    p.grad = gradient.clone() if p.grad is None else p.grad + gradient
+        self._measure()
+
+    def _measure(self) -> None:
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        self._squares.append(squared_norm(gradients, self._trainer.strategy.root_device))
+
+
+@contextmanager
+def rehearse(trainer: Trainer) -> Iterator[Rehearsal]:
+    """Yield a `Rehearsal`, and undo all that it did. It never waits for another rank."""
+    model, device = trainer.lightning_module, trainer.strategy.root_device
+    with ExitStack() as undo:
+
+        def stand_in(owner: object, **values: object) -> None:
+            for name, value in values.items():
+                undo.enter_context(replaced(owner, name, value))
+
+        undo.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        undo.callback(RandomState.now(device).restore, device)
+        undo.callback(_set_gradients, {p: p.grad for p in model.parameters()})
+        undo.callback(setattr, trainer, "loggers", trainer.loggers)
+        trainer.loggers = [DummyLogger()] * bool(trainer.loggers)
+        stand_in(trainer, callbacks=[], should_stop=trainer.should_stop, _lightning_ext_writer=None)
+        stand_in(model, log=_nothing)
+        for optimizer in trainer.optimizers:
+            stand_in(optimizer, step=_run_closure)
+        counter = manual_step_counter(trainer)
+        undo.callback(counter.load_state_dict, counter.state_dict())
+        rehearsal = Rehearsal(trainer)
+        undo.callback(rehearsal.reset)
+        stand_in(trainer.strategy, backward=rehearsal._backward, optimizer_step=_skip_step)
+        if trainer.world_size > 1:  # most code then stays on its rank, and the rest is stopped
+            stand_in(torch.distributed, is_initialized=lambda: False)
+            undo.enter_context(refusing_collectives())
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(rehearsing())
+        yield rehearsal
+
+
+def _set_gradients(gradients: dict[nn.Parameter, Tensor | None]) -> None:
+    for parameter, gradient in gradients.items():
+        parameter.grad = gradient
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _run_closure(closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+    return closure and closure()
+
+
+def _skip_step(optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+    return closure()
