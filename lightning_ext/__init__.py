@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         GradientFlowCheck,
         HistogramSummary,
         LogFile,
+        LossCheck,
         MovingAverageSummary,
         Periodic,
         ScalarHistory,
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
         StepGuard,
         SummaryCollector,
         check_gradient_flow,
+        check_loss,
+        default_callbacks,
     )
     from lightning_ext.data import (
         FeatureSequenceData,
@@ -47,6 +50,7 @@ _PACKAGE_OF = {
     "InputError": "_core",
     "JSONLogger": "writers",
     "LogFile": "callbacks",
+    "LossCheck": "callbacks",
     "LossTerms": "losses",
     "MaskedLossModule": "modules",
     "MovingAverageSummary": "callbacks",
@@ -62,6 +66,8 @@ _PACKAGE_OF = {
     "TokenClassificationData": "data",
     "TokenClassifier": "modules",
     "check_gradient_flow": "callbacks",
+    "check_loss": "callbacks",
+    "default_callbacks": "callbacks",
     "writer_for": "writers",
 }
 
@@ -73,6 +79,7 @@ __all__ = [
     "InputError",
     "JSONLogger",
     "LogFile",
+    "LossCheck",
     "LossTerms",
     "MaskedLossModule",
     "MovingAverageSummary",
@@ -88,6 +95,8 @@ __all__ = [
     "TokenClassificationData",
     "TokenClassifier",
     "check_gradient_flow",
+    "check_loss",
+    "default_callbacks",
     "summary",
     "writer_for",
 ]

@@ -44,15 +44,18 @@ def test_the_table_of_keys_is_what_a_run_logs():
         def training_step(self, batch, batch_idx):
             share = torch.tensor(1.0 if batch_idx else torch.nan)
             outputs = super().training_step(batch, batch_idx)
+            idle = self.head.bias.detach().sum() + self.experts[batch_idx % 2].bias.sum()
             factor = torch.nan if self.global_step == 17 else 1
-            return outputs | {"share": share, "loss": outputs["loss"] * factor}
+            return outputs | {"share": share, "loss": outputs["loss"] * factor + idle}
 
     model = Model(metrics={"recall": ext.PerColumn(MulticlassRecall(3), ["all"])})
+    model.experts = torch.nn.ModuleList(torch.nn.Linear(1, 1) for _ in range(2))
     model.forgotten = torch.nn.Linear(1, 1)
     callbacks = [
         ext.MovingAverageSummary(keys=["share"]),
         ext.HistogramSummary(9, activations=True, updates=True, statistics=["rms"]),
         ext.GradientFlowCheck(),
+        ext.LossCheck(),
         ext.StepGuard(),
     ]
     logger, rows = ext.JSONLogger(), labelled_texts()

@@ -13,7 +13,14 @@ from tests.support.trainers import ROOT, run_python
 
 SNAPSHOT = ROOT / "tests/public_api.txt"
 PACKAGES = ["callbacks", "callbacks.gradient_flow", "cli", "data", "encoders", "losses", "modules"]
-PACKAGES += ["callbacks.step_guard", "report", "stats", "summary", "writers"]
+PACKAGES += [
+    "callbacks.loss_check",
+    "callbacks.step_guard",
+    "report",
+    "stats",
+    "summary",
+    "writers",
+]
 
 
 def is_ours(thing):

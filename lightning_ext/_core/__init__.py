@@ -24,7 +24,14 @@ from lightning_ext._core._errors import (
     require,
     uses_private_names,
 )
-from lightning_ext._core._fields import KnowsSources, copy_of, count_rows, fields_of, take_rows
+from lightning_ext._core._fields import (
+    KnowsSources,
+    bytes_in,
+    copy_of,
+    count_rows,
+    fields_of,
+    take_rows,
+)
 from lightning_ext._core._files import (
     can_append,
     check_crc,
@@ -45,7 +52,14 @@ from lightning_ext._core._masks import (
 from lightning_ext._core._random import RandomState
 from lightning_ext._core._reading import read_arrays, read_numbers, read_squared_norms, squared_norm
 from lightning_ext._core._redaction import for_terminal, holds_secret, inert_cell, printable, redact
-from lightning_ext._core._snapshot import Snapshot, is_rehearsing, rehearsing
+from lightning_ext._core._snapshot import (
+    Holder,
+    Snapshot,
+    finite_buffers,
+    holders_in,
+    is_rehearsing,
+    rehearsing,
+)
 from lightning_ext._core._torch import (
     current_mode,
     inside_backward,
@@ -67,6 +81,7 @@ from lightning_ext._core._torch import (
 __all__ = [
     "FACTORIES",
     "IGNORED",
+    "Holder",
     "InputError",
     "KnowsPadding",
     "KnowsSources",
@@ -78,6 +93,7 @@ __all__ = [
     "UntestedVersionError",
     "align",
     "align_mask",
+    "bytes_in",
     "can_append",
     "check_choice",
     "check_count",
@@ -93,7 +109,9 @@ __all__ = [
     "describe",
     "describe_argument",
     "fields_of",
+    "finite_buffers",
     "for_terminal",
+    "holders_in",
     "holds_secret",
     "inert_cell",
     "inside_backward",

@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
+import re
 from abc import ABC, abstractmethod
-from collections import UserDict
+from collections import Counter, UserDict
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -65,9 +67,22 @@ def copy_of(batch: Any) -> Any:
     return map_fields(own, batch)
 
 
+def bytes_in(batch: Any) -> int:
+    """Return the size of its dense tensors and arrays."""
+    fields = fields_of(batch).values()
+    dense = (f for f in fields if not isinstance(f, Tensor) or f.layout == torch.strided)
+    return sum(field.nbytes for field in dense if isinstance(field, Tensor | np.ndarray))
+
+
 def count_rows(batch: Any) -> int | None:
     """Return the length that most fields share, if there is one."""
-    lengths = [n for n in map(_length, fields_of(batch).values()) if n is not None]
+    fields = fields_of(batch)
+    arrays = ((name, f) for name, f in fields.items() if getattr(f, "ndim", 0) > 1)
+    # In a list with a tensor for each row, as for images of several sizes, no field has the rows.
+    alike = Counter((re.sub(r"\[\d+\]$", "", name), f.ndim, f.dtype) for name, f in arrays)
+    if any(count > 3 and name != "batch" for (name, *_), count in alike.items()):
+        return None
+    lengths = [n for n in map(_length, fields.values()) if n is not None]
     return next((n for n in lengths if 2 * lengths.count(n) > len(lengths)), None)
 
 

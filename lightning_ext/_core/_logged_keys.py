@@ -14,13 +14,18 @@ LOADER_SUFFIX = "/dataloader_idx_"
 
 FLOW_FINDINGS = "gradient_flow/findings"
 FLOW_LAYERS = "gradient_flow/layers"
+FLOW_EXPERTS = "gradient_flow/experts"
 FLOW_PICTURE = "gradient_flow/picture"
 
 INCIDENTS, SKIPPED_STEPS = "step_guard/incidents", "step_guard/skipped_steps"
 GRADIENT_NORM, CLIPPED_NORM = "step_guard/gradient_norm", "step_guard/clipped_gradient_norm"
 CLIPPED_SHARE = "step_guard/clipped_share"
 
-FINDINGS = (FLOW_FINDINGS, INCIDENTS)
+LOSS_FINDINGS = "loss_check/findings"
+WITHDRAWN = "Withdrawn"
+"""Starts a text that ends with an earlier finding's, which has proved untrue."""
+
+FINDINGS = (FLOW_FINDINGS, LOSS_FINDINGS, INCIDENTS)
 """The texts that go to the top of the report."""
 
 

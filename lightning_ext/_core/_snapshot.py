@@ -1,21 +1,29 @@
 """For work that must leave no trace: mark it, and put containers and their tensors back."""
 
+import math
+import random
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_ext._core._torch import copy_all
+from lightning_ext._core._reading import read_numbers, squared_norm
+from lightning_ext._core._torch import copy_all, registries
 
 Holder = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 
+_MOST_SEARCHED = 10_000
+
 
 class Snapshot:
-    """What some containers hold, with the values of the tensors that are directly in them.
+    """What some containers hold, with the values of their tensors and random generators.
 
     Args:
         holders: The containers.
@@ -30,8 +38,9 @@ class Snapshot:
 
     def retake(self) -> None:
         """Take it again, into the same memory and with few launches if the shapes allow."""
-        self._contents = [holder.copy() for holder in self._holders]
-        held = (v for c in self._contents for v in (c.values() if isinstance(c, dict) else c))
+        self._contents = [dict(h) if isinstance(h, dict) else list(h) for h in self._holders]
+        held = [v for c in self._contents for v in (c.values() if isinstance(c, dict) else c)]
+        self._rewinders = list(filter(None, map(_rewinder, held)))
         self._tensors = list({id(v): v for v in held if _has_values(v)}.values())
         values = list(map(_values, self._tensors))
         layout: list[object] = [(v.device, v.dtype, v.shape) for v in values]
@@ -49,6 +58,8 @@ class Snapshot:
         """Undo every change since. It waits for the device."""
         for holder, content in zip(self._holders, self._contents, strict=True):
             _refill(holder, content)
+        for rewind in self._rewinders:
+            rewind()
         for tensor, copy in zip(self._tensors, self._copies, strict=True):
             values = _values(tensor)
             old = copy.to(values.device)
@@ -58,14 +69,58 @@ class Snapshot:
                 values.copy_(old)
 
 
+def holders_in(roots: Iterable[object]) -> list[Holder]:
+    """Return the attributes of modules and schedulers, and the containers in them at any depth."""
+    found: dict[int, Holder] = {}
+    waiting = list(roots)
+    while waiting:
+        value: Any = waiting.pop()
+        holder = vars(value) if isinstance(value, nn.Module | LRScheduler) else value
+        if isinstance(holder, dict | list | set | deque | tuple) and id(holder) not in found:
+            if not isinstance(holder, tuple):
+                found[id(holder)] = holder
+            if len(holder) <= _MOST_SEARCHED:  # and not a vocabulary, or a data set
+                waiting += holder.values() if isinstance(holder, dict) else holder
+    return list(found.values())
+
+
+def finite_buffers(model: nn.Module) -> Callable[[], list[Tensor]]:
+    """Return a function for the buffers whose norm is finite now, unlike that of a mask."""
+    holders = (registries(module)[2] for module in model.modules())
+    places = [
+        (h, name)
+        for h in holders
+        for name, b in h.items()
+        if _has_values(b) and b.is_floating_point() and b.itemsize > 1
+    ]
+    squares = read_numbers([squared_norm([_values(h[name])], h[name].device) for h, name in places])
+    sound = [place for place, square in zip(places, squares, strict=True) if math.isfinite(square)]
+    return partial(_current, sound)
+
+
+def _current(places: list[tuple[dict[str, Any], str]]) -> list[Tensor]:
+    return [_values(holder[name]) for holder, name in places if holder.get(name) is not None]
+
+
 def _refill(holder: Any, content: Any) -> None:
     if isinstance(holder, dict):  # never emptied: another thread may be reading an object's
         for key in holder.keys() - content.keys():
             del holder[key]
-        holder.update(content)
+        for key, value in content.items():
+            if key not in holder or holder[key] is not value:
+                holder[key] = value
     else:
         holder.clear()
         (holder.update if isinstance(holder, set) else holder.extend)(content)
+
+
+def _rewinder(value: object) -> Callable[[], object] | None:
+    """Return what sets a random generator back to its present state."""
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return partial(value.setstate, value.getstate()) if type(value) is random.Random else None
 
 
 def _has_values(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""What the check hands to its user."""
+"""What the checks hand to their user."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,12 +12,21 @@ Kind = Literal[
     "not_in_model",
     "unregistered_layer",
     "not_updating",
+    "wrong_loss_input",
+    "wrong_softmax",
+    "broadcast",
+    "idle_term",
+    "gradients_not_cleared",
+    "layer_made_anew",
+    "non_finite_loss",
+    "stalled_loss",
+    "rising_loss",
 ]
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One reason why some parameters do not learn.
+    """One reason why a model, or some of its parameters, does not learn.
 
     Attributes:
         kind: What is wrong.
@@ -42,10 +51,14 @@ class Finding:
 
 
 class GradientFlowWarning(UserWarning):
-    """The category of a finding's warning."""
+    """The category of the warning for a finding of ``GradientFlowCheck``."""
 
 
-class GradientFlowError(RuntimeError):
+class LossCheckWarning(UserWarning):
+    """The same for ``LossCheck``."""
+
+
+class FindingsError(RuntimeError):
     """Raised on every rank when ``on_finding="raise"``. ``findings`` holds the reasons."""
 
     def __init__(self, findings: Iterable[Finding]) -> None:
@@ -54,3 +67,11 @@ class GradientFlowError(RuntimeError):
 
     def __str__(self) -> str:
         return "\n\n".join(finding.message for finding in self.findings)
+
+
+class GradientFlowError(FindingsError):
+    """Raised by ``GradientFlowCheck``. ``findings`` holds the reasons."""
+
+
+class LossCheckError(FindingsError):
+    """Raised by ``LossCheck``. ``findings`` holds the reasons."""

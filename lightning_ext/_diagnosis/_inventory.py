@@ -1,13 +1,18 @@
 """List a model's parameters, the ones that it hides included, and who updates each."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
 
+from lightning_ext._core import read_numbers
+from lightning_ext._diagnosis._tracing._measures import fingerprint
 from lightning_ext._diagnosis._tracing._sites import is_third_party
 
 _PLAIN = (list, tuple, dict)
@@ -20,12 +25,14 @@ class Inventory:
     Attributes:
         hidden: For each parameter that is kept in a plain container, that attribute's name.
         libraries: For each parameter of a ready-made network, the library that it comes from.
+        members: The modules that stand in a list or a dictionary with others of their class.
     """
 
     parameters: dict[str, Tensor]
     modules: dict[str, nn.Module]
     hidden: dict[str, str]
     libraries: dict[str, str]
+    members: frozenset[str]
 
 
 def take_inventory(model: nn.Module) -> Inventory:
@@ -50,7 +57,48 @@ def take_inventory(model: nn.Module) -> Inventory:
         own = type(module).__module__.partition(".")[0] if is_third_party(module, model) else None
         library_of[name] = library_of.get(owner(name)) or own
     libraries = {name: found_in for name in parameters if (found_in := library_of.get(owner(name)))}
-    return Inventory(parameters, modules, hidden, libraries)
+    return Inventory(parameters, modules, hidden, libraries, frozenset(_members(modules)))
+
+
+def _members(modules: dict[str, nn.Module]) -> Iterator[str]:
+    for name, module in modules.items():
+        if isinstance(module, nn.ModuleList | nn.ModuleDict):
+            kinds = Counter(map(type, module.children()))
+            alike = (key for key, child in module.named_children() if kinds[type(child)] > 1)
+            yield from (f"{name}.{key}".lstrip(".") for key in alike)
+
+
+def owners(name: str) -> Iterator[str]:
+    """Yield a parameter's name and those of the modules around it."""
+    while name:
+        yield name
+        name = owner(name)
+
+
+def averages(inventory: Inventory) -> set[str]:
+    """Name the modules that may keep an average: torch's own, and copies of a whole network.
+
+    It waits for the device, so it is for the start of a fit, when a copy still equals its original.
+    """
+    real = {
+        n: p for n, p in inventory.parameters.items() if not nn.parameter.is_lazy(p) and p.numel()
+    }
+    inside: defaultdict[str, list[str]] = defaultdict(list)
+    for name in real:
+        for module in owners(owner(name)):
+            inside[module].append(name)
+    least, alike = sum(p.numel() for p in real.values()) / 4, defaultdict(list)
+    for module, names in inside.items():
+        if module not in inventory.members and sum(real[name].numel() for name in names) >= least:
+            alike[tuple(real[name].shape for name in names)].append(module)
+    found = {name for name, m in inventory.modules.items() if isinstance(m, AveragedModel)}
+    for first, second in (pair for group in alike.values() for pair in combinations(group, 2)):
+        pairs = [(real[a], real[b]) for a, b in zip(inside[first], inside[second], strict=True)]
+        if inside[first] != inside[second] and all(
+            read_numbers([fingerprint(a) == fingerprint(b) for a, b in pairs])
+        ):
+            found |= {first, second}
+    return found
 
 
 def owner(name: str) -> str:

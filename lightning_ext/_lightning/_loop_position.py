@@ -6,11 +6,13 @@ counts an epoch twice. So the stored counters are rounded up to the end of the b
 the rest of that batch or epoch is run here.
 """
 
+from collections.abc import Iterator
 from enum import Enum, auto
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from lightning_ext._lightning._private import private
 
@@ -35,10 +37,13 @@ class Position(Enum):
 @private
 def unsaved_loop_state(trainer: Trainer, *, inside_validation: bool) -> dict[str, Any]:
     """Return what Lightning leaves out of a checkpoint, but needs to go on."""
-    loop, latest = trainer.fit_loop, trainer._logger_connector._callback_metrics
+    loop, so_far = trainer.fit_loop, dict(_epoch_values_so_far(trainer))
+    latest = trainer._logger_connector._callback_metrics | so_far
     return {
         "validating": trainer.validating,
         "inside_validation": inside_validation,
+        "stopping": bool(trainer.should_stop),
+        "unfinished": list(so_far),
         "loader_epoch": loop._last_train_dl_reload_epoch,
         "monitored": {
             name: value.detach().cpu().clone()
@@ -46,6 +51,19 @@ def unsaved_loop_state(trainer: Trainer, *, inside_validation: bool) -> dict[str
             if value.isfinite().all()
         },
     }
+
+
+def _epoch_values_so_far(trainer: Trainer) -> Iterator[tuple[str, Tensor]]:
+    """Yield what a step has logged with ``on_epoch=True``, which an epoch's end may monitor."""
+    for result in trainer.fit_loop.epoch_loop._results.values():
+        meta = result.meta
+        if meta.on_epoch and result.is_tensor and not result.has_reset and "epoch" not in meta.fx:
+            value = (
+                result.value / result.cumulated_batch_size
+                if meta.is_mean_reduction
+                else result.value
+            )
+            yield from ((name, value) for name in {meta.name, meta.forked_name(False)})
 
 
 @private
@@ -101,7 +119,9 @@ def go_on_from(position: Position, unsaved: dict[str, Any], trainer: Trainer) ->
         _end_restart(loop)
         loop._combined_loader_states_to_load = []
         if position is Position.AT_EPOCH_END and unsaved:
+            loop.epoch_progress.current.completed -= 1  # a scheduler's frequency goes by it
             loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            loop.epoch_progress.current.completed += 1
 
 
 def _finish_batch(position: Position, loop: Any, fetcher: Any) -> None:

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -15,9 +14,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_ext._core import (
+    Holder,
     RandomState,
     Snapshot,
     copy_of,
+    finite_buffers,
+    holders_in,
     refusing_collectives,
     registries,
     rehearsing,
@@ -35,11 +37,12 @@ class Outcome(NamedTuple):
 
     loss: float
     norm: float
+    buffers: float  # the norm of those that were finite before
 
     @property
     def is_finite(self) -> bool:
-        """Whether both are."""
-        return math.isfinite(self.loss) and math.isfinite(self.norm)
+        """Whether all are."""
+        return all(map(math.isfinite, self))
 
 
 class Rehearsal:
@@ -56,20 +59,19 @@ class Rehearsal:
         self.keeps_weights = sum(p.nbytes for p in real) <= _MOST_BYTES_OF_WEIGHTS
         self._snapshot = Snapshot(self._holders(), to_host=True)
         self._trainable = [p.requires_grad for p in self.parameters]
+        self._buffers = finite_buffers(self._model)
         self._losses: list[Tensor] = []
         self._squares: list[Tensor] = []
+        self._gradients: dict[nn.Parameter, Tensor | None] = {}
         self._scale = 1.0
         self._on_loss: Callable[[Tensor], None] = _nothing
 
-    def _holders(self) -> Iterator[Any]:
-        for module in self._model.modules():
-            yield vars(module)
-            for value in vars(module).values():
-                is_kept = self.keeps_weights or value is not registries(module)[1]
-                if isinstance(value, dict | list | set | deque) and is_kept:
-                    yield value
-        yield from (vars(config.scheduler) for config in self._trainer.lr_scheduler_configs)
-        yield from (g for optimizer in self._trainer.optimizers for g in optimizer.param_groups)
+    def _holders(self) -> list[Holder]:
+        optimizers, configs = self._trainer.optimizers, self._trainer.lr_scheduler_configs
+        found = holders_in([self._model, *(config.scheduler for config in configs)])
+        weights = {id(registries(module)[1]) for module in self._model.modules()}
+        kept = [holder for holder in found if self.keeps_weights or id(holder) not in weights]
+        return kept + [group for optimizer in optimizers for group in optimizer.param_groups]
 
     def reset(self) -> None:
         """Put back the weights, the buffers, the metrics and the modules' other attributes."""
@@ -86,7 +88,7 @@ class Rehearsal:
         self,
         batch: Any,
         index: int,
-        random: RandomState,
+        random: RandomState | None,
         *,
         scale: float = 1.0,
         on_loss: Callable[[Tensor], None] | None = None,
@@ -96,7 +98,8 @@ class Rehearsal:
         self._losses, self._squares, self._scale = [], [], scale
         for parameter in self.parameters:
             parameter.grad = None
-        random.restore(self._trainer.strategy.root_device)
+        if random is not None:
+            random.restore(self._trainer.strategy.root_device)
         step = self._model.training_step
         takes_index = is_param_in_hook_signature(step, "batch_idx", min_args=2)
         with self._trainer.precision_plugin.train_step_context():
@@ -106,8 +109,10 @@ class Rehearsal:
             self._backward(loss)
         if not self._losses:  # the step may have called a tensor's own backward
             self._measure()
+        _set_gradients(self._gradients)  # which a step by hand may have cleared
+        buffers = math.sqrt(squared_norm(self._buffers(), self._trainer.strategy.root_device))
         norm = math.sqrt(torch.stack(self._squares).max()) / scale
-        return Outcome(sum(float(loss.sum()) for loss in self._losses), norm)
+        return Outcome(sum(float(loss.sum()) for loss in self._losses), norm, buffers)
 
     def _backward(self, loss: Tensor, optimizer: Any = None, *args: Any, **kwargs: Any) -> None:
         self._losses.append(loss.detach())
@@ -130,7 +135,8 @@ class Rehearsal:
         self._measure()
 
     def _measure(self) -> None:
-        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        self._gradients = {p: p.grad for p in self.parameters}
+        gradients = [gradient for gradient in self._gradients.values() if gradient is not None]
         self._squares.append(squared_norm(gradients, self._trainer.strategy.root_device))
 
 

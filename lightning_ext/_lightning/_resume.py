@@ -107,6 +107,7 @@ class Resumption:
                     callback.on_train_epoch_start(trainer)
             lost += self._restore_window(window, trainer)
         lost += [*self._lost_batches(position, trainer), *self._restore_random_state(trainer)]
+        lost += self._lost_decisions(position, trainer)
         go_on_from(position, self._stored.get("loop", {}), trainer)
         self._stored = {}
         if lost:
@@ -149,8 +150,19 @@ class Resumption:
                 yield f"an epoch had {earlier} batches, and now has {batches}"
         if any(getattr(each, "persistent_workers", False) for each in plain):
             yield "persistent workers start with a new random state"
-        if any(getattr(each, "generator", None) for each in plain):
+        samplers = [getattr(each, "sampler", None) for each in plain]
+        if any(getattr(each, "generator", None) for each in (*plain, *samplers)):
             yield "the training loader's own generator is not restored"
+
+    def _lost_decisions(self, position: Position, trainer: Trainer) -> Iterator[str]:
+        loop = self._stored.get("loop", {})
+        if loop.get("stopping") and not trainer.should_stop:
+            yield "it had been told to stop, and now goes on"
+        if position.is_inside_epoch and not trainer.is_last_batch:
+            watchers = (*trainer.lr_scheduler_configs, *callbacks_of(trainer))
+            monitors = {getattr(watcher, "monitor", None) for watcher in watchers}
+            for name in monitors.intersection(loop.get("unfinished", ())):
+                yield f"this epoch's {name} leaves out the batches before the checkpoint"
 
     def _restore_random_state(self, trainer: Trainer) -> Iterator[str]:
         device, own = trainer.strategy.root_device, self._own_state(trainer)

@@ -1,6 +1,7 @@
 """Callbacks for any ``LightningModule``. They write to all of a Trainer's loggers."""
 
 from lightning_ext.callbacks._collector import SummaryCollector
+from lightning_ext.callbacks._defaults import default_callbacks
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
 from lightning_ext.callbacks._histograms import HistogramSummary
 from lightning_ext.callbacks._history import ScalarHistory
@@ -9,6 +10,7 @@ from lightning_ext.callbacks._moving_average import MovingAverageSummary
 from lightning_ext.callbacks._periodic import Periodic
 from lightning_ext.callbacks._printer import ScalarPrinter
 from lightning_ext.callbacks.gradient_flow import GradientFlowCheck, check_gradient_flow
+from lightning_ext.callbacks.loss_check import LossCheck, check_loss
 from lightning_ext.callbacks.step_guard import StepGuard
 
 __all__ = [
@@ -16,6 +18,7 @@ __all__ = [
     "GradientFlowCheck",
     "HistogramSummary",
     "LogFile",
+    "LossCheck",
     "MovingAverageSummary",
     "Periodic",
     "ScalarHistory",
@@ -23,4 +26,6 @@ __all__ = [
     "StepGuard",
     "SummaryCollector",
     "check_gradient_flow",
+    "check_loss",
+    "default_callbacks",
 ]

@@ -218,6 +218,12 @@ class ExactAccumulation(Callback):
             )
 
 
+def counts_nothing(trainer: Trainer) -> bool:
+    """Say whether the running batch's loss is a mean of nothing, which this callback silences."""
+    exact = (c for c in callbacks_of(trainer) if isinstance(c, ExactAccumulation))
+    return any(callback._running_count() == 0 for callback in exact)
+
+
 def _graph_of(loss: Tensor) -> Iterator[Any]:
     seen, waiting = set(), [loss.grad_fn]
     while waiting:

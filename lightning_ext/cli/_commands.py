@@ -19,7 +19,7 @@ from lightning_ext._lightning import callbacks_of, is_trial
 from lightning_ext.callbacks import StepGuard
 from lightning_ext.cli._defaults import (
     TRAINER_DEFAULTS,
-    default_callbacks,
+    callbacks_for_fit,
     default_epochs,
     tensorboard_beside,
     with_file_logger,
@@ -53,7 +53,7 @@ def run(arguments: list[str]) -> None:
 
 class _Commands(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
-        path = peek(arguments)
+        self._arguments, path = arguments, peek(arguments)
         self._stored = read_checkpoint(path) if path else {}
         self._earlier = earlier_settings(self._stored, path) if "fit" in arguments else {}
         self._data = data_to_keep(self._earlier, arguments, data_class(self._stored))
@@ -88,7 +88,7 @@ class _Commands(LightningCLI):
             "--default_callbacks",
             type=bool,
             default=True,
-            help="Whether fit adds summaries, the gradient check, early stopping and checkpoints.",
+            help="Whether fit adds the five watchers, early stopping and checkpoints.",
         )
         parser.add_argument(
             "--trust_checkpoint",
@@ -159,14 +159,14 @@ class _Commands(LightningCLI):
             if options.max_epochs is None and options.max_steps == -1:
                 options.max_epochs = default_epochs(self.datamodule)
             if self._settings.default_callbacks:
-                callbacks = callbacks + default_callbacks(
+                callbacks = callbacks + callbacks_for_fit(
                     callbacks,
                     epochs=options.max_epochs or 0,
                     checkpointing=options.enable_checkpointing is not False,
                 )
         resumed = str(self._checkpoint) if command == "fit" and self._checkpoint else None
         return super().instantiate_trainer(
-            callbacks=[*callbacks, RunRecord(self._saved_settings)],
+            callbacks=[*callbacks, RunRecord(self._saved_settings, self._arguments)],
             logger=with_file_logger(options.logger, options.default_root_dir, resumed),
         )
 

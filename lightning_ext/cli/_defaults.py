@@ -6,19 +6,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from lightning_ext._core import can_append, local_path, logged_keys
 from lightning_ext.callbacks import (
-    GradientFlowCheck,
-    HistogramSummary,
-    MovingAverageSummary,
-    StepGuard,
+    default_callbacks,
 )
-from lightning_ext.cli._resume import folder_above
+from lightning_ext.cli._resume import exists, folder_above
 from lightning_ext.data import SequenceData
 from lightning_ext.writers import METRICS_FILE, JSONLogger
 
@@ -28,30 +24,6 @@ TRAINER_DEFAULTS = {
     "enable_autolog_hparams": False,
 }
 _MIN_EPOCHS, _MAX_EPOCHS, _ENOUGH_STEPS = 10, 50, 1000
-
-
-class RunCheckpoint(ModelCheckpoint):
-    """Remembers its best score in a run folder that was moved, or is spelt another way.
-
-    Lightning would forget it, and then overwrite the best checkpoint with a worse one.
-    """
-
-    @property
-    def state_key(self) -> str:
-        return super().state_key.replace(type(self).__name__, ModelCheckpoint.__name__)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        def here(path: str) -> str:
-            return path and os.path.join(str(self.dirpath), Path(path).name)  # noqa: PTH118
-
-        if not (best := here(state_dict["best_model_path"])) or _exists(best):
-            paths = ("best_model_path", "kth_best_model_path")
-            state_dict = state_dict | {name: here(state_dict[name]) for name in paths}
-            state_dict["best_k_models"] = {
-                here(p): s for p, s in state_dict["best_k_models"].items()
-            }
-            state_dict["dirpath"] = self.dirpath
-        super().load_state_dict(state_dict)
 
 
 def default_epochs(data: object) -> int:
@@ -74,7 +46,7 @@ def with_file_logger(given: Any, root: str | None, resumed: str | None) -> list[
     file_logger = next((logger for logger in loggers if isinstance(logger, CSVLogger)), None)
     if file_logger is None:
         folder = folder_above(resumed) if resumed else ""
-        if folder and _lies_in(folder, root) and _exists(f"{folder}/{METRICS_FILE}"):
+        if folder and _lies_in(folder, root) and exists(f"{folder}/{METRICS_FILE}"):
             above, version = os.path.split(folder)
             file_logger = JSONLogger(above, name="", version=version)
         else:
@@ -87,10 +59,6 @@ def _lies_in(folder: str, root: str | None) -> bool:
     return root is None or Path(folder).is_relative_to(local.resolve() if local else root)
 
 
-def _exists(location: str) -> bool:
-    return bool(get_filesystem(location).exists(location))
-
-
 def tensorboard_beside(loggers: list[Any]) -> list[Logger]:
     """Return a logger for the first one's folder, if TensorBoard is there and can write to it."""
     first = loggers[0]
@@ -101,13 +69,10 @@ def tensorboard_beside(loggers: list[Any]) -> list[Logger]:
     return [TensorBoardLogger(first.save_dir, first.name, first.version, default_hp_metric=False)]
 
 
-def default_callbacks(given: list[Callback], *, epochs: int, checkpointing: bool) -> list[Callback]:
+def callbacks_for_fit(given: list[Callback], *, epochs: int, checkpointing: bool) -> list[Callback]:
     """Return the callbacks for ``fit``, less those of a class that the user has given."""
-    defaults = [
-        MovingAverageSummary(),
-        HistogramSummary(every_n_steps=1000, every_n_epochs=1),
-        GradientFlowCheck(),
-        StepGuard(),
+    defaults: list[Callback] = [
+        *default_callbacks(),
         # Both act after validation only, so a run without any needs no other set-up.
         EarlyStopping(
             logged_keys.VAL_LOSS, patience=max(5, epochs // 4), check_on_train_epoch_end=False
@@ -116,19 +81,14 @@ def default_callbacks(given: list[Callback], *, epochs: int, checkpointing: bool
     if checkpointing:
         named: dict[str, Any] = {"enable_version_counter": False}
         defaults += [
-            RunCheckpoint(
+            ModelCheckpoint(
                 filename="best",
                 monitor=logged_keys.VAL_LOSS,
                 save_on_train_epoch_end=False,
                 **named,
             ),
-            RunCheckpoint(filename="last", save_on_train_epoch_end=True, **named),
+            ModelCheckpoint(filename="last", save_on_train_epoch_end=True, **named),
         ]
     # Periodic stands for the callback that it wraps.
     own = [getattr(callback, "callback", callback) for callback in given]
-    kinds = (ModelCheckpoint if isinstance(d, RunCheckpoint) else type(d) for d in defaults)
-    return [
-        default
-        for default, kind in zip(defaults, kinds, strict=True)
-        if not any(isinstance(callback, kind) for callback in own)
-    ]
+    return [d for d in defaults if not any(isinstance(callback, type(d)) for callback in own)]

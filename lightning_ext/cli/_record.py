@@ -22,7 +22,7 @@ from lightning_ext._core import (
 )
 from lightning_ext._lightning import datamodule_of, is_trial
 from lightning_ext.cli._report import report_on
-from lightning_ext.cli._resume import CONFIG_FILE, early_stoppers, is_out_of_patience
+from lightning_ext.cli._resume import CONFIG_FILE, early_stoppers, is_out_of_patience, updated
 from lightning_ext.data import SequenceData
 from lightning_ext.modules import SECTION, read_checkpoint
 
@@ -30,16 +30,16 @@ from lightning_ext.modules import SECTION, read_checkpoint
 class RunRecord(Callback):
     """Writes ``config.yaml`` as the run starts, and leaves an interrupted fit ready to resume."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self._settings = settings
+    def __init__(self, settings: dict[str, Any], arguments: list[str]) -> None:
+        self._settings, self._arguments = settings, arguments
 
     def _save(self, trainer: Trainer, pl_module: LightningModule) -> None:
         settings, self._settings = self._settings, {}
         if not settings or not _speaks(trainer):
             return
         path = f"{_folder(trainer)}/{CONFIG_FILE}"
-        if earlier := read_file(path):  # a resumed run keeps its model, and can still be repeated
-            settings = yaml.safe_load(earlier) | settings | {"ckpt_path": None}
+        if earlier := read_file(path):
+            settings = updated(yaml.safe_load(earlier), settings, self._arguments)
         else:
             for logger in trainer.loggers:
                 if not isinstance(logger, CSVLogger | TensorBoardLogger):

@@ -1,6 +1,8 @@
 """Stopping a fit on SIGTERM, and going on from its checkpoint with the settings that it had."""
 
 import argparse
+import os
+import re
 import signal
 import threading
 import warnings
@@ -8,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_ext._core import check_format_version, holds_secret, local_path, read_file
 from lightning_ext._lightning import callbacks_of, stop_as_on_sigterm
@@ -30,6 +33,11 @@ _SHAPE_THE_WEIGHTS = (
     "precision",
     "val_check_interval",
 )
+
+
+def exists(location: str) -> bool:
+    """Say whether anything is at a path or a URL."""
+    return bool(get_filesystem(location).exists(location))
 
 
 def folder_above(checkpoint: str) -> str:
@@ -94,6 +102,20 @@ def data_to_keep(earlier: dict[str, Any], arguments: list[str], default: str) ->
     return {"class_path": given.data, "init_args": kept}
 
 
+def updated(earlier: dict[str, Any], now: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
+    """Return a resumed run's configuration. Without ``--config``, only what was given changes."""
+    flags = {re.split("[=+]", argument)[0] for argument in arguments}
+    if flags.isdisjoint({"--config", "-c", "--trainer"}):
+        trainer = {
+            name: value for name, value in now["trainer"].items() if f"--trainer.{name}" in flags
+        }
+        given = {
+            name: value for name, value in now.items() if name == "data" or f"--{name}" in flags
+        }
+        now = given | {"trainer": earlier.get("trainer", {}) | trainer}
+    return earlier | now | {"ckpt_path": None}  # so that it still repeats the run from nothing
+
+
 def warn_of_dropped(earlier: dict[str, Any], settings: dict[str, Any]) -> None:
     """Name the Trainer's settings that the run had, and that are now left out."""
     now = _plain_settings(settings)["trainer"]
@@ -128,6 +150,10 @@ class Resumable(Callback):
         for stopper in early_stoppers(trainer):  # Lightning would put the earlier patience back
             if state := checkpoint.get("callbacks", {}).get(stopper.state_key):
                 state["patience"] = stopper.patience
+        for saver in trainer.checkpoint_callbacks:
+            state = checkpoint.get("callbacks", {}).get(saver.state_key)
+            if state and isinstance(saver, ModelCheckpoint):
+                state |= _moved(state, str(saver.dirpath))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.should_stop |= any(map(is_out_of_patience, early_stoppers(trainer)))
@@ -145,6 +171,23 @@ class Resumable(Callback):
             self._signalled, all=False
         ):
             stop_as_on_sigterm(trainer)
+
+
+def _moved(state: dict[str, Any], folder: str) -> dict[str, Any]:
+    """Return a checkpoint callback's paths in a run folder that was moved, or is spelt another way.
+
+    Lightning would forget its best score, and then overwrite the best checkpoint with a worse one.
+    """
+
+    def here(path: str) -> str:
+        return path and os.path.join(folder, Path(path).name)  # noqa: PTH118
+
+    if state["best_model_path"] and not exists(here(state["best_model_path"])):
+        return {}
+    names = ("best_model_path", "kth_best_model_path", "last_model_path")
+    paths = {name: here(state[name]) for name in names}
+    best = {here(path): score for path, score in state["best_k_models"].items()}
+    return paths | {"best_k_models": best, "dirpath": folder}
 
 
 def early_stoppers(trainer: Trainer) -> list[EarlyStopping]:

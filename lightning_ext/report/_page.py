@@ -42,7 +42,7 @@ def render(run: Run) -> str:
         progress=_progress(run),
         cut_short=run.cut_short(),
         tiles=_tiles(run),
-        findings=[t for key in logged_keys.FINDINGS for t in run.summaries.texts.get(key, [])],
+        findings=_standing_findings(run),
         not_finite=sorted((steps[0], name) for name, steps in not_finite.items()),
         loss=loss,
         checkpoint=best,
@@ -77,6 +77,13 @@ def figure(value: object) -> str:
 
 def _asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _standing_findings(run: Run) -> list[dict[str, Any]]:
+    texts = [record for key in logged_keys.FINDINGS for record in run.summaries.texts.get(key, [])]
+    notices = [t["text"] for t in texts if t["text"].startswith(logged_keys.WITHDRAWN)]
+    gone = {*notices, *(notice.partition("\n")[2] for notice in notices)}
+    return [record for record in texts if record["text"] not in gone]
 
 
 def _progress(run: Run) -> str:

@@ -31,6 +31,7 @@ ARGUMENTS = yaml.safe_load("""
 GradientFlowCheck: {on_finding: raise}
 HistogramSummary: {every_n_steps: 1, activations: true, updates: true, statistics: [rms]}
 LogFile: {filename: out.log}
+LossCheck: {on_finding: raise}
 MovingAverageSummary: {window: 3, keys: [loss]}
 Periodic:
   every_n_steps: 2

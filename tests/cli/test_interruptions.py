@@ -151,6 +151,10 @@ def test_resuming_without_the_configuration_keeps_the_data_settings(source, caps
     assert data_settings() == before
     assert "had --trainer.accumulate_grad_batches 3, and this" in capsys.readouterr().err
 
+    if source == "config.yaml":  # which the warning refers to
+        trainer = yaml.safe_load((RUN / "config.yaml").read_text())["trainer"]
+        assert (trainer["accumulate_grad_batches"], trainer["max_epochs"]) == (3, 2)
+
     other = write_csv("other.csv", labelled_texts(seed=2))
     main(
         [
@@ -177,6 +181,14 @@ def test_an_early_stopped_run_says_why_it_stops_again_and_more_patience_trains_o
         epoch, said = fit(patience, *arguments)
         assert epoch == patience
         assert f"val/loss has not improved in {patience} validation runs" in said
+
+
+def test_a_checkpoint_callback_of_the_users_keeps_its_best_score_and_its_last_file():
+    own = ["--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.save_last=true"]
+    own += ["--trainer.callbacks.monitor=val/loss", "--trainer.callbacks.mode=max"]
+    main([*FIT, *own, "--trainer.max_epochs=2"])
+    main(["fit", f"--config={RUN}/config.yaml", f"--ckpt_path={LAST}", "--trainer.max_epochs=4"])
+    assert sorted(path.name[:7] for path in LAST.parent.iterdir()) == ["epoch=0", "last.ck"]
 
 
 def test_loggers_that_start_together_get_a_folder_each():

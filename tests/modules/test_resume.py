@@ -131,6 +131,28 @@ class Plain(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "score"}
 
 
+class EveryOtherEpoch(Plain):
+    def configure_optimizers(self):
+        config = super().configure_optimizers()
+        scheduler = {"scheduler": config["lr_scheduler"], "monitor": "score", "frequency": 2}
+        return [config["optimizer"]], [scheduler]
+
+
+class FollowsTraining(Plain):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.log("trained", loss, on_step=False, on_epoch=True)
+        return loss
+
+    def configure_optimizers(self):
+        return super().configure_optimizers() | {"monitor": "trained"}
+
+
+def exact(cls, **options):
+    callbacks = [ExactAccumulation(lambda batch: batch[1].isfinite().sum())]
+    return *regression(cls), {"callbacks": callbacks, **options}
+
+
 def texts(**options):
     data = TextClassificationData(labelled_texts(44), batch_size=8, **options)
     return SequenceClassifier(embedding_dim=4), [data]
@@ -168,14 +190,8 @@ RUNS = {
         *regression(lr_scheduler=plateau()),
         {"callbacks": [EarlyStopping("val/loss", patience=9)]},
     ),
-    "a plain module": lambda: (
-        *regression(Plain),
-        {
-            "accumulate_grad_batches": 3,
-            "max_epochs": 3,
-            "callbacks": [ExactAccumulation(lambda batch: batch[1].isfinite().sum())],
-        },
-    ),
+    "a plain module": partial(exact, Plain, accumulate_grad_batches=3, max_epochs=3),
+    "a frequency": partial(exact, EveryOtherEpoch, check_val_every_n_epoch=2, max_epochs=5),
 }
 
 
@@ -214,6 +230,15 @@ def test_a_run_that_max_steps_cut_short_takes_up_its_epoch(limits):
     weights, _ = fit(run, **limits)
     fit(run, max_steps=1)
     torch.testing.assert_close(fit(run, "end.ckpt", **limits)[0], weights, rtol=0, atol=0)
+
+
+def test_a_scheduler_gets_the_epochs_training_loss_or_the_warning_names_it():
+    run = partial(exact, FollowsTraining, max_epochs=3)
+    weights, calls = fit(run)
+    done = [hook for hook, *_ in calls].index("on_validation_end") + 1
+    torch.testing.assert_close(fit(run, f"{done}.ckpt")[0], weights, rtol=0, atol=0)
+    with pytest.warns(UserWarning, match="this epoch's trained leaves out"):
+        fit(run, "3.ckpt")
 
 
 def shuffled(**options):

@@ -97,8 +97,8 @@ class Rules:
             elif not e.peak:
                 # A normalisation cancels the bias before it.
                 cancelled = "bias" in name.rpartition(".")[2] and owner(name) in owners
-                found = None if cancelled else self._zero_gradient(e, vanishes)
-            elif e.moved:
+                found = None if cancelled else self._zero_gradient(e, vanishes, bool(learning))
+            elif (e.moved and not e.reading.is_new) or e.reading.is_cleared:
                 found = None
             elif e.reading.group is None:
                 found = Suspicion("not_in_optimizer", self._soon, 2)
@@ -106,7 +106,17 @@ class Rules:
                 found = self._not_updating(e, leaders[e.reading.group.key])
             if found is not None:
                 suspicions[name] = found
-        return suspicions
+        return self._with_one_wait(suspicions)
+
+    def _with_one_wait(self, suspicions: dict[str, Suspicion]) -> dict[str, Suspicion]:
+        """Zeros that a later layer gets as input are one cause with the line that has made them."""
+        zero = {
+            n: self.evidence[n].cause for n, s in suspicions.items() if s.kind == "zero_gradient"
+        }
+        if not any(cause and cause.how == "zero_input" for cause in zero.values()):
+            return suspicions
+        soonest = min((suspicions[name] for name in zero), key=lambda suspicion: suspicion.needs)
+        return suspicions | dict.fromkeys(zero, soonest)
 
     @property
     def _soon(self) -> int:
@@ -139,11 +149,13 @@ class Rules:
             return None  # a branch not taken just now, or a library's optional part
         return Suspicion("no_gradient", self.patience)
 
-    def _zero_gradient(self, e: Evidence, vanishes: bool) -> Suspicion | None:
+    def _zero_gradient(self, e: Evidence, vanishes: bool, others_learn: bool) -> Suspicion | None:
         if e.reading.group is None or e.reading.stray:
             return None
         if e.cause and e.cause.how == "after_cut":
             return None  # the cut is the finding
+        if e.cause and e.cause.how == "weighted_zero" and others_learn:
+            return None  # a term that is still to be warmed up
         site = e.cause.site if e.cause else None
         operation = site.operation.rstrip("_") if site else None
         if operation in FLAT_OPERATIONS:

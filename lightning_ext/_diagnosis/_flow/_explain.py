@@ -94,7 +94,9 @@ def non_finite(
 
 
 def _zero_gradient(zero: Mapping[str, Evidence], why: str | None) -> list[Finding]:
-    zeroed = [e.cause for e in zero.values() if e.cause and e.cause.how == "zeroed"]
+    zeroed = [
+        e.cause for e in zero.values() if e.cause and e.cause.how in ("zeroed", "weighted_zero")
+    ]
     groups: defaultdict[object, dict[str, Evidence]] = defaultdict(dict)
     causes: dict[object, Cause | None] = {}
     for name, e in zero.items():
@@ -108,10 +110,18 @@ def _zero_gradient(zero: Mapping[str, Evidence], why: str | None) -> list[Findin
         if cause is None or site is None:
             evidence = _no_line(why)
         elif cause.how == "zero_input":
-            evidence, fix = f"`{site.operation}` gets only zeros as input {place(site)}", "zeros"
+            evidence = f"`{site.operation}` gets only zeros as input {place(site)}"
+            fix = "one_step" if site.operation.startswith(("lstm", "gru", "rnn")) else "zeros"
         else:
             evidence = f"the gradient turns to zero at `{site.operation}` {place(site)}"
-            fix = "flat" if site.operation.rstrip("_") in FLAT_OPERATIONS else "dead"
+            name = site.operation.rstrip("_")
+            fix = (
+                "flat"
+                if name in FLAT_OPERATIONS
+                else "factor"
+                if name in ("mul", "rmul")
+                else "dead"
+            )
         findings.append(_finding("zero_gradient", group, _span(group), evidence, FIXES[fix], site))
     return findings
 

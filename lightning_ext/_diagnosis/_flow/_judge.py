@@ -12,7 +12,9 @@ from lightning_ext._diagnosis._flow._evidence import (
     Rules,
     Suspicion,
 )
+from lightning_ext._diagnosis._flow._experts import Experts
 from lightning_ext._diagnosis._flow._readings import StepReport, largest
+from lightning_ext._diagnosis._inventory import owners
 from lightning_ext._diagnosis._tracing._causes import Cause
 
 
@@ -24,6 +26,9 @@ class Judge:
         patience: How many steps a fault with an innocent explanation must last.
         manual: Whether the module does its own optimization.
         untraceable: Why no step can be traced, if so.
+
+    Attributes:
+        averages: The modules that may well be unused, as they keep an average of other weights.
     """
 
     def __init__(
@@ -31,6 +36,8 @@ class Judge:
     ) -> None:
         self.wants_step = False
         self.wants_trace = False
+        self.averages: set[str] = set()
+        self.experts = Experts()
         self._watches = watches
         self._patience = patience
         self._manual = manual
@@ -41,6 +48,7 @@ class Judge:
         self._steps = 0
         self._reported: set[tuple[str, str]] = set()
         self._idle: set[str] = set()
+        self._recovered: set[tuple[str, str]] = set()  # of those that were reported
         self._non_finite: list[StepReport] = []
         self._last_finite_step: int | None = None
         self._reported_non_finite = False
@@ -80,6 +88,8 @@ class Judge:
         """
         if last is not None and not all(r.is_finite for r in last.readings.values()):
             self._non_finite.append(last)
+        elif last is not None:
+            self._note_recovery(last)
         if self._non_finite and self._non_finite[0].scale is None:
             return self._non_finite_finding()
         return self._findings(lambda suspicion: min(suspicion.at_end, suspicion.needs))
@@ -93,6 +103,39 @@ class Judge:
                 self._reported |= keys
                 fresh.append(finding)
         return fresh
+
+    def disproved(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Return those all of whose parameters have learnt since."""
+        return [
+            f for f in findings if all((f.kind, name) in self._recovered for name in f.parameters)
+        ]
+
+    def _note_recovery(self, report: StepReport) -> None:
+        for kind, name in self._reported:
+            if (reading := report.readings.get(name)) is None or name not in self._history:
+                continue
+            # Weight decay moves what has a gradient of zero, but nothing that has none.
+            moved = (
+                reading.fingerprint != self._history[name].fingerprint and reading.group is not None
+            )
+            signs = {"zero_gradient": reading.peak, "no_gradient": reading.peak or moved}
+            if signs.get(kind, moved and kind in ("not_updating", "not_in_optimizer")):
+                self._recovered.add((kind, name))
+
+    def _is_meant_to_wait(self, name: str, suspicion: Suspicion) -> bool:
+        e = self._evidence[name]
+        how = e.cause.how if e.cause else "unused"
+        if (
+            suspicion.kind == "no_gradient"
+            and how == "unused"
+            and self.averages.intersection(owners(name))
+        ):
+            return True
+        is_idle = suspicion.kind in ("no_gradient", "zero_gradient") and how not in (
+            "cut",
+            "escaped",
+        )
+        return is_idle and self.experts.is_waiting(e.reading)
 
     def _assess_non_finite(self, report: StepReport) -> list[Finding]:
         self._non_finite.append(report)
@@ -126,6 +169,8 @@ class Judge:
         return [_explain.non_finite(names, cause, first.step, since, self._untraceable)]
 
     def _assess_finite(self, report: StepReport) -> list[Finding]:
+        self._note_recovery(report)
+        self.experts.note(report)
         self._gather(report)
         traceable = self._untraceable is None
         rules = Rules(
@@ -143,6 +188,7 @@ class Judge:
             for name, suspicion in suspicions.items()
             if self._watches(name) and (suspicion.kind, name) not in self._reported
             if not (suspicion.kind == "no_gradient" and name in self._idle)
+            if not self._is_meant_to_wait(name, suspicion)
         }
         findings = self._findings(lambda suspicion: suspicion.needs)
         if not self._suspicions:

@@ -1,7 +1,10 @@
 """Gather one checked step's measurements on the device, and read them once at its end."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -10,6 +13,8 @@ from lightning_ext._diagnosis._flow._readings import Group, Reading, StepReport,
 from lightning_ext._diagnosis._inventory import (
     Inventory,
     groups_by_parameter,
+    owner,
+    owners,
     strays,
 )
 from lightning_ext._diagnosis._tracing._causes import Cause, Diagnosis
@@ -19,7 +24,7 @@ from lightning_ext._diagnosis._tracing._measures import (
     peak,
     peak_and_norm,
 )
-from lightning_ext._diagnosis._tracing._trace import Trace
+from lightning_ext._diagnosis._tracing._trace import Trace, running_trace
 
 Rates = dict[tuple[int, int], float | None]
 
@@ -28,11 +33,19 @@ class Observer:
     """Watches one step, which may be several batches and several backward passes."""
 
     def __init__(
-        self, model: nn.Module, inventory: Inventory, optimizers: Sequence[Optimizer], traced: bool
+        self,
+        model: nn.Module,
+        inventory: Inventory,
+        optimizers: Sequence[Optimizer],
+        traced: bool,
+        *,
+        is_sharded: bool,
     ) -> None:
         self._model = model
         self._optimizers = optimizers
-        self._traced = traced
+        self._traced, self._is_sharded = traced, is_sharded
+        self._new: set[str] = set()
+        self._looks: list[dict[str, Tensor | float]] = []  # the peaks at each later look
         self._inventory = inventory
         self._strays = strays(optimizers, self._inventory)
         self._parameters = self._inventory.parameters | self._strays
@@ -45,15 +58,14 @@ class Observer:
         self._scale: float | None = None
         self._trace: Trace | None = None
         self._non_finite: Cause | None = None
-        self._has_read_gradients = False
+        self._has_read_gradients = self._lacks_memory = False
 
     def start_batch(self, batch: object) -> None:
         self.close()
         if self._trace is not None and not self._trace.failed and self._non_finite is None:
             self._non_finite = Diagnosis(self._trace.tracker).non_finite()
         if self._traced:
-            self._trace = Trace(self._model, self._parameters, self._inventory.modules, batch)
-            self._trace.start()
+            self._trace = running_trace(self._model, self._optimizers, batch)
 
     def note_loss(self, loss: Tensor, *, ends_forward: bool) -> None:
         if self._trace is not None:
@@ -68,13 +80,28 @@ class Observer:
         self._stepped |= {i for i, other in enumerate(self._optimizers) if other is optimizer}
         if not self._losses:  # a plain `loss.backward()` calls no hook
             self.read_gradients(None)
+        self._look_again([optimizer])
+
+    def _look_again(self, optimizers: Iterable[Optimizer]) -> None:
+        """Note the gradients that are left, since a module's own hooks run after a callback's."""
+        for optimizer in optimizers:
+            held = groups_by_parameter([optimizer])
+            own = {name: p.grad for name, p in self._parameters.items() if id(p) in held}
+            self._looks.append({name: 0.0 if g is None else peak(g) for name, g in own.items()})
 
     def read_gradients(self, scale: float | None) -> None:
         """Measure the gradients as they are now, ``scale`` times their true size."""
         self._has_read_gradients, self._scale = True, scale
-        for name, parameter in self._parameters.items():
-            if parameter.grad is not None:
-                self._gradients.append((name, *peak_and_norm(parameter.grad)))
+        for name, p in () if self._is_sharded else self._model.named_parameters():
+            if self._parameters.get(name) is not p:
+                self._parameters[name] = p
+                self._new.add(name)
+        try:
+            for name, parameter in self._parameters.items():
+                if parameter.grad is not None:
+                    self._gradients.append((name, *peak_and_norm(parameter.grad)))
+        except torch.OutOfMemoryError:
+            self._lacks_memory = True
 
     def close(self) -> None:
         """Remove every hook."""
@@ -86,6 +113,15 @@ class Observer:
         self.close()
         if not self._has_read_gradients:
             self.read_gradients(None)
+        with suppress(torch.OutOfMemoryError):
+            if not self._lacks_memory:
+                return self._report(step, epoch, first_rates)
+        warnings.warn(
+            "GradientFlowCheck ran out of memory, and leaves steps unchecked.", stacklevel=1
+        )
+        return StepReport(step, epoch, {})
+
+    def _report(self, step: int, epoch: int, first_rates: Rates) -> StepReport:
         names = [
             name
             for name, p in self._parameters.items()
@@ -93,7 +129,13 @@ class Observer:
             if p.numel()
         ]
         scalars = [fingerprint(self._parameters[name]) for name in names] + self._losses
-        read = iter(read_numbers(scalars + [s for _, *pair in self._gradients for s in pair]))
+        self._look_again(self._optimizers)
+        later = [value for look in self._looks for value in look.values()]
+        read = iter(
+            read_numbers([*later, *scalars, *(s for _, *pair in self._gradients for s in pair)])
+        )
+        looks = [{name: next(read) for name in look} for look in self._looks]
+        cleared = {name for look in looks if any(look.values()) for name in look if not look[name]}
         fingerprints = {name: next(read) for name in names}
         loss = largest([next(read) for _ in self._losses])
         gradients = self._largest_gradients(read)
@@ -108,7 +150,7 @@ class Observer:
             cause = None
             if loss is None and not gradients:
                 cause = Cause("no_backward")
-            elif diagnosis is not None and not top:
+            elif diagnosis is not None and not top and name not in self._new:
                 cause = diagnosis.missing(name) if top is None else diagnosis.zero(name)
             readings[name] = Reading(
                 shape=tuple(parameter.shape),
@@ -122,11 +164,18 @@ class Observer:
                 library=self._inventory.libraries.get(name),
                 stray=name in self._strays,
                 cause=cause,
+                member_of=tuple(self._inventory.members.intersection(owners(name))),
+                is_new=name in self._new,
+                is_cleared=bool(top) and name in cleared,
             )
         non_finite = self._non_finite
         if diagnosis and not non_finite and not all(r.is_finite for r in readings.values()):
             non_finite = diagnosis.non_finite()
-        return StepReport(step, epoch, readings, loss, self._scale, bool(diagnosis), non_finite)
+        lists = set(map(owner, self._inventory.members))
+        routed = frozenset(filter(diagnosis.follows_choice, lists) if diagnosis else ())
+        return StepReport(
+            step, epoch, readings, loss, self._scale, bool(diagnosis), non_finite, routed=routed
+        )
 
     def _largest_gradients(self, read: Iterable[float]) -> dict[str, tuple[float, float]]:
         """Keep each parameter's peak and norm from the backward pass that gave it most."""

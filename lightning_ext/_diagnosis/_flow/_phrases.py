@@ -54,7 +54,9 @@ FIXES = {
         "and the inputs' scale, or use a leaky one. Otherwise look for a factor or mask that is "
         "always 0."
     ),
-    "zeros": (
+    "factor": "Look for a factor or a mask that is always 0 here.",
+    "zeros": "Check what feeds it.",
+    "one_step": (
         "Check what feeds it. A recurrent layer's hidden weights get zeros if each sequence has "
         "length 1, which a wrong batch_first can cause."
     ),

@@ -38,6 +38,9 @@ class Reading:
         library: The library whose ready-made network it is part of, if any.
         stray: An optimizer holds it, but it is nowhere in the model.
         cause: Why the gradient is missing or zero, if the step was traced.
+        member_of: The modules around it that stand in a list with others of their class.
+        is_new: The step itself has put it into the model.
+        is_cleared: Its gradient was taken away after backward, and its neighbours' were not.
     """
 
     shape: tuple[int, ...]
@@ -51,6 +54,9 @@ class Reading:
     library: str | None = None
     stray: bool = False
     cause: Cause | None = None
+    member_of: tuple[str, ...] = ()
+    is_new: bool = False
+    is_cleared: bool = False
 
     @property
     def is_finite(self) -> bool:
@@ -66,6 +72,7 @@ class StepReport:
         scale: The ``GradScaler``'s factor, if there is one.
         non_finite: Where NaN or inf arose, if it did and the step was traced.
         urgent: Findings that the rank has already shown, since DDP is about to end the run.
+        routed: The lists of modules that ran after a choice which the model made.
     """
 
     step: int
@@ -76,6 +83,7 @@ class StepReport:
     traced: bool = False
     non_finite: Cause | None = None
     urgent: list[Finding] = field(default_factory=list)
+    routed: frozenset[str] = frozenset()
 
     @property
     def is_empty(self) -> bool:

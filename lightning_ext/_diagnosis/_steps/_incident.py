@@ -56,7 +56,9 @@ def describe_incident(
     step: int, fault: Fault, found: Clues, *, skipped: bool, ranks: int, source: str | None
 ) -> Incident:
     """Word an incident. ``source`` says where its rows are in their file."""
-    what = {"loss": "loss", "norm": "gradient norm"}[fault.measure]
+    what = {"loss": "loss", "norm": "gradient norm", "buffers": "norm of the buffers"}[
+        fault.measure
+    ]
     headline = f"The {what} is {fault.value:.4g} at step {step}"
     if fault.typical is not None:
         headline += f", a spike from about {fault.typical:.4g}"
@@ -97,7 +99,9 @@ def _evidence(fault: Fault, found: Clues) -> str:
     if found.unknown is not None:
         fields = ", ".join(f"`{name}`" for name in found.fields)
         holds = (
-            f"NaN or inf is in {fields}. No more is known, because" if fields else "none, because"
+            f"NaN or inf is in {fields}. No more is known, because"
+            if fields
+            else "no line, because"
         )
         return f"{holds} {found.unknown}"
     return "without those rows the batch is ordinary" if found.rows else "no few rows carry it"

@@ -9,32 +9,21 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_ext._core import RandomState, copy_of, fields_of, read_numbers
-from lightning_ext._diagnosis._inventory import take_inventory
+from lightning_ext._core import fields_of, read_numbers
 from lightning_ext._diagnosis._steps._rows import guilty_rows
 from lightning_ext._diagnosis._tracing._causes import Cause, Diagnosis
 from lightning_ext._diagnosis._tracing._graph import Source
-from lightning_ext._diagnosis._tracing._trace import Trace
+from lightning_ext._diagnosis._tracing._reruns import MicroBatch, traced_run
 from lightning_ext._lightning import Outcome, Rehearsal, rehearse
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class MicroBatch:
-    """What it takes to run one again. ``batch`` is ``None`` if it was not kept."""
-
-    index: int
-    batch: Any
-    random: RandomState
-    losses: list[Tensor] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Fault:
     """What is wrong with a step, as all ranks see it. ``typical`` is set for a spike."""
 
-    measure: Literal["loss", "norm"]
+    measure: Literal["loss", "norm", "buffers"]
     value: float
     typical: float | None = None
 
@@ -93,7 +82,7 @@ def overflows_only(window: list[MicroBatch], trainer: Trainer) -> bool:
 
 def _from_records(fault: Fault, window: list[MicroBatch], rank: int) -> Clues:
     losses = [sum(read_numbers(micro.losses)) for micro in window]
-    if fault.measure == "norm" or not window:
+    if fault.measure != "loss" or not window:
         return Clues(rank, index=window[0].index if len(window) == 1 else None)
     weights = [loss if fault.typical is not None else not math.isfinite(loss) for loss in losses]
     worst = window[weights.index(max(weights))]
@@ -121,29 +110,16 @@ def _from_reruns(
             found, rows=guilty_rows(micro.batch, lambda b: severity(b, micro) - most / 2)
         )
 
-    cause = _trace(micro, rehearsal, trainer)
+    trace = traced_run(micro, rehearsal, trainer)[1]
+    cause = None if trace.failed else Diagnosis(trace.tracker).non_finite()
     if cause is not None and cause.came_from("parameter"):
         return replace(found, cause=cause)
-    rows, fields = guilty_rows(micro.batch, lambda b: severity(b, micro)), fields_of(micro.batch)
-    blamed = [
-        name for name in fields if cause is not None and cause.source == Source("field", name)
-    ]
-    rows = rows or [row for name in blamed for row in _bad_rows(fields[name])]
-    unknown = None if cause else "the step could not be traced"
+    fields = fields_of(micro.batch)
+    blamed = [name for name in fields if cause and cause.source == Source("field", name)]
+    suspects = [row for name in blamed for row in _bad_rows(fields[name])]
+    rows = guilty_rows(micro.batch, lambda b: severity(b, micro), suspects)
+    unknown = None if cause else "a trace of the loss and its gradients does not show it"
     return replace(found, rows=rows, cause=cause, fields=blamed, unknown=unknown)
-
-
-def _trace(micro: MicroBatch, rehearsal: Rehearsal, trainer: Trainer) -> Cause | None:
-    model, batch = trainer.lightning_module, copy_of(micro.batch)
-    rehearsal.reset()
-    inventory = take_inventory(model)
-    trace = Trace(model, inventory.parameters, inventory.modules, batch)
-    trace.start()
-    try:
-        rehearsal.step(batch, micro.index, micro.random, on_loss=trace.note_loss)
-    finally:
-        trace.stop()
-    return None if trace.failed else Diagnosis(trace.tracker).non_finite()
 
 
 def _bad_rows(value: Any) -> list[int]:

@@ -1,6 +1,6 @@
 """Find the rows that carry a fault, by running the step on halves of its batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +12,11 @@ Severity = Callable[[Any], float]
 """Runs the step on a batch. It is above 0 if the fault shows."""
 
 
-def guilty_rows(batch: Any, severity: Severity) -> list[int]:
-    """Return rows that each show the fault, and without which the batch does not. Or else none."""
+def guilty_rows(batch: Any, severity: Severity, suspects: Sequence[int] = ()) -> list[int]:
+    """Return rows that each show the fault, and without which the batch does not. Or else none.
+
+    ``suspects`` are tried as a whole, if too many rows are guilty to find them one by one.
+    """
     count = count_rows(batch)
     if count is None or count == 1:
         return [0] if count else []
@@ -30,6 +33,10 @@ def guilty_rows(batch: Any, severity: Severity) -> list[int]:
         with suppress(Exception):  # a step may well refuse a batch of another size or order
             if found := _search(count, test):
                 return found
+    with suppress(Exception):
+        others = sorted(set(range(count)) - set(suspects))
+        if suspects and max(suspects) < count and others and alone(others) <= 0:
+            return list(suspects)
     return []
 
 

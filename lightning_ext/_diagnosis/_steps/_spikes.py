@@ -38,7 +38,8 @@ class Level:
 
         The spread reaches up to the 95th percentile, so batches may differ widely. It is at least
         a fifth of the way back to the highest median so far: once a run has converged, any hard
-        batch is many times the median, and does no harm. And it is at least a fifth of the median.
+        batch is many times the median, and does no harm. That allowance is capped, for a run that
+        started absurdly high. And the spread is at least a fifth of the median.
 
         Example:
             >>> level = Level()
@@ -50,5 +51,6 @@ class Level:
         if self._highest is None or len(self._sorted) < _FEWEST:
             return False
         high, typical = self._sorted[len(self._sorted) * 19 // 20], self.typical
-        spread = max(high - typical, (self._highest - typical) / 5, abs(typical) / 5)
+        descent = min((self._highest - typical) / 5, max(20 * abs(high), 1))
+        spread = max(high - typical, descent, abs(typical) / 5)
         return spread > 0 and value - typical > threshold * spread

@@ -11,6 +11,7 @@ from lightning_ext._diagnosis._tracing._graph import Cut, Lineage, Operation, So
 from lightning_ext._diagnosis._tracing._lineage import LineageTracker
 from lightning_ext._diagnosis._tracing._sites import Site
 
+_CHOICES = frozenset({"topk", "argmax", "argsort", "sort", "multinomial", "gumbel_softmax"})
 _FILLS = re.compile("fill|full|where|setitem|tensor")
 _SOFTMAX = re.compile("softmax|attention")
 
@@ -23,6 +24,7 @@ How = Literal[
     "no_backward",  # backward was not called
     "dropped",  # the graph is whole, yet backward left no gradient
     "zeroed",  # backward turns to zero on its way to the parameter
+    "weighted_zero",  # the same, at the factor of a whole term of the loss
     "zero_input",  # backward arrives, but the parameter's own operation gives zero
     "after_cut",  # the same, behind a cut: a cast to an integer makes small values 0
     "forward",  # a non-finite value arises in the forward pass
@@ -78,8 +80,19 @@ class Diagnosis:
         if first is None:
             return None
         if any(parent.reaches & bit for parent in first.parents):
-            return Cause("zeroed", first.site)
+            weighs_a_term = first.name in ("mul", "rmul") and first.shape == ()
+            return Cause("weighted_zero" if weighs_a_term else "zeroed", first.site)
         return Cause("after_cut" if first.after_cut else "zero_input", first.site)
+
+    def follows_choice(self, modules: str) -> bool:
+        """Say whether the model made a choice, as a router does, before it ran one of a list."""
+        for operation in self._recorder.operations:
+            if operation.site.module.startswith(f"{modules}."):
+                return False
+            is_near = operation.site.module.startswith(modules.rpartition(".")[0])
+            if is_near and operation.name in _CHOICES and operation.from_trained:
+                return True
+        return False
 
     def non_finite(self) -> Cause | None:
         """Find where the NaN or inf that reaches the gradients is first made."""
@@ -105,6 +118,15 @@ class Diagnosis:
         if masks and self._has_nan(first_nan) and not self._has_nan(operation):
             return Cause("forward", first_nan.site)
         return Cause("forward", (user if operation.source else operation).site, operation.source)
+
+    def peak(self, operation: Operation) -> float:
+        """Return the largest magnitude of its results."""
+        return max(self._peaks(operation.peaks), default=0.0)
+
+    def extremes(self, loss: Operation) -> list[tuple[float, float]]:
+        """Return the least and the greatest value of its first inputs."""
+        ends = self._peaks(loss.extremes)
+        return list(zip(ends[::2], ends[1::2], strict=True))
 
     def _peaks(self, positions: list[int]) -> list[float]:
         if self._read is None:  # a healthy step is never read

@@ -3,6 +3,7 @@
 A set of parameters is an integer with one bit for each, because sets are merged at every operation.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_ext._diagnosis._tracing._measures import peak
+from lightning_ext._diagnosis._tracing._measures import extremes, peak
 from lightning_ext._diagnosis._tracing._sites import Site
 
 
@@ -20,6 +21,7 @@ class Source:
 
     kind: Literal["parameter", "buffer", "field", "other"]
     name: str = ""
+    made_at: Site | None = None  # for a weight that the step itself has made
 
     def __str__(self) -> str:
         if self.kind == "field":
@@ -27,24 +29,64 @@ class Source:
         return f"the {self.kind} `{self.name}`" if self.name else "a tensor from outside the step"
 
 
+@dataclass(frozen=True)
+class Operand:
+    """An operation's input, as it was then. ``lost`` is as in `Lineage`."""
+
+    operation: "Operation"
+    shape: tuple[int, ...]
+    is_differentiable: bool
+    lost: Mapping["Cut", int]
+
+    @property
+    def numel(self) -> int:
+        """How many elements it has."""
+        return math.prod(self.shape)
+
+
 @dataclass(eq=False)
 class Operation:
     """One call of a torch function, or a tensor that came from outside the step.
 
     Attributes:
-        parents: What made its inputs.
         reaches: The parameters that backward can reach from its result.
         peaks: The largest magnitudes of its results, as positions in ``Graph.measures``.
         source: For a tensor from outside, which it is.
         after_cut: An input was cut from the graph.
+        shape: Its first result's.
+        dim: The dimension of a softmax.
+        number: The Python number that it has taken as its second argument.
+        extremes: For a loss, where its first inputs' least and greatest values are, as ``peaks``.
+        from_batch: Its values depend on the batch, whether or not autograd knows.
+        from_trained: Likewise on a trainable parameter.
+        from_frozen: Likewise on a frozen one.
     """
 
     site: Site
-    parents: list["Operation"] = field(default_factory=list)
+    operands: list[Operand] = field(default_factory=list)
     reaches: int = 0
     peaks: list[int] = field(default_factory=list)
     source: Source | None = None
     after_cut: bool = False
+    shape: tuple[int, ...] | None = None
+    dim: int | None = None
+    number: float | None = None
+    extremes: list[int] = field(default_factory=list)
+    from_batch: bool = False
+    from_trained: bool = False
+    from_frozen: bool = False
+
+    def __post_init__(self) -> None:
+        self.parents = [operand.operation for operand in self.operands]
+        for parent in self.parents:
+            self.from_batch |= parent.from_batch
+            self.from_trained |= parent.from_trained
+            self.from_frozen |= parent.from_frozen
+
+    @property
+    def name(self) -> str:
+        """The function's, whether or not it works in place."""
+        return self.site.operation.rstrip("_")
 
 
 @dataclass(eq=False)
@@ -104,6 +146,12 @@ class Graph:
                 self.measures.append(peak(tensor))
         return list(range(start, len(self.measures)))
 
+    def measure_extremes(self, tensors: Iterable[Tensor]) -> list[int]:
+        """Note each tensor's least and greatest value, and return their positions."""
+        start = len(self.measures)
+        self.measures += (end for tensor in tensors for end in extremes(tensor))
+        return list(range(start, len(self.measures)))
+
     def reaches(self, tensor: Tensor, maker: Operation, also: int = 0) -> int:
         """Return the parameters behind ``tensor``, counting ``also`` among them from now on.
 
@@ -125,7 +173,10 @@ class Graph:
                 self._reaches[node] = self._bit_of.get(id(node.variable), 0)
             else:
                 self._reaches[node] = union(self._reaches[child] for child in children)
-                self._hooks.append(node.register_hook(partial(self._on_backward, maker)))
+                # A reentrant checkpoint is one node for a whole block, so no line is known.
+                is_block = type(node).__name__ == "CheckpointFunctionBackward"
+                blamed = Operation(Site("checkpoint", maker.site.module)) if is_block else maker
+                self._hooks.append(node.register_hook(partial(self._on_backward, blamed)))
         self._reaches[tensor.grad_fn] |= also
         return self._reaches[tensor.grad_fn]
 

@@ -1,7 +1,8 @@
 """Work out, for each operation of a traced step, whether it cuts the graph."""
 
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,32 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_ext._core import fields_of, viewed_tensor
-from lightning_ext._diagnosis._tracing._graph import Cut, Graph, Lineage, Operation, Source, union
+from lightning_ext._diagnosis._tracing._graph import (
+    Cut,
+    Graph,
+    Lineage,
+    Operand,
+    Operation,
+    Source,
+    union,
+)
 from lightning_ext._diagnosis._tracing._sites import Site, UserLines, frames
 
 LEAVES_TORCH = frozenset({"item", "tolist", "numpy", "array", "float()", "int()"})
 _JOINS = frozenset({"add", "radd", "iadd", "cat", "concat", "concatenate", "stack", "setitem"})
 _NAMES_GRADIENTS = frozenset({"grad", "grad_fn", "base"})
+_COMPARES = re.compile("_loss$|^kl_div$|^sub$")
+
+
+@dataclass
+class Inputs:
+    """What is known of an operation before it runs. The names are those of `Operation`."""
+
+    operands: list[Operand] = field(default_factory=list)
+    reaches: int = 0
+    has_parameter: bool = False
+    number: float | None = None
+    extremes: list[int] = field(default_factory=list)
 
 
 class LineageTracker:
@@ -46,6 +67,7 @@ class LineageTracker:
         self._sources.update(
             {f: Source("field", name) for name, f in fields if isinstance(f, Tensor)}
         )
+        self._is_batch_opaque = not any(isinstance(f, Tensor) for _, f in fields)
         self._lineages = WeakIdKeyDictionary()
         self._escaped: dict[int, tuple[object, Lineage]] = {}
         self._cuts: dict[tuple[object, ...], Cut] = {}
@@ -57,40 +79,58 @@ class LineageTracker:
 
     def note_loss(self, loss: Tensor) -> None:
         lineage = self._lineage(loss)
-        self.losses.append((lineage, self._reaches(loss, lineage)))
+        if all(lineage is not known for known, _ in self.losses):
+            self.losses.append((lineage, self._reaches(loss, lineage)))
 
-    def before(self, name: str, args: Any, kwargs: Any) -> tuple[list[Lineage], int, bool]:
-        """Describe an operation's inputs, before it can change them in place.
+    def note_parameter(self, parameter: Tensor) -> None:
+        """Remember the line on which the step has made a weight."""
+        if id(parameter) not in self._names:
+            site = Site("Parameter", self.modules[-1], *self._lines.find()[:2])
+            self._sources[parameter] = Source("other", made_at=site)
 
-        Returns:
-            Their lineages, the parameters that they reach, and whether one is a parameter.
-        """
-        lineages, reaches, has_parameter = [], 0, False
+    def before(self, name: str, args: Any, kwargs: Any) -> Inputs:
+        """Describe an operation's inputs, before it can change them in place."""
+        inputs, tensors = Inputs(), []
         for value in self._leaves(_value_arguments(name, args, kwargs)):
             if isinstance(value, Lineage):
-                lineages.append(value)
+                inputs.operands.append(Operand(value.operation, (), False, value.lost))
                 continue
             lineage = self._lineage(value)
-            lineages.append(lineage)
-            reaches |= self._reaches(value, lineage)
-            has_parameter |= value.requires_grad and id(value) in self._names
-        return lineages, reaches, has_parameter
+            operand = Operand(lineage.operation, _shape(value), value.requires_grad, lineage.lost)
+            inputs.operands.append(operand)
+            inputs.reaches |= self._reaches(value, lineage)
+            inputs.has_parameter |= value.requires_grad and id(value) in self._names
+            tensors.append(value)
+        second = kwargs.get("dim", args[1] if len(args) > 1 else None)
+        if isinstance(second, int | float):
+            inputs.number = second
+        if _COMPARES.search(name) and all(tensor.is_floating_point() for tensor in tensors[:1]):
+            inputs.extremes = self.graph.measure_extremes(
+                t for t in tensors[:2] if t.is_floating_point()
+            )
+        return inputs
 
-    def after(self, name: str, inputs: tuple[list[Lineage], int, bool], result: Any) -> None:
+    def after(self, name: str, inputs: Inputs, result: Any) -> Operation | None:
         """Record an operation's result."""
-        lineages, reaches, has_parameter = inputs
+        reaches, has_parameter = inputs.reaches, inputs.has_parameter
         results = [r for r in self._leaves(result) if isinstance(r, Tensor)]
         results = [r for r in results if id(r) not in self._names]  # an optimizer's own update
         if not results and name not in LEAVES_TORCH:
-            return
+            return None
         file, line, direct = self._lines.find()
         site = Site(name, self.modules[-1], file, line)
-        operation = Operation(site, [lineage.operation for lineage in lineages], reaches)
+        operation = Operation(site, inputs.operands, reaches, extremes=inputs.extremes)
+        operation.shape = _shape(results[0]) if results else None
+        if "softmax" not in name:
+            operation.number = inputs.number
+        elif operation.shape:  # without one, torch takes the first dimension that is no batch's
+            dim = len(operation.shape) not in (1, 3) if inputs.number is None else inputs.number
+            operation.dim = int(dim) % len(operation.shape)
         self.operations.append(operation)
         self.used |= reaches
         if torch.is_grad_enabled():
             self._no_grad_block = None
-        lost = self._merge(name, lineages, reaches, has_parameter)
+        lost = self._merge(name, inputs.operands, reaches, has_parameter)
         operation.after_cut = bool(lost)
 
         if not results:
@@ -98,7 +138,7 @@ class LineageTracker:
             self._escaped[id(result)] = (result, lineage)
             if direct:  # loggers and other callbacks read values all the time
                 self.escapes.append(lineage)
-            return
+            return operation
         if "empty" not in name:  # fresh memory may hold NaN
             operation.peaks = self.graph.measure(results)
         for tensor in results:
@@ -111,6 +151,7 @@ class LineageTracker:
             self._lineages[tensor] = lineage
             if name.endswith("_") and (base := viewed_tensor(tensor)) is not None:
                 self._lineages[base] = lineage
+        return operation
 
     def release(self) -> None:
         self.graph.release()
@@ -125,13 +166,13 @@ class LineageTracker:
         return self.graph.reaches(tensor, lineage.operation, also=inside)
 
     def _merge(
-        self, name: str, lineages: list[Lineage], reaches: int, has_parameter: bool
+        self, name: str, operands: list[Operand], reaches: int, has_parameter: bool
     ) -> dict[Cut, int]:
         """Pool what the inputs have lost, less what another input still reaches."""
         merged: dict[Cut, int] = {}
         meets_gradient = bool(reaches) and torch.is_grad_enabled()
-        for lineage in lineages:
-            for cut, lost in lineage.lost.items():
+        for operand in operands:
+            for cut, lost in operand.lost.items():
                 if not lost & ~reaches:
                     continue
                 merged[cut] = merged.get(cut, 0) | lost & ~reaches
@@ -174,6 +215,12 @@ class LineageTracker:
             source = Source("parameter", name) if name else source
             site = Site("input", self.modules[-1])
             operation = Operation(site, peaks=self.graph.measure([tensor]), source=source)
+            operation.shape = _shape(tensor)
+            is_weight = isinstance(tensor, nn.Parameter)
+            operation.from_trained = tensor.requires_grad and source.kind != "field"
+            operation.from_frozen = is_weight and not tensor.requires_grad
+            is_unknown = source.kind == "other" and not is_weight
+            operation.from_batch = source.kind == "field" or (is_unknown and self._is_batch_opaque)
             lineage = self._lineages[tensor] = Lineage(operation, {})
         return lineage
 
@@ -197,3 +244,7 @@ def _value_arguments(name: str, args: Any, kwargs: Any) -> Any:
     if name == "to" or name.endswith("_as"):
         return args[:1]
     return args, kwargs
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    return (tensor.size(0), -1) if tensor.is_nested else tuple(tensor.shape)

@@ -1,9 +1,14 @@
 """Small reductions that stay on a tensor's device."""
 
+import math
+from collections.abc import Iterator
+from functools import reduce
+
 import torch
 from torch import Tensor
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16}
+_MOST_AT_ONCE = 2**22
 
 
 def _values(tensor: Tensor) -> Tensor:
@@ -21,21 +26,37 @@ def local_size(tensor: Tensor) -> int:
     return _values(tensor).numel()
 
 
-def peak(tensor: Tensor) -> Tensor:
-    """Return the largest magnitude, or NaN if there is one."""
+def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the least and the greatest value, or NaN if there is one."""
     values = _values(tensor)
     if not values.numel():
-        return torch.zeros((), device=values.device)
+        return (torch.zeros((), device=values.device),) * 2
     low, high = torch.aminmax(torch.view_as_real(values) if values.is_complex() else values)
+    return low, high
+
+
+def peak(tensor: Tensor) -> Tensor:
+    """Return the largest magnitude, or NaN if there is one."""
+    low, high = extremes(tensor)
     return torch.maximum(-low, high)
+
+
+def _pieces(values: Tensor) -> Iterator[Tensor]:
+    """Yield views that are small enough for temporary copies."""
+    if values.numel() <= _MOST_AT_ONCE:
+        yield values
+        return
+    longest = max(range(values.ndim), key=values.size)
+    for piece in values.chunk(math.ceil(values.numel() / _MOST_AT_ONCE), longest):
+        yield from _pieces(piece)
 
 
 def peak_and_norm(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Return the peak, and the 2-norm in units of it, which neither overflows nor underflows."""
     values = _values(tensor)
-    largest = peak(values)
-    wide = torch.promote_types(values.dtype, torch.float32)
-    return largest, torch.linalg.vector_norm(values / largest, dtype=wide)
+    largest, wide = peak(values), torch.promote_types(values.dtype, torch.float32)
+    first, *others = (torch.linalg.vector_norm(p / largest, dtype=wide) for p in _pieces(values))
+    return largest, reduce(torch.hypot, others, first)
 
 
 def fingerprint(tensor: Tensor) -> Tensor:
@@ -43,6 +64,10 @@ def fingerprint(tensor: Tensor) -> Tensor:
 
     The square is there because a plain sum misses updates that cancel, as a softmax's biases' do.
     """
-    values = _values(tensor).contiguous().view(-1)
-    bits = values.view(_INTEGER_OF_SIZE.get(values.element_size(), torch.int32)).int()
-    return (bits | 1).mul_(bits).sum(dtype=torch.int32)
+
+    def hashed(piece: Tensor) -> Tensor:
+        values = piece.contiguous().view(-1)
+        bits = values.view(_INTEGER_OF_SIZE.get(values.element_size(), torch.int32)).int()
+        return (bits | 1).mul_(bits).sum(dtype=torch.int32)
+
+    return reduce(torch.add, map(hashed, _pieces(_values(tensor))))

@@ -2,17 +2,25 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import (
+    register_module_forward_hook,
+    register_module_forward_pre_hook,
+    register_module_parameter_registration_hook,
+)
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from lightning_ext._core import current_mode, inside_transform, is_rehearsing, pop_mode, push_mode
+from lightning_ext._diagnosis._inventory import strays, take_inventory
+from lightning_ext._diagnosis._tracing._graph import Operation
 from lightning_ext._diagnosis._tracing._lineage import LineageTracker
 from lightning_ext._diagnosis._tracing._sites import frames
 
@@ -21,6 +29,10 @@ logger = logging.getLogger(__name__)
 # In evaluation mode these take a fused path that rounds differently, unless a mode is active.
 _HAS_FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _TENSOR_ATTRIBUTES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
+_LATEST = threading.local()
+
+Rewrite = Callable[[Operation, Any], Any]
+"""Gets each operation with its result, and returns what the step is to go on with."""
 
 
 class Trace(TorchFunctionMode):
@@ -35,11 +47,14 @@ class Trace(TorchFunctionMode):
         model: nn.Module,
         parameters: Mapping[str, Tensor],
         modules: Mapping[str, nn.Module],
-        batch: Any = None,
+        batch: Any,
+        rewrite: Rewrite | None = None,
     ) -> None:
         super().__init__()
         self.tracker = LineageTracker(model, parameters, batch)
         self.failed = False
+        self.model: nn.Module | None = model  # until it stops
+        self._rewrite = rewrite
         self._names = {id(module): name for name, module in modules.items()}
         self._thread = threading.get_ident()
         self._in_rehearsal = is_rehearsing()  # a rehearsal may begin while a real step is traced
@@ -50,6 +65,7 @@ class Trace(TorchFunctionMode):
     def start(self) -> None:
         self._undo.enter_context(register_module_forward_pre_hook(self._enter_module))
         self._undo.enter_context(register_module_forward_hook(self._leave_module, always_call=True))
+        self._undo.enter_context(register_module_parameter_registration_hook(self._note_parameter))
         self._undo.enter_context(self)
 
     def stop_forward(self) -> None:
@@ -61,6 +77,7 @@ class Trace(TorchFunctionMode):
     def stop(self) -> None:
         self.stop_forward()
         self.tracker.release()
+        self.model = None
 
     def note_loss(self, loss: Tensor) -> None:
         self._record(self.tracker.note_loss, loss)
@@ -88,8 +105,14 @@ class Trace(TorchFunctionMode):
             result = func(*args, **kwargs)
         finally:
             self._busy = False
-        self._record(self.tracker.after, name, inputs, args[0] if name == "setitem" else result)
-        return result
+        made = self._record(
+            self.tracker.after, name, inputs, args[0] if name == "setitem" else result
+        )
+        return self._rewrite(made, result) if made and self._rewrite else result
+
+    def _note_parameter(self, module: nn.Module, name: str, parameter: Tensor | None) -> None:
+        if parameter is not None and not self._ignores_modules():
+            self._record(self.tracker.note_parameter, parameter)
 
     def _record(self, method: Callable[..., Any], *args: Any) -> Any:
         """Run the tracker, whose failure costs the line of a finding but never the training."""
@@ -140,6 +163,18 @@ class Trace(TorchFunctionMode):
             self._step_back_in()
         if self._stepped_aside_for is None and len(self.tracker.modules) > 1:
             self.tracker.modules.pop()
+
+
+def running_trace(model: nn.Module, optimizers: Sequence[Optimizer], batch: Any) -> Trace:
+    """Start tracing a batch, or join the check that has. Two modes could not step aside as one."""
+    trace: Trace | None = getattr(_LATEST, "trace", lambda: None)()
+    if trace is None or trace.model is not model:
+        inventory = take_inventory(model)
+        parameters = inventory.parameters | strays(optimizers, inventory)
+        trace = Trace(model, parameters, inventory.modules, batch)
+        _LATEST.trace = weakref.ref(trace)
+        trace.start()
+    return trace
 
 
 def _name_of(func: Any) -> str | None:

@@ -5,10 +5,10 @@ import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from importlib import import_module
+from typing import Any, cast
 
 import torch
-from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -66,7 +66,7 @@ def _trainable_copy(module: nn.Module, loss_fn: LossFunction | None) -> Lightnin
     if not isinstance(module, nn.Module):
         raise InputError(f"module is a {type(module).__name__}, but must be an nn.Module.")
     module = uncompiled(module)
-    if loss_fn is None and not isinstance(module, LightningModule):
+    if loss_fn is None and not hasattr(module, "automatic_optimization"):
         raise InputError(
             f"{type(module).__name__} is not a LightningModule, so it has no training_step. Pass "
             "loss_fn=lambda module, batch: ..., which returns the loss."
@@ -74,7 +74,7 @@ def _trainable_copy(module: nn.Module, loss_fn: LossFunction | None) -> Lightnin
     if not any(parameter.requires_grad for parameter in module.parameters()) and loss_fn:
         raise InputError(f"{type(module).__name__} has no trainable parameter to check.")
     try:
-        model = copy.deepcopy(module)
+        model: Any = copy.deepcopy(module)
     except Exception as error:
         raise InputError(
             f"This works on a copy, but {type(module).__name__} cannot be copied ({error}). Pass a "
@@ -88,9 +88,8 @@ def _trainable_copy(module: nn.Module, loss_fn: LossFunction | None) -> Lightnin
             part.train()
     if loss_fn is not None:
         return _WithLoss(model, loss_fn)
-    assert isinstance(model, LightningModule)
     vars(model)["configure_callbacks"] = list  # its own could write checkpoints
-    return model
+    return cast(LightningModule, model)
 
 
 class _WithLoss(LightningModule):
@@ -123,10 +122,13 @@ class _Repeat:
 
 def _trainer(model: LightningModule, callbacks: list[Callback], precision: Any) -> Trainer:
     device = next((p.device for p in model.parameters()), torch.device("cpu"))
-    return Trainer(
+    # A module of the pytorch_lightning package needs that package's own Trainer.
+    is_twin = not isinstance(model, LightningModule)
+    package: Any = import_module("pytorch_lightning" if is_twin else "lightning.pytorch")
+    trainer: Trainer = package.Trainer(
         accelerator=device.type,
         devices=[device.index] if device.type == "cuda" else 1,
-        plugins=LightningEnvironment(),  # not a cluster's, even on one
+        plugins=package.plugins.environments.LightningEnvironment(),  # not a cluster's, even on one
         callbacks=callbacks,
         precision=precision,
         max_steps=1000,  # what a schedule sees as the length of the run
@@ -136,12 +138,14 @@ def _trainer(model: LightningModule, callbacks: list[Callback], precision: Any) 
         enable_model_summary=False,
         enable_progress_bar=False,
     )
+    return trainer
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Hold back the findings' warnings, and Lightning's remarks on a Trainer that is ours."""
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    names = "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"
+    loggers = [logging.getLogger(name) for name in names]
     levels = [logger.level for logger in loggers]
     try:
         for logger in loggers:

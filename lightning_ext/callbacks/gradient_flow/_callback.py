@@ -1,11 +1,10 @@
 """When to look at a step, and what to do with what is found."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
@@ -28,12 +27,13 @@ from lightning_ext._lightning import (
     was_skipped,
 )
 from lightning_ext.callbacks._shared._filters import NameFilter
+from lightning_ext.callbacks._shared._findings import Check, OnFinding
 from lightning_ext.callbacks.gradient_flow import _picture
 from lightning_ext.callbacks.gradient_flow._checked_fit import CheckedFit
 from lightning_ext.writers import is_placeholder, writer_for
 
 
-class GradientFlowCheck(Callback):
+class GradientFlowCheck(Check):
     """Says why a model is not learning, and on which line. It never changes the training.
 
     It checks the first steps of a fit, then periodically, and again whenever other parameters
@@ -57,9 +57,12 @@ class GradientFlowCheck(Callback):
         findings: What the latest fit has found so far. It is the same on every rank.
     """
 
+    _name, _key = "GradientFlowCheck", logged_keys.FLOW_FINDINGS
+    _warning, _error = GradientFlowWarning, GradientFlowError
+
     def __init__(
         self,
-        on_finding: Literal["warn", "raise", "stop"] = "warn",
+        on_finding: OnFinding = "warn",
         *,
         first_n_steps: int = 3,
         every_n_steps: int | None = 200,
@@ -69,7 +72,7 @@ class GradientFlowCheck(Callback):
         trace: Literal["auto", "always", "never"] = "auto",
         picture_every_n_steps: int | None = 5000,
     ) -> None:
-        check_choice("on_finding", on_finding, ("warn", "raise", "stop"))
+        super().__init__(on_finding)
         check_choice("trace", trace, ("auto", "always", "never"))
         first_n_steps = check_count("first_n_steps", first_n_steps)
         patience = check_count("patience", patience)
@@ -77,13 +80,11 @@ class GradientFlowCheck(Callback):
             every_n_steps = check_count("every_n_steps", every_n_steps)
         if picture_every_n_steps is not None:
             picture_every_n_steps = check_count("picture_every_n_steps", picture_every_n_steps)
-        self.on_finding = on_finding
         self.first_n_steps = first_n_steps
         self.every_n_steps = every_n_steps
         self.patience = patience
         self.trace = trace
         self.picture_every_n_steps = picture_every_n_steps
-        self.findings: list[Finding] = []
         self._filter = NameFilter(include, exclude)
         self._run: CheckedFit | None = None
 
@@ -164,7 +165,7 @@ class GradientFlowCheck(Callback):
             )
         if (period := self.picture_every_n_steps) and report.step - run.drawn_at >= period:
             self._draw(trainer, run)
-        self._act(trainer, run, run.judge.assess(report), warned=bool(report.urgent))
+        self._settle(trainer, run, run.judge.assess(report), warned=bool(report.urgent))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._remove_hooks()  # a module that skips the rest of an epoch skips the batch's end too
@@ -182,11 +183,15 @@ class GradientFlowCheck(Callback):
         if run is None:
             return
         self._draw(trainer, run)
+        if rows := run.judge.experts.usage():
+            writer_for(trainer).table(
+                logged_keys.FLOW_EXPERTS, ("expert", "share_of_checked_steps"), rows, step=run.step
+            )
         last = None
         if loss_scale(trainer) is None:
             run.observer = None
             last = _over_ranks(run.local_report(), trainer)
-        self._act(trainer, run, run.judge.conclude(last))
+        self._settle(trainer, run, run.judge.conclude(last))
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -195,36 +200,21 @@ class GradientFlowCheck(Callback):
         run, self._run = self._run, None
         if run is not None:  # no collective here: the other ranks may be anywhere
             findings = run.judge.new(run.explain(exception))
-            self._record(trainer, run, findings)
+            self._record(trainer, findings, run.step)
             self._warn(findings)
 
     def _remove_hooks(self) -> None:
         if self._run is not None and self._run.observer is not None:
             self._run.observer.close()
 
-    def _act(
+    def _settle(
         self, trainer: Trainer, run: CheckedFit, findings: list[Finding], warned: bool = False
     ) -> None:
-        """Every rank comes here with the same findings."""
-        if not findings:
-            return
-        self._record(trainer, run, findings)
-        if self.on_finding == "raise":
+        for finding in run.judge.disproved(self.findings):
+            self._withdraw(trainer, finding, run.step, "those parameters have learnt since")
+        if findings and self.on_finding == "raise":
             self._draw(trainer, run)
-            raise GradientFlowError(findings)
-        if trainer.is_global_zero and not warned:
-            self._warn(findings)
-        if self.on_finding == "stop":
-            trainer.should_stop = True
-
-    def _record(self, trainer: Trainer, run: CheckedFit, findings: list[Finding]) -> None:
-        self.findings += findings
-        for finding in findings:
-            writer_for(trainer).text(logged_keys.FLOW_FINDINGS, finding.message, step=run.step)
-
-    def _warn(self, findings: list[Finding]) -> None:
-        for finding in findings:
-            warnings.warn(f"GradientFlowCheck: {finding}", GradientFlowWarning, stacklevel=2)
+        self._act(trainer, findings, run.step, warned=warned)
 
     def _draw(self, trainer: Trainer, run: CheckedFit) -> None:
         if not run.profiles or run.profiles[-1].step == run.drawn_at:

@@ -1,6 +1,5 @@
 """What the callback holds during one fit."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from lightning.pytorch import Trainer
@@ -12,9 +11,10 @@ from lightning_ext._diagnosis import (
     Observer,
     Rates,
     StepReport,
+    averages,
     learning_rates,
     no_gradient,
-    owner,
+    owners,
     take_inventory,
     unused_under_ddp,
 )
@@ -66,6 +66,8 @@ class CheckedFit:
         self.first_step = current_step(self._trainer)
         self.step = self.drawn_at = self.first_step - 1
         self._first_rates = learning_rates(self._trainer.optimizers)
+        if self._shards is None:  # a rank's share of the weights would give it an answer of its own
+            self.judge.averages = averages(take_inventory(self._model))
 
     def list_parameters(self) -> None:
         """Walk the model for new parameters, which is too slow to do on every step."""
@@ -130,18 +132,13 @@ class CheckedFit:
 
     def _new_observer(self, traced: bool) -> Observer:
         inventory = self._shards or take_inventory(self._model)
-        return Observer(self._model, inventory, self._trainer.optimizers, traced)
+        return Observer(
+            self._model, inventory, self._trainer.optimizers, traced, is_sharded=bool(self._shards)
+        )
 
     def _unused(self, report: StepReport) -> list[Finding]:
         readings = {n: r for n, r in report.readings.items() if n in self._synchronised}
         return unused_under_ddp(readings, self._why_no_line)
 
     def _watches(self, name: str) -> bool:
-        return self._wanted(*_with_owners(name))
-
-
-def _with_owners(name: str) -> Iterator[str]:
-    """Yield a parameter's name and those of the modules around it, so a pattern can be either."""
-    while name:
-        yield name
-        name = owner(name)
+        return self._wanted(*owners(name))

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import suppress
 from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -17,7 +18,6 @@ from lightning_ext._core import (
 )
 from lightning_ext._diagnosis import Incident, StepGuardError, StepGuardWarning, too_many_skips
 from lightning_ext._lightning import (
-    callbacks_of,
     current_step,
     fires,
     gate_checkpoints,
@@ -26,7 +26,7 @@ from lightning_ext._lightning import (
     is_logging_step,
     rehearse,
 )
-from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
+from lightning_ext.callbacks._exact_accumulation import counts_nothing
 from lightning_ext.callbacks._shared._schedule import is_new_run
 from lightning_ext.callbacks._shared._trial import attached_copy
 from lightning_ext.callbacks.step_guard import _saved
@@ -88,7 +88,6 @@ class StepGuard(Callback):
         self.stopped = False
         self._tally = Tally()
         self._run: GuardedFit | None = None
-        self._exact: ExactAccumulation | None = None
         self._all_came_with_batches = True  # of the skips in a row
         self._soundness: Soundness | None = None
 
@@ -136,8 +135,6 @@ class StepGuard(Callback):
         if is_new_run(trainer) and trainer.ckpt_path is None:
             self._tally.load({})
         self._tally.skipped_in_a_row = 0
-        exact = (c for c in callbacks_of(trainer) if isinstance(c, ExactAccumulation))
-        self._exact = next(exact, None)
         self._run = GuardedFit(self, self._tally, trainer)
         if self.on_non_finite != "warn":
             self._soundness = Soundness(pl_module)
@@ -147,8 +144,12 @@ class StepGuard(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
-            self._run.window = None  # a module can end an epoch in the middle of one
-            self._run.list_buffers()
+            self._end_steps_by_hand(trainer, pl_module)
+            self._run.start_epoch()
+
+    def _end_steps_by_hand(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not pl_module.automatic_optimization:  # it may have stepped as the epoch ended
+            self.on_train_batch_end(trainer, pl_module)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -159,8 +160,7 @@ class StepGuard(Callback):
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        is_silenced = self._exact is not None and self._exact._running_count() == 0
-        if self._run is not None and self._run.window is not None and not is_silenced:
+        if self._run is not None and self._run.window is not None and not counts_nothing(trainer):
             self._run.window.add_loss(loss)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
@@ -188,9 +188,12 @@ class StepGuard(Callback):
         checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end_steps_by_hand(trainer, pl_module)
         self._detach()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        with suppress(RuntimeError):  # the device may be what has failed
+            self._heal_open_window()  # a checkpoint may follow
         self._detach()
 
     def _detach(self) -> None:

@@ -9,7 +9,15 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ext._core import KnowsSources, Snapshot, local_path, overrides, redact, registries
+from lightning_ext._core import (
+    KnowsSources,
+    Snapshot,
+    finite_buffers,
+    local_path,
+    overrides,
+    redact,
+    registries,
+)
 from lightning_ext._diagnosis import Fault, Incident, describe_incident, inquire, overflows_only
 from lightning_ext._lightning import (
     closes_window,
@@ -58,20 +66,28 @@ class GuardedFit:
         self._steps_in_last_window: int | None = None
         self._before_clipping: dict[Optimizer, Tensor] = {}
         self._inquiries = 0
-        self.list_buffers()
+        self._list_buffers()
         self.hooks = ExitStack()
         self.hooks.enter_context(gate_steps(trainer, self._admits))
         clips = overrides(model, LightningModule, "configure_gradient_clipping")
         if trainer.gradient_clip_val or clips or not model.automatic_optimization:
             self.hooks.enter_context(watch_clipping(trainer, self._note_clipping))
 
-    def list_buffers(self) -> None:
+    def _list_buffers(self) -> None:
         """Walk the model, which is too slow to do on every step."""
         self._buffers = Snapshot(filter(None, (registries(m)[2] for m in self._model.modules())))
+        self._sound = finite_buffers(self._model)
+
+    def start_epoch(self) -> None:
+        if (
+            self._model.automatic_optimization
+        ):  # a module can end an epoch in the middle of a window
+            self.window = None
+        self._list_buffers()
 
     def start_batch(self, batch: Any, index: int) -> None:
         if self.window is None:
-            self.window = GuardedWindow(self._trainer, self._buffers)
+            self.window = GuardedWindow(self._trainer, self._buffers, self._sound)
             self.incident, self._fault, self._stepped, self.was_applied = None, None, [], True
             mark_skipped(self._trainer, False)
         self.window.add_batch(batch, index)
@@ -122,6 +138,7 @@ class GuardedFit:
         if self._skips:
             self.was_applied = False
             mark_skipped(self._trainer)
+            window.undo()  # before any other callback copies a buffer
             return False
         if not self._model.automatic_optimization:
             usual = self._steps_in_last_window or len(self._trainer.optimizers)
@@ -135,7 +152,7 @@ class GuardedFit:
         return next((i for i, o in enumerate(self._trainer.optimizers) if o is optimizer), -1)
 
     def _is_overflow(self, fault: Fault, reading: Reading, window: GuardedWindow) -> bool:
-        if reading.scale is None or fault.measure == "loss" or fault.typical is not None:
+        if reading.scale is None or fault.measure != "norm" or fault.typical is not None:
             return False
         if not self._model.automatic_optimization or swaps_parameters(self._trainer):
             return reading.scale > 1  # the step cannot be run again from here

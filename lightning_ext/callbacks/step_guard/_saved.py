@@ -19,6 +19,15 @@ _MOST_BYTES = 2**26
 _TYPE = "__type__"
 
 
+class _Attributes(dict[Any, Any]):
+    """Stands in for a mapping of another class, such as a tokenizer's output."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
 def save(micro: MicroBatch, incident: Incident, precision: str, stem: str) -> str | None:
     """Write ``<stem>.pt`` and the note ``<stem>.txt``. Return why the batch was not, if so."""
     content = {
@@ -68,7 +77,8 @@ def _plain(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_plain, value))
     if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
+        entries = {_plain(key): _plain(item) for key, item in value.items()}
+        return entries if type(value) is dict else entries | {_TYPE: "mapping"}
     names = getattr(value, "_fields", None)
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
@@ -87,6 +97,8 @@ def _rebuilt(value: Any) -> Any:
     fields = {key: _rebuilt(item) for key, item in value.items() if key != _TYPE}
     if _TYPE not in value:
         return fields
+    if value[_TYPE] == "mapping":
+        return _Attributes(fields)
     if value[_TYPE] == "numpy.array":
         return np.array(fields["object"], fields["dtype"])
     module, _, name = value[_TYPE].rpartition(".")

@@ -52,6 +52,8 @@ class Tally:
             return Fault("loss", reading.loss)
         if not math.isfinite(reading.norm):
             return Fault("norm", reading.norm)
+        if not math.isfinite(reading.buffers):
+            return Fault("buffers", reading.buffers)
         if not reading.norm:  # a batch in which nothing counts says nothing of the level
             return None
         loss, norm = self._levels[f"loss {which}"], self._levels[f"norm {which}"]

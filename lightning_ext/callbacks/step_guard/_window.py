@@ -1,6 +1,7 @@
 """What the guard keeps of the running accumulation window, to judge it, undo it or run it again."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,14 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ext._core import RandomState, Snapshot, copy_of, fields_of, send, squared_norm
+from lightning_ext._core import (
+    RandomState,
+    Snapshot,
+    bytes_in,
+    copy_of,
+    send,
+    squared_norm,
+)
 from lightning_ext._diagnosis import MicroBatch
 from lightning_ext._lightning import sum_over_ranks, unit_loss_scale
 from lightning_ext.stats import is_sharded, own_part
@@ -22,6 +30,7 @@ class Reading(NamedTuple):
 
     loss: float
     norm: float
+    buffers: float  # the norm of those that were finite
     size: float  # of its batches, in bytes
     scale: float | None
 
@@ -33,17 +42,19 @@ class GuardedWindow:
         batches: Copies, as a step may change its batch and a loader may refill it.
     """
 
-    def __init__(self, trainer: Trainer, buffers: Snapshot) -> None:
+    def __init__(
+        self, trainer: Trainer, buffers: Snapshot, sound: Callable[[], list[Tensor]]
+    ) -> None:
         self.batches: list[MicroBatch] = []
         self._trainer, self._device = trainer, trainer.strategy.root_device
-        self._bytes = 0
+        self._bytes, self._sound = 0, sound
         self._unjudged: list[Tensor] = []
         self._snapshots = [buffers]
         buffers.retake()
 
     def add_batch(self, batch: Any, index: int) -> None:
         """Take a micro-batch that is about to run."""
-        self._bytes += sum(getattr(field, "nbytes", 0) for field in _dense_fields(batch))
+        self._bytes += bytes_in(batch)
         kept = copy_of(batch) if self._bytes <= _MOST_BYTES_KEPT else None
         self.batches.append(MicroBatch(index, kept, RandomState.now(self._device)))
         del self.batches[1:-_MOST_BATCHES_KEPT]
@@ -60,10 +71,11 @@ class GuardedWindow:
         losses, self._unjudged = [loss.to(self._device) for loss in self._unjudged], []
         squares, scale = self.squares(optimizer), unit_loss_scale(self._trainer)
         values = [squares, sum(losses[1:], losses[0]) if losses else torch.zeros_like(squares)]
+        values.append(squared_norm(self._sound(), self._device))
         if (ranks := self._trainer.world_size) > 1:
             values.append(send(torch.tensor(float(self._bytes), dtype=squares.dtype), self._device))
             values = list(sum_over_ranks(torch.stack(values), self._trainer))
-        total_squares, loss, *rest = torch.stack(
+        total_squares, loss, buffers, *rest = torch.stack(
             values if scale is None else [*values, scale]
         ).tolist()
         factor = 1.0 if scale is None else rest.pop()
@@ -71,6 +83,7 @@ class GuardedWindow:
         return Reading(
             loss / ranks / factor,
             math.sqrt(total_squares) / factor,
+            math.sqrt(buffers),
             size,
             None if scale is None else factor,
         )
@@ -87,8 +100,9 @@ class GuardedWindow:
         return copies / self._trainer.world_size + shards
 
     def is_doomed(self) -> bool:
-        """Say whether this rank has had a loss that is not finite. It waits for the device."""
-        return not all(loss.isfinite() for loss in self._unjudged)
+        """Say whether a loss or a buffer of this rank is not finite. It waits for the device."""
+        values = [*self._unjudged, squared_norm(self._sound(), self._device)]
+        return not all(value.isfinite() for value in values)
 
     def remember(self, optimizer: Optimizer) -> None:
         """Keep an optimizer's weights and state, as a later step of this window may be bad."""
@@ -103,8 +117,3 @@ class GuardedWindow:
     def rewind_random_state(self) -> None:
         """Give the next window the random numbers that this one had."""
         self.batches[0].random.restore(self._device)
-
-
-def _dense_fields(batch: Any) -> list[Any]:
-    fields = fields_of(batch).values()
-    return [f for f in fields if not isinstance(f, Tensor) or f.layout == torch.strided]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
@@ -393,3 +393,65 @@ def test_the_command_turns_it_on_and_its_report_starts_with_the_incident():
 class Roots(SequenceClassifier):
     def forward(self, inputs, lengths):
         return super().forward((2 - inputs).sqrt(), lengths)
+
+
+def test_a_buffer_that_alone_is_ruined_counts_and_no_average_gets_it():
+    class Careful(Fragile):
+        def training_step(self, batch):
+            loss = self.loss(batch)
+            return loss if loss.isfinite() else None
+
+    data, guard = batches(x=math.nan), StepGuard()
+    data[2]["x"][1, 0] = 1e20
+    train(model := Careful(), data, [WeightAveraging(), guard])
+    assert [(incident.step, incident.rows) for incident in guard.incidents] == [(2, [1]), (7, [5])]
+    assert all(buffer.isfinite().all() for buffer in model.buffers())
+
+
+def test_a_checkpoint_on_an_error_inside_a_bad_window_has_sound_buffers():
+    class Failing(Fragile):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == BAD_BATCH + 1:
+                raise KeyError
+
+    callbacks = [StepGuard(), ModelCheckpoint("saved", "last", save_on_exception=True)]
+    with pytest.raises(KeyError):
+        train(
+            Failing(),
+            batches(x=math.nan),
+            callbacks,
+            accumulate_grad_batches=3,
+            enable_checkpointing=True,
+        )
+    assert all(
+        value.isfinite().all() for value in torch.load("saved/last.ckpt")["state_dict"].values()
+    )
+
+
+def test_accumulation_by_hand_may_run_on_into_the_next_epoch():
+    class EveryFifth(Fragile):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            if batch_idx == 4:
+                self.optimizers().step()
+                self.zero_grad()
+
+    train(model := EveryFifth(), batches(8, size=-1.0), [guard := StepGuard()], max_epochs=2)
+    assert [(incident.batch_idx, incident.rows) for incident in guard.incidents] == [(7, [5])]
+    assert model.head.weight.isfinite().all()
+
+
+def test_a_list_with_a_tensor_for_each_row_gives_no_wrong_row():
+    class Images(InPlace):
+        def training_step(self, batch):
+            return self.net(torch.stack(batch["images"])).mean()
+
+    images = list(torch.ones(5, 3, 2))
+    images[3][1] = math.nan
+    train(Images(), [{"images": images}], [guard := StepGuard()])
+    assert guard.incidents[0].rows == []
+    assert "`batch['images'][3]`" in guard.incidents[0].message

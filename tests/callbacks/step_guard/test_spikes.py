@@ -1,5 +1,8 @@
 """Spikes are found with their rows, healthy runs have none, and the norms are logged."""
 
+from collections import Counter, defaultdict
+
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import LightningModule
@@ -7,6 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import lr_scheduler
+from torchmetrics import SumMetric
 
 from lightning_ext import StepGuard
 from tests.callbacks.step_guard.models import (
@@ -145,3 +149,30 @@ def test_a_healthy_run_has_no_spike_in_2000_steps(schedule, spread, reduction):
     data, guard = [torch.randn(length, 6) for length in lengths], StepGuard()
     train(Tagger(schedule, reduction), data, [guard], logger=Memory())
     assert not guard.incidents
+
+
+def test_running_a_step_again_leaves_generators_counters_and_nested_metrics_as_they_were():
+    class Stateful(Fragile):
+        def __init__(self):
+            super().__init__()
+            self.noise, self.numpy = torch.Generator().manual_seed(0), np.random.default_rng(0)
+            self.kept = {"counts": Counter(), "outputs": defaultdict(list), "rows": SumMetric()}
+
+        def loss(self, batch):
+            self.kept["counts"]["steps"] += 1
+            self.kept["outputs"]["train"].append(1)
+            self.kept["rows"].update(len(batch["x"]))
+            return super().loss(batch) * (
+                1 + torch.rand((), generator=self.noise) + self.numpy.random()
+            )
+
+    _, state = train(model := Stateful(), with_outliers(50), [guard := StepGuard()])
+    assert_identical(state, train(Stateful(), with_outliers(50))[1])
+    assert guard.incidents[0].rows == [3]
+    counts, outputs, rows = model.kept.values()
+    assert (counts["steps"], len(outputs["train"]), rows.compute()) == (80, 80, 640)
+
+
+def test_a_run_that_started_absurdly_high_still_shows_a_spike():
+    fit(Told(), [guard := StepGuard()], numbers([1e4] * 30 + [1] * 150 + [900]))
+    assert [incident.step for incident in guard.incidents] == [180]

@@ -1,0 +1,1 @@
+"""Say why a loss does not fall although gradients flow."""

@@ -1,0 +1,56 @@
+"""Notice gradients that are never cleared between an optimizer's steps."""
+
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_ext._core import is_rehearsing, read_numbers
+from lightning_ext._diagnosis._tracing._measures import peak
+
+_STEPS = 4
+
+
+class ClearingWatch:
+    """Looks at a few of an optimizer's gradients, just before each backward pass adds to them.
+
+    Attributes:
+        never_cleared: Whether its first steps have shown that.
+        is_done: Whether it has seen enough either way.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.never_cleared = self.is_done = False
+        self._steps = 0
+        self._found: list[Tensor | float] = []
+        self._hooks = ExitStack()
+        self._nodes = []  # a hook lives only as long as its node
+        held = [p for group in optimizer.param_groups for p in group["params"]]
+        for parameter in [p for p in held if p.requires_grad and not nn.parameter.is_lazy(p)][-3:]:
+            with torch.enable_grad():
+                self._nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
+            self._hooks.enter_context(
+                self._nodes[-1].register_prehook(partial(self._look, parameter))
+            )
+
+    def _look(self, parameter: Tensor, incoming: object) -> None:
+        if not is_rehearsing():
+            self._found.append(0.0 if parameter.grad is None else peak(parameter.grad))
+
+    def note_step(self) -> None:
+        """Call it before each of the optimizer's steps."""
+        found, self._found = self._found, []
+        if self.is_done or not found:
+            return
+        self._steps += 1
+        is_stale = self._steps == 1 or all(read_numbers(found))
+        self.never_cleared = is_stale and self._steps == _STEPS
+        if self.never_cleared or not is_stale:
+            self.close()
+
+    def close(self) -> None:
+        """Remove the hooks."""
+        self.is_done, self._nodes = True, []
+        self._hooks.close()

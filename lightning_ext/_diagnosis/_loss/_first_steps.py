@@ -1,0 +1,127 @@
+"""What the first traced batches agree on."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_ext._core import read_numbers, squared_norm
+from lightning_ext._diagnosis._findings import Finding
+from lightning_ext._diagnosis._loss._anatomy import Anatomy
+from lightning_ext._diagnosis._loss._clearing import ClearingWatch
+from lightning_ext._diagnosis._loss._rules import Sign, signs_in
+from lightning_ext._diagnosis._loss._wording import finding_of
+from lightning_ext._diagnosis._tracing._causes import Diagnosis
+from lightning_ext._diagnosis._tracing._sites import Site, UserLines, place
+from lightning_ext._diagnosis._tracing._trace import Trace, running_trace
+
+
+class FirstSteps:
+    """Keeps the signs that every traced batch shows: what one batch alone shows may be chance.
+
+    Attributes:
+        heads: Where the last layers run, if the loss is mostly about targets from the batch.
+    """
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self.heads: set[Site] = set()
+        self._model, self._optimizers = model, optimizers
+        self._trace: Trace | None = None
+        self._lines: UserLines | None = None
+        self._batches: list[list[Sign]] = []
+        self._non_finite: list[Sign] = []
+        self._sums: list[Tensor] = []  # each loss, and the squares of the gradients after it
+        self._clearing = {optimizer: ClearingWatch(optimizer) for optimizer in optimizers}
+        self._uncleared: list[Sign] = []
+
+    @property
+    def watches_clearing(self) -> bool:
+        """Whether an optimizer's steps are still to be seen."""
+        return not all(watch.is_done for watch in self._clearing.values())
+
+    def start_batch(self, batch: object, *, traced: bool) -> None:
+        self._lines, self._sums = UserLines(self._model), []
+        self._trace = running_trace(self._model, self._optimizers, batch) if traced else None
+
+    def note_loss(self, loss: Tensor, *, ends_forward: bool) -> None:
+        if self._trace is not None:
+            self._trace.note_loss(loss)
+            if ends_forward:
+                self._trace.stop_forward()
+            self._sums.append(loss.detach().sum())
+
+    def note_gradients(self) -> None:
+        if self._trace is not None and self._sums:
+            gradients = [p.grad for p in self._model.parameters() if p.grad is not None]
+            self._sums.append(squared_norm(gradients, self._sums[0].device))
+
+    def note_step(self, optimizer: Optimizer) -> None:
+        watch = self._clearing.get(optimizer)
+        if watch is None or watch.is_done or self._lines is None:
+            return
+        watch.note_step()
+        if watch.never_cleared:
+            site = Site("step", "", *self._lines.find()[:2])
+            evidence = f"each step of {type(optimizer).__name__} adds to the gradients of the last"
+            self._uncleared.append(Sign("gradients_not_cleared", site, "clear", evidence))
+
+    def end_batch(self) -> None:
+        trace, self._trace, self._lines = self._trace, None, None
+        if trace is None:
+            return
+        trace.stop()
+        if trace.failed or not trace.tracker.losses:
+            return
+        self._batches.append(signs_in(trace.tracker))
+        diagnosis, sums = Diagnosis(trace.tracker), read_numbers(self._sums)
+        for lineage, _ in trace.tracker.losses:
+            anatomy = Anatomy(lineage.operation)
+            terms = (term for addition in anatomy.sums() for term in addition.parents)
+            # Beside a large penalty on the weights, any gain over a constant answer looks slight.
+            penalty = sum(diagnosis.peak(term) for term in terms if not term.from_batch)
+            if anatomy.is_supervised and not penalty > diagnosis.peak(lineage.operation) / 2:
+                self.heads |= {head.site for head in anatomy.heads}
+        is_loss_alone = not math.isfinite(sum(sums[::2])) and math.isfinite(sum(sums[1::2]))
+        if is_loss_alone and (cause := diagnosis.non_finite()) and cause.site:
+            where = f"`{cause.site.operation}` {place(cause.site)}"
+            evidence = (
+                f"{cause.source} holds it at {where}"
+                if cause.source
+                else f"it first appears at {where}"
+            )
+            self._non_finite.append(Sign("non_finite_loss", cause.site, "domain", evidence))
+
+    def close(self) -> None:
+        """Remove every hook."""
+        if self._trace is not None:
+            self._trace.stop()
+        self._trace = self._lines = None
+        for watch in self._clearing.values():
+            watch.close()
+
+    def _agreed(self) -> list[Sign]:
+        first, *later = self._batches or [[]]
+        agreed = []
+        for sign in first:
+            same = [other for signs in later for other in signs if other == sign]
+            if sign.number is not None and len({s.number for s in (sign, *same)}) <= max(
+                len(later), 1
+            ):
+                continue
+            if len(same) == len(later) and (later or sign.kind != "layer_made_anew"):
+                agreed.append(sign)
+        return agreed
+
+    def findings(self) -> list[Finding]:
+        """Return what is certain by now."""
+        certain = [sign for sign in self._agreed() if sign.certain]
+        # Once may be a batch with nothing to count. And a wrong input is the better explanation.
+        twice = [
+            sign for sign in dict.fromkeys(self._non_finite) if self._non_finite.count(sign) > 1
+        ]
+        return list(map(finding_of, (certain or twice[:1]) + self._uncleared[:1]))
+
+    def doubts(self) -> list[Sign]:
+        """Return what may be meant."""
+        return [sign for sign in self._agreed() if not sign.certain]

@@ -1,0 +1,25 @@
+"""All the watchers in one line."""
+
+from lightning.pytorch import Callback
+
+from lightning_ext.callbacks._histograms import HistogramSummary
+from lightning_ext.callbacks._moving_average import MovingAverageSummary
+from lightning_ext.callbacks.gradient_flow import GradientFlowCheck
+from lightning_ext.callbacks.loss_check import LossCheck
+from lightning_ext.callbacks.step_guard import StepGuard
+
+
+def default_callbacks() -> list[Callback]:
+    """Return the five watchers that the command line uses, for any ``LightningModule``.
+
+    Example:
+        >>> [type(callback).__name__ for callback in default_callbacks()]
+        ['MovingAverageSummary', 'HistogramSummary', 'GradientFlowCheck', 'LossCheck', 'StepGuard']
+    """
+    return [
+        MovingAverageSummary(),
+        HistogramSummary(every_n_steps=1000, every_n_epochs=1),
+        GradientFlowCheck(),
+        LossCheck(),
+        StepGuard(),
+    ]

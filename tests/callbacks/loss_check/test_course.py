@@ -1,0 +1,157 @@
+"""A loss that fails to fall gives one finding, with the cause that the evidence supports."""
+
+import math
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from lightning_ext import JSONLogger, LossCheck, MaskedLossModule
+from lightning_ext.losses import MaskedMSELoss
+from lightning_ext.report import write_report
+from tests.callbacks.loss_check.models import (
+    CLASSES,
+    MLP,
+    NETWORKS,
+    Model,
+    classes,
+    findings_of,
+    line_of,
+)
+from tests.support.devices import host_reads
+from tests.support.trainers import run_on_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore:LossCheck")
+STEPS = 300
+
+
+def cross_entropy(m, x, y):
+    return F.cross_entropy(m.net(x), y)
+
+
+def parted(steps=STEPS, seed=0):
+    return [
+        (x, y)
+        for (x, _), (_, y) in zip(classes(steps, seed), classes(steps, seed + 5), strict=True)
+    ]
+
+
+def adam(rate, **options):
+    return partial(torch.optim.Adam, lr=rate, **options)
+
+
+CAUSES = {
+    "labels": lambda net: (Model(net(), cross_entropy), parted(), "labels belong"),
+    "mixed rows": lambda net: (
+        Model(net(mixes=True), cross_entropy),
+        classes(STEPS),
+        "affect each other",
+    ),
+    "a high rate": lambda net: (
+        Model(net(), cross_entropy, adam(3.0)),
+        classes(STEPS),
+        "Lower the learning rate",
+    ),
+    "a low rate": lambda net: (
+        Model(net(), cross_entropy, adam(1e-7)),
+        classes(STEPS),
+        "Raise the learning rate",
+    ),
+    "a lost input": lambda net: (
+        Model(net(), lambda m, x, y: cross_entropy(m, x * 1e-9, y)),
+        classes(STEPS),
+        "Look at the architecture",
+    ),
+    "ascent": lambda net: (
+        Model(net(), cross_entropy, adam(3e-3, maximize=True)),
+        classes(STEPS),
+        "rises without end",
+    ),
+}
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.parametrize("cause", CAUSES)
+def test_a_cause_gives_one_finding_within_300_steps(cause, network):
+    model, data, words = CAUSES[cause](NETWORKS[network])
+    [finding] = findings_of(model, data)
+    assert words in finding.message
+    assert finding.kind == ("rising_loss" if cause == "ascent" else "stalled_loss")
+    if cause == "mixed rows":
+        assert line_of(finding).endswith("# mixes\n")
+    constant = float(finding.message.split("a constant answer scores ")[1].split()[0].rstrip("."))
+    assert constant == pytest.approx(math.log(CLASSES), abs=0.06)
+
+
+def test_a_loss_that_falls_only_to_the_targets_variance_is_at_chance():
+    class Regressor(MaskedLossModule):
+        def __init__(self):
+            super().__init__(MaskedMSELoss(), learning_rate=0.01)
+            self.net = MLP(1)
+
+        def forward(self, x):
+            return self.net(x)[:, 0]
+
+    data = [(x, 3 + torch.randn(len(x)).where(y > 0, math.nan)) for x, y in classes(2 * STEPS)]
+    [finding] = findings_of(Regressor(), data, accumulate_grad_batches=2)
+    assert "labels belong" in finding.message
+
+
+def test_the_experiments_change_nothing_in_the_run_and_keep_to_their_budget():
+    def outcome(callbacks):
+        torch.manual_seed(0)
+        model, calls = Model(NETWORKS["transformer"](), None, norm=torch.nn.BatchNorm1d(6)), []
+        model.loss = lambda m, x, y: calls.append(1) or cross_entropy(m, m.norm(x) * 1e-9, y)
+        found = findings_of(model, classes(STEPS), callbacks)
+        return len(found), len(calls), (model.state_dict(), torch.rand(()))
+
+    (count, calls, state), (*_, expected) = (
+        outcome([LossCheck()]),
+        outcome([LossCheck(patience=None)]),
+    )
+    assert count == 1
+    assert STEPS < calls <= STEPS + 400
+    torch.testing.assert_close(state, expected, rtol=0, atol=0)
+
+
+def test_a_stall_that_ends_is_withdrawn_from_the_findings_and_the_report():
+    check, logger = LossCheck(patience=60), JSONLogger()
+    with pytest.warns(UserWarning, match="withdraws a finding, because the loss has fallen"):
+        found = findings_of(
+            Model(MLP(), cross_entropy), parted(110) + classes(90), [check], logger=logger
+        )
+    assert not found
+    assert Path(logger.log_dir, "summaries.jsonl").read_text().count("The loss stays at") == 2
+    assert "The loss stays at" not in write_report(logger.log_dir).read_text()
+
+
+def test_quiet_steps_read_nothing():
+    def reads(steps, callbacks):
+        model = Model(MLP(), cross_entropy, partial(torch.optim.SGD, lr=0.1))
+        with host_reads() as found:
+            findings_of(model, classes(steps), callbacks)
+        return len(found)
+
+    assert reads(49, [LossCheck()]) == reads(9, [LossCheck()])
+
+
+def on_two_ranks():
+    from lightning.pytorch.utilities import rank_zero_only
+
+    def sometimes_wrong(m, x, y):
+        return F.cross_entropy(m.net(x).tanh() if m.global_rank else m.net(x), y)
+
+    options = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
+    data = parted(120, seed=rank_zero_only.rank)
+    return [
+        findings_of(Model(MLP(), loss), data, [LossCheck(patience=60)], **options)
+        for loss in (cross_entropy, sometimes_wrong)
+    ]
+
+
+def test_two_ranks_have_the_same_findings(tmp_path):
+    first, second = run_on_ranks(on_two_ranks, 2, tmp_path, timeout=200)
+    assert first == second
+    assert [finding.kind for [finding] in first] == ["stalled_loss", "wrong_loss_input"]
