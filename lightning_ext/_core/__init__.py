@@ -32,14 +32,20 @@ from lightning_ext._core._files import (
     replacing,
     write_file,
 )
+from lightning_ext._core._host_copies import (
+    KeepingHostCopies,
+    derived,
+    host_copies,
+    readable,
+    send,
+    to_host,
+)
 from lightning_ext._core._masks import (
     IGNORED,
     KnowsPadding,
     align,
     align_mask,
     length_mask,
-    readable,
-    send,
 )
 from lightning_ext._core._random import RandomState
 from lightning_ext._core._reading import read_arrays, read_numbers, read_squared_norms
@@ -65,6 +71,7 @@ __all__ = [
     "FACTORIES",
     "IGNORED",
     "InputError",
+    "KeepingHostCopies",
     "KnowsPadding",
     "MissingExtraError",
     "NotStorableError",
@@ -83,10 +90,12 @@ __all__ = [
     "construct",
     "constructor_parameters",
     "current_mode",
+    "derived",
     "describe",
     "describe_argument",
     "for_terminal",
     "holds_secret",
+    "host_copies",
     "inert_cell",
     "inside_backward",
     "inside_transform",
@@ -114,6 +123,7 @@ __all__ = [
     "require",
     "send",
     "set_registries",
+    "to_host",
     "uncompiled",
     "uses_private_names",
     "viewed_tensor",

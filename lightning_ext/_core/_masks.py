@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_ext._core._errors import InputError
+from lightning_ext._core._host_copies import host_copies, send
 
 IGNORED = -100
 """The label that does not count: torch's default ``ignore_index``."""
@@ -23,15 +24,11 @@ class KnowsPadding(ABC):
         """
 
 
-def readable(tensor: Tensor) -> bool:
-    """Say whether checking a tensor's values neither waits for a device nor breaks a trace."""
-    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
-
-
 def check_mask_values(mask: Tensor, name: str = "mask") -> None:
     """Refuse a mask that holds anything but 0 and 1, if its values can be read."""
-    if mask.dtype == torch.bool or not readable(mask):
+    if mask.dtype == torch.bool or not (known := host_copies(mask)):
         return
+    (mask,) = known
     stray = mask[(mask != 0) & (mask != 1)]
     if stray.numel():
         raise InputError(
@@ -63,11 +60,6 @@ def align_mask(mask: Tensor, shape: torch.Size, *, to: str) -> Tensor:
     """Check a user's mask, and return it as booleans that broadcast against ``shape``."""
     check_mask_values(mask)
     return align(mask.bool(), shape, name="mask", to=to)
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Move a tensor, without waiting where that is safe: to CUDA, but not to MPS or the host."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def length_mask(lengths: Tensor, padded: Tensor) -> Tensor:

@@ -38,6 +38,12 @@ def viewed_tensor(tensor: Tensor) -> Tensor | None:
 
 
 @_private
+def version_of(tensor: Tensor) -> int:
+    """Return a number that grows whenever the tensor, or a view of it, is changed in place."""
+    return tensor._version
+
+
+@_private
 def current_mode() -> object:
     """Return the innermost active ``TorchFunctionMode``."""
     return torch.overrides._get_current_function_mode()

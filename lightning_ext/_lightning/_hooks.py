@@ -1,12 +1,14 @@
 """A LightningModule with hooks at the points where Lightning has no public one."""
 
 from collections.abc import Callable, Sized
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_ext._core import KeepingHostCopies
 from lightning_ext._lightning._private import callbacks_of, private
 
 
@@ -25,14 +27,6 @@ class HookedModule(LightningModule):
     def _before_save(self, checkpoint: dict[str, Any]) -> None:
         """Called before ``on_save_checkpoint``, also for weights alone, which no callback sees."""
 
-    def _before_move(self, batch: Any, device: torch.device) -> Any:
-        """Return the batch that is to be moved to an accelerator.
-
-        The public transfer hooks will not do: a DataModule's replace them, and Lightning warns
-        when a module has one beside any DataModule.
-        """
-        return batch
-
     @LightningModule.trainer.setter  # type: ignore[attr-defined, untyped-decorator]
     def trainer(self, trainer: Trainer | None) -> None:
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
@@ -43,9 +37,10 @@ class HookedModule(LightningModule):
     def _apply_batch_transfer_handler(
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
     ) -> Any:
-        if (target := device or self.device).type != "cpu":
-            batch = self._before_move(batch, target)
-        return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
+        # The public transfer hooks will not do: a DataModule's replace them.
+        stays = (device or self.device).type == "cpu"
+        with nullcontext() if stays else KeepingHostCopies():
+            return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
 
 
 def put_first(trainer: Trainer, callback: Callback) -> None:

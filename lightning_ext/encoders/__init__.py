@@ -17,7 +17,6 @@ from lightning_ext.encoders._padding import (
     as_lengths as as_lengths,
     check_lengths as check_lengths,
     clear_padding as clear_padding,
-    move_lengths as move_lengths,
 )
 from lightning_ext.encoders._pooling import Pooler as Pooler
 from lightning_ext.encoders._pretrained import PretrainedEncoder

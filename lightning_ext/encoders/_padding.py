@@ -1,4 +1,4 @@
-"""Lengths and padding: checks, clearing, and the copy of the lengths that stays on the host."""
+"""Lengths and padding: checks, clearing, and the positions to attend to."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_ext._core import InputError, length_mask, readable, send
+from lightning_ext._core import InputError, host_copies, length_mask
 
 Lengths = Tensor | Sequence[int] | NDArray[Any]
-
-_HOST_COPY = "_lightning_ext_host_copy"
 
 
 def as_lengths(lengths: Lengths) -> Tensor:
@@ -35,8 +33,8 @@ def check_lengths(lengths: Tensor, padded: Tensor) -> None:
         )
     if lengths.is_floating_point() or lengths.dtype == torch.bool:
         raise InputError(f"lengths has dtype {lengths.dtype}, but must hold integers.")
-    if readable(lengths) and lengths.numel():
-        shortest, longest = map(int, lengths.aminmax())
+    if lengths.numel() and (known := host_copies(lengths)):
+        shortest, longest = map(int, known[0].aminmax())
         if shortest < 0 or longest > padded.shape[1]:
             raise InputError(
                 f"lengths holds {shortest if shortest < 0 else longest}, but inputs is padded to "
@@ -52,20 +50,3 @@ def clear_padding(x: Tensor, lengths: Tensor) -> Tensor:
 def attended(lengths: Tensor, padded: Tensor) -> Tensor:
     """Return the positions to attend to. An empty row gets its first, or softmax would be NaN."""
     return length_mask(lengths.clamp(min=1), padded)
-
-
-def move_lengths(lengths: Tensor, device: torch.device) -> Tensor:
-    """Move lengths to a device, such that `host_lengths` need not wait for them to come back.
-
-    The host's copy rides on the moved tensor, because DDP moves every tensor in a batch.
-    """
-    moved = send(lengths, device)
-    if moved is not lengths:
-        setattr(moved, _HOST_COPY, lengths)
-    return moved
-
-
-def host_lengths(lengths: Tensor) -> Tensor:
-    """Return the lengths on the CPU."""
-    on_host: Tensor = getattr(lengths, _HOST_COPY, lengths)
-    return on_host if on_host.is_cpu else on_host.cpu()

@@ -5,14 +5,13 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from lightning_ext._core import check_choice, check_count, check_fraction
+from lightning_ext._core import check_choice, check_count, check_fraction, to_host
 from lightning_ext.encoders._base import Encoder
 from lightning_ext.encoders._padding import (
     Lengths,
     as_lengths,
     check_lengths,
     clear_padding,
-    host_lengths,
 )
 from lightning_ext.encoders._recurrence import run_grouped, run_packed
 
@@ -65,7 +64,7 @@ class RNNEncoder(Encoder):
 
     def forward(self, x: Tensor, lengths: Lengths) -> Tensor:
         lengths = as_lengths(lengths)
-        on_host = host_lengths(lengths)
+        on_host = to_host(lengths)
         check_lengths(on_host, x)
         # An empty row runs for one step, on zeros.
         x, steps = clear_padding(x, lengths), on_host.long().clamp(min=1)

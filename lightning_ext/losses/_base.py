@@ -15,6 +15,7 @@ from lightning_ext._core import (
     constructor_parameters,
     describe,
     describe_argument,
+    host_copies,
     overrides,
     send,
 )
@@ -95,7 +96,7 @@ class MaskedLossBase(nn.Module, RecordsArguments):
             weights: A weight for each element, lined up in the same way. A mean divides by the sum
                 of the counted elements' weights.
         """
-        return reduce(self._by_column(self._scores(input, target, mask)), weights, self.reduction)
+        return reduce(self._checked_scores(input, target, mask), weights, self.reduction)
 
     def terms(
         self,
@@ -106,7 +107,7 @@ class MaskedLossBase(nn.Module, RecordsArguments):
         weights: Tensor | None = None,
     ) -> LossTerms:
         """Return the mean's total and count, not yet divided. The arguments are `forward`'s."""
-        return to_terms(self._by_column(self._scores(input, target, mask)), weights, self.reduction)
+        return to_terms(self._checked_scores(input, target, mask), weights, self.reduction)
 
     def count_targets(self, target: Tensor, mask: Tensor | None = None) -> Tensor:
         """Return the count that `terms` will give, which is known before the model has run."""
@@ -128,6 +129,16 @@ class MaskedLossBase(nn.Module, RecordsArguments):
 
     def extra_repr(self) -> str:
         return f"reduction={self.reduction!r}"
+
+    def _checked_scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
+        # On a CPU, `_scores` checks values as it goes.
+        if not target.is_cpu and (known := host_copies(target, mask)):
+            self._check_against(input, *known)
+        return self._by_column(self._scores(input, target, mask))
+
+    def _check_against(self, input: Any, target: Tensor, mask: Tensor | None) -> None:
+        """Refuse bad values on the host, knowing the shape of an input that is on a device."""
+        self.check(target, mask)
 
     def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
         if input.shape[: target.ndim] != target.shape:

@@ -105,6 +105,11 @@ class MaskedCrossEntropyLoss(MaskedLossBase):
     def to_predictions(self, input: Tensor) -> Tensor:
         return input.softmax(-1)
 
+    def _check_against(self, input: Tensor, target: Tensor, mask: Tensor | None) -> None:
+        if holds_indices(target, input.shape):
+            check_labels(target, keep_indices(target, mask, self.ignore_index), input.shape[-1])
+        self.check(target, mask)
+
     def _scores(self, input: Tensor, target: Tensor, mask: Tensor | None) -> Scores:
         formula = self._formula(MaskedCrossEntropyLoss, over_classes=True)
         return _class_scores(formula, input, target, mask, self.weight, self.ignore_index)

@@ -61,13 +61,16 @@ class MaskedCTCLoss(MaskedLossBase):
         sizes = _labels_of(target, mask).sum(1)
         return Scores(self._zeros(sizes.shape, target), sizes > 0, sizes)
 
+    def _check_against(self, input: Frames, target: Tensor, mask: Tensor | None) -> None:
+        self.check(target, mask)
+        check_labels(target, _labels_of(target, mask), _frames(input)[0].shape[2])
+
     def _scores(self, input: Frames, target: Tensor, mask: Tensor | None) -> Scores:
         logits, lengths = _frames(input)
         keep = _labels_of(target, mask)
         if len(target) != len(logits):
             raise InputError(f"target has {len(target)} rows, but the logits have {len(logits)}.")
-        self.check(target, mask)
-        check_labels(target, keep, logits.shape[2])
+        self._check_against(input, target, mask)
         sizes = keep.sum(1)
         rows = sizes > 0
         if not len(rows):  # torch refuses an empty batch

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_ext._core import InputError, readable
+from lightning_ext._core import InputError, derived, host_copies
 from lightning_ext.encoders import as_lengths
 from lightning_ext.modules._step_result import ONLY
 
@@ -67,14 +67,15 @@ def padded_sequences(batch: Any) -> tuple[Tensor, Tensor] | None:
         case [[Tensor() as inputs, Tensor() | np.ndarray() | [Integral(), *_] as lengths], *_]:
             return inputs, as_lengths(lengths)
         case {"input_ids": Tensor() as ids, "attention_mask": Tensor() as real} if real.ndim == 2:
-            return ids, real.sum(1).long()
+            return ids, derived(lambda real: real.sum(1).long(), real)
     return None
 
 
-def check_right_padding(batch: Any) -> None:
+def _check_right_padding(batch: Any) -> None:
     """Refuse an ``attention_mask`` that lengths cannot describe, if its values can be read."""
     real = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    if isinstance(real, Tensor) and readable(real) and (real[:, 1:] > real[:, :-1]).any():
+    known = host_copies(real) if isinstance(real, Tensor) else None
+    if known and (known[0][:, 1:] > known[0][:, :-1]).any():
         raise InputError(
             "attention_mask has padding before a token, but a classifier's inputs are padded on "
             "the right. Set the tokenizer's padding_side to 'right'."
@@ -91,7 +92,7 @@ def call_forward(module: nn.Module, inputs: Any, *, takes_sequences: bool = Fals
     if chosen and all(name in chosen for name in required):
         return module(**chosen)
     if takes_sequences and (sequences := padded_sequences(inputs.batch)) is not None:
-        check_right_padding(inputs.batch)
+        _check_right_padding(inputs.batch)
         return module(*sequences)
     if len(required) > 1:
         raise InputError(

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor
 
-from lightning_ext._core import InputError, KnowsPadding, overrides
+from lightning_ext._core import InputError, KnowsPadding, derived, overrides
 from lightning_ext._lightning import (
     Counter,
     TermsWindow,
@@ -171,7 +171,7 @@ class MaskedLossModule(Restorable, KnowsPadding):
         """Return the real positions, for activation histograms: a ``[batch, time]`` mask's."""
         parts = split(batch, self._loss_names)
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else parts and parts.mask
-        return mask.bool() if isinstance(mask, Tensor) and mask.ndim == 2 else None
+        return derived(Tensor.bool, mask) if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
     # The steps
 
@@ -276,29 +276,6 @@ class MaskedLossModule(Restorable, KnowsPadding):
             return MaskedLossBase()
         loss: MaskedLossBase = self.loss if name == ONLY else self.loss[name]
         return loss
-
-    def _before_move(self, batch: Any, device: torch.device) -> Any:
-        """Check values while they are on the CPU: on an accelerator, nothing reads them."""
-        try:
-            self._check_batch(batch)
-        except InputError as error:
-            if not self._may_read_batches_otherwise():
-                raise
-            self._bookkeeping.warn(
-                f"{error} {type(self).__name__} may read batches in its own way, so this one goes "
-                f"on to {device.type}, where values are not checked.",
-                topic="unchecked",
-            )
-        return batch
-
-    def _check_batch(self, batch: Any) -> None:
-        trainer = attached_trainer(self)
-        if split(batch, self._loss_names) is None or (trainer and trainer.predicting):
-            return
-        _, target, mask = self._split(batch)
-        for name in self._loss_names if self.loss is not None else ():
-            if isinstance(own := part_of(target, name), Tensor):
-                self._task.check_targets(own, part_of(mask, name), self._loss_named(name))
 
     def _may_read_batches_otherwise(self) -> bool:
         names = ("forward_batch", "objective_terms", "training_loss", "training_step")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 
-from lightning_ext._core import InputError, check_fraction, length_mask, map_tensors, overrides
+from lightning_ext._core import InputError, check_fraction, derived, length_mask, overrides
 from lightning_ext._lightning import attached_trainer, datamodule_of
 from lightning_ext.encoders import (
     CNNEncoder,
@@ -21,10 +21,9 @@ from lightning_ext.encoders import (
     as_lengths,
     build_encoder,
     built_width,
-    move_lengths,
 )
 from lightning_ext.losses import MaskedLossBase
-from lightning_ext.modules._batches import check_right_padding, padded_sequences
+from lightning_ext.modules._batches import padded_sequences
 from lightning_ext.modules._classifier._blueprint import Blueprint, Sizes, settle
 from lightning_ext.modules._classifier._inputs import check_inputs
 from lightning_ext.modules._metrics import Metrics
@@ -205,7 +204,7 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         sequences = padded_sequences(batch)
         if sequences is None or sequences[0].ndim < 2:
             return None
-        return length_mask(sequences[1], sequences[0])
+        return derived(length_mask, sequences[1], sequences[0])
 
     def get_extra_state(self) -> Tensor:
         """Keep the sizes, tokenizer and labels with the weights, as JSON in a tensor of bytes.
@@ -313,20 +312,6 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
                 "TextClassificationData (which word_vectors needs), or restore a checkpoint."
             )
         return self.head
-
-    def _before_move(self, batch: Any, device: torch.device) -> Any:
-        batch = super()._before_move(batch, device)
-        if isinstance(batch, Mapping) or (sequences := padded_sequences(batch)) is None:
-            return batch
-        lengths = sequences[1]
-        return map_tensors(lambda t: move_lengths(t, device) if t is lengths else t, batch)
-
-    def _check_batch(self, batch: Any) -> None:
-        if (sequences := padded_sequences(batch)) is not None:
-            self._check_built()
-            check_right_padding(batch)
-            check_inputs(*sequences, self._blueprint.sizes)
-            super()._check_batch(batch)
 
     def _may_read_batches_otherwise(self) -> bool:
         return True  # its forward is the subclass's

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from lightning_ext._core import InputError, length_mask, readable
+from lightning_ext._core import InputError, host_copies, length_mask
 from lightning_ext.encoders import check_lengths
 from lightning_ext.modules._classifier._blueprint import Sizes
 
 
 def check_inputs(inputs: Tensor, lengths: Tensor, sizes: Sizes) -> None:
-    """Refuse what a model of these sizes cannot read. Values are checked on the CPU only."""
+    """Refuse what a model of these sizes cannot read. It never waits for a device."""
     width = sizes.input_size
     expected = f"floats of shape [batch, time, {width}]" if width else "ids of shape [batch, time]"
     if not isinstance(inputs, Tensor):
@@ -20,14 +20,12 @@ def check_inputs(inputs: Tensor, lengths: Tensor, sizes: Sizes) -> None:
             f"{expected}."
         )
     check_lengths(lengths, inputs)
-    if sizes.vocab_size:
-        _check_ids(inputs, lengths, sizes.vocab_size)
+    if sizes.vocab_size and inputs.numel() and (known := host_copies(inputs, lengths)):
+        _check_ids(known[0], known[1], sizes.vocab_size)
 
 
 def _check_ids(ids: Tensor, lengths: Tensor, vocab_size: int) -> None:
     """Refuse a token id outside the vocabulary. Any id may stand in the padding."""
-    if not readable(ids) or not ids.numel():
-        return
     lowest, highest = map(int, ids.aminmax())
     if lowest < 0 or highest >= vocab_size:
         real = ids[length_mask(lengths, ids)].long()

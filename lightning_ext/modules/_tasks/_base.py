@@ -23,10 +23,6 @@ class Task:
         """Return a batch with the mask that the loss gets. ``padding`` gives the real positions."""
         return parts
 
-    def check_targets(self, target: Tensor, mask: Tensor | None, loss: MaskedLossBase) -> None:
-        """Refuse bad values in targets that are still on the CPU."""
-        loss.check(target, mask)
-
     def evaluation(
         self, loss: MaskedLossBase, metrics: Mapping[str, Metric], device: torch.device, warn: Warn
     ) -> Evaluation:

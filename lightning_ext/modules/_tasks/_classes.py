@@ -57,12 +57,6 @@ class ClassTask(Task, ABC):
                 f"{len(self.labels)} classes: {', '.join(self.labels[:20])}."
             )
 
-    def check_targets(self, target: Tensor, mask: Tensor | None, loss: MaskedLossBase) -> None:
-        if isinstance(loss, MaskedCrossEntropyLoss):
-            loss.check(target, mask, num_classes=len(self.labels) or None)
-        else:
-            loss.check(target, mask)
-
     def name_input(self, batch: Any, position: list[int]) -> str | None:
         """Return the text behind a row, or behind a position in a row, as the model saw it."""
         sequences = padded_sequences(batch)

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_ext._core import IGNORED, InputError, align_mask, logged_keys as keys
+from lightning_ext._core import (
+    IGNORED,
+    InputError,
+    align_mask,
+    derived,
+    host_copies,
+    logged_keys as keys,
+)
 from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedLossBase, first_outside
 from lightning_ext.modules._batches import Parts
 from lightning_ext.modules._evaluation import Breakdown, Evaluation
@@ -33,14 +40,10 @@ class Multiclass(ClassTask):
         return logits.softmax(-1)
 
     def prepare(self, parts: Parts, loss: Any, padding: Callable[[], Tensor | None]) -> Parts:
-        _, target, mask = parts
-        if target.shape[1:] == (len(self.labels),) and isinstance(loss, MaskedCrossEntropyLoss):
-            keep = None if mask is None else align_mask(mask, target.shape[:1], to="the batch")
-            if total := first_outside(target.sum(1), keep, -math.inf, 1.05):
-                raise InputError(
-                    f"A row of targets adds up to {total:g}, but class probabilities add up to "
-                    "1. For several labels a row, pass task='multilabel'."
-                )
+        is_soft = parts.target.shape[1:] == (len(self.labels),)
+        known = host_copies(parts.target, parts.mask) if is_soft else None
+        if known and isinstance(loss, MaskedCrossEntropyLoss):
+            _check_sums(*known)
         return without_ignored(parts, loss)
 
     def evaluation(
@@ -60,17 +63,26 @@ class Multiclass(ClassTask):
         ]
 
 
+def _check_sums(target: Tensor, mask: Tensor | None) -> None:
+    keep = None if mask is None else align_mask(mask, target.shape[:1], to="the batch")
+    if total := first_outside(target.sum(1), keep, -math.inf, 1.05):
+        raise InputError(
+            f"A row of targets adds up to {total:g}, but class probabilities add up to 1. For "
+            "several labels a row, pass task='multilabel'."
+        )
+
+
+def within(keep: Tensor, mask: Tensor | None) -> Tensor:
+    """Return the targets that both ``keep`` and the batch's own mask let count."""
+    return keep if mask is None else keep & align_mask(mask, keep.shape, to="targets")
+
+
 def without_ignored(parts: Parts, loss: Any) -> Parts:
     """Mask the labels of -100 for a loss of the user's own, which does not know what they mean."""
     inputs, target, mask = parts
     if isinstance(loss, MaskedCrossEntropyLoss) or target.dtype != torch.int64:
         return parts
-    known = target != IGNORED
-    return Parts(
-        inputs,
-        target,
-        known if mask is None else known & align_mask(mask, target.shape, to="targets"),
-    )
+    return Parts(inputs, target, derived(lambda t, m: within(t != IGNORED, m), target, mask))
 
 
 class _MulticlassEvaluation(ClassEvaluation):

@@ -5,10 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_ext._core import InputError, align_mask
+from lightning_ext._core import InputError, derived
 from lightning_ext.modules._batches import Parts
 from lightning_ext.modules._tasks._base import Table, Task
-from lightning_ext.modules._tasks._multiclass import PREDICTION_COLUMNS, Multiclass, without_ignored
+from lightning_ext.modules._tasks._multiclass import (
+    PREDICTION_COLUMNS,
+    Multiclass,
+    within,
+    without_ignored,
+)
 from lightning_ext.text import EncodedTexts
 
 
@@ -24,8 +29,7 @@ class Tagging(Multiclass):
                 f"targets has shape {tuple(target.shape)}, but must have a label for each position "
                 f"of inputs, so the shape {tuple(real.shape)}."
             )
-        mask = real if mask is None else real & align_mask(mask, real.shape, to="targets")
-        return without_ignored(Parts(inputs, target, mask), loss)
+        return without_ignored(Parts(inputs, target, derived(within, real, mask)), loss)
 
     def decode(self, output: Tensor, inputs: Sequence[Any] | None) -> list[Any]:
         if inputs is None:  # without the words, nothing says which positions are real
