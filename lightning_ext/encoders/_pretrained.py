@@ -10,6 +10,9 @@ from lightning_ext._core import InputError, check_count, length_mask, require
 from lightning_ext.encoders._base import Encoder
 from lightning_ext.encoders._padding import Lengths, as_lengths, attended
 
+# In these, each token attends to every real one, so the mask needs nothing of the model's own.
+_PLAIN_ATTENTION = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
+
 
 class PretrainedEncoder(Encoder):
     """A Hugging Face model with its tokenizer. It takes token ids, so it needs no embedding.
@@ -59,6 +62,12 @@ class PretrainedEncoder(Encoder):
         self.output_size = model.config.hidden_size
         self._vocab_size: int = model.get_input_embeddings().num_embeddings
         self._pad_id: int = getattr(model.config, "pad_token_id", None) or 0
+        self._takes_full_mask = (
+            int(transformers.__version__.split(".")[0]) >= 5
+            and model.config.model_type in _PLAIN_ATTENTION
+            and not getattr(model.config, "is_decoder", False)
+            and model.config._attn_implementation == "sdpa"
+        )
 
     def _download(self, transformers: Any, name: str) -> Any:
         try:
@@ -82,6 +91,10 @@ class PretrainedEncoder(Encoder):
         """Encode token ids, ``[batch, time]``."""
         lengths = as_lengths(lengths)
         ids = torch.where(length_mask(lengths, x), x, self._pad_id)
-        outputs = self.model(input_ids=ids, attention_mask=attended(lengths, x).long())
+        mask = attended(lengths, x)
+        if self._takes_full_mask and not x.is_cpu:
+            # transformers would wait for the device to learn if a 2D mask hides anything.
+            mask = mask[:, None, None].expand(-1, 1, x.shape[1], -1)
+        outputs = self.model(input_ids=ids, attention_mask=mask if mask.ndim > 2 else mask.long())
         features: Tensor = outputs[0]
         return features

@@ -71,5 +71,4 @@ class Evaluation:
         return bool(self._metrics)
 
     def _update(self, batch: Any, output: Tensor, target: Tensor, counted: Tensor) -> None:
-        if counted.any():
-            self._metrics.update(MetricInputs(output, target, counted, self._loss.to_predictions))
+        self._metrics.update(MetricInputs(output, target, counted, self._loss.to_predictions))

@@ -71,7 +71,7 @@ def _default_name(metric: object) -> str:
 
 @dataclass(frozen=True)
 class MetricInputs:
-    """A batch in which something counts.
+    """A batch, of which metrics see the counted elements.
 
     Attributes:
         output: The model's.
@@ -99,16 +99,31 @@ class MetricInputs:
         return isinstance(self.output, Tensor) and all(part.ndim == 1 for part in self.flat)
 
     @cached_property
+    def _places(self) -> tuple[Tensor, ...]:
+        # Finding them waits for the device, as each use of a boolean index would again.
+        return self.counted[None].nonzero(as_tuple=True)
+
+    def is_empty(self) -> bool:
+        """Say whether nothing counts."""
+        return not len(self._places[0])
+
+    def select(self, whole: Tensor) -> Tensor:
+        """Return ``whole[counted]``."""
+        if whole.shape[: self.counted.ndim] != self.counted.shape:
+            raise IndexError(f"{tuple(whole.shape)} does not start with the targets' shape.")
+        return whole[None][self._places]
+
+    @cached_property
     def flat(self) -> tuple[Tensor, Tensor]:
         """Predictions and targets of the counted elements, ``[n, ...]``."""
-        output, target = map_tensors(lambda t: t[self.counted], (self.output, self.target))
+        output, target = map_tensors(self.select, (self.output, self.target))
         return self.to_predictions(map_tensors(_widen, output)), target
 
     @cached_property
     def table(self) -> tuple[Tensor, Tensor, Tensor]:
         """Predictions, targets and ``counted`` as ``[rows, columns, ...]``, without empty rows."""
         counted = self.counted.reshape(-1, self.num_columns)
-        rows, skip = counted.any(1), self.counted.ndim
+        rows, skip = counted.any(1).nonzero()[:, 0], self.counted.ndim
         output, target = (
             whole.reshape(*counted.shape, *whole.shape[skip:])[rows]
             for whole in (self.output, self.target)
@@ -143,7 +158,9 @@ class MetricSet:
         return bool(self._metrics)
 
     def update(self, inputs: MetricInputs) -> None:
-        """Show every metric a batch."""
+        """Show every metric a batch, unless nothing in it counts."""
+        if not self._metrics or inputs.is_empty():
+            return
         for name, metric in self._metrics.items():
             with _naming(name, metric):
                 self._update(name, metric, inputs)
@@ -241,7 +258,7 @@ def _update_with_labels(name: str, metric: Metric, inputs: MetricInputs) -> None
 
 
 def _update_with_logits(metric: Metric, inputs: MetricInputs) -> None:
-    logits, target = _widen(inputs.output[inputs.counted]), inputs.target[inputs.counted].long()
+    logits, target = _widen(inputs.select(inputs.output)), inputs.select(inputs.target).long()
     try:
         metric.update(logits, target)  # a subclass may add the batch dimension itself
     except ValueError:

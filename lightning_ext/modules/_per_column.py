@@ -10,7 +10,7 @@ from torchmetrics import Metric, classification, regression
 from torchmetrics.wrappers.abstract import WrapperMetric
 from torchmetrics.wrappers.transformations import MetricInputTransformer
 
-from lightning_ext._core import InputError
+from lightning_ext._core import InputError, read_numbers
 from lightning_ext._lightning import gather_all, gather_metric_state
 
 AnyMetric = TypeVar("AnyMetric", bound=Metric)
@@ -88,13 +88,20 @@ class PerColumn(WrapperMetric):
                 f"PerColumn has {len(self.names)} names, but the targets have {width} columns."
             )
         self._widen_to(width)
-        for column in range(width):
-            rows = known.select(last, column)
-            values = targets_for(self.metric, target.select(last, column)[rows])
-            if len(values):
-                self._column(column).update(preds.select(last, column)[rows], values)
-                if len(seen := self._targets_seen[column]) < 2:
-                    seen.update(map(float, values.float().aminmax()))
+        preds, target, known = (t.flatten(0, last - 1) for t in (preds, target, known))
+        # With each column's known rows first, one wait for the device serves all the columns.
+        order = known.to(torch.uint8).argsort(dim=0, descending=True, stable=True)
+        extremes: list[tuple[int, Tensor]] = []
+        for column, count in enumerate(known.sum(0).tolist()):
+            if count:
+                rows = order[:count, column]
+                values = targets_for(self.metric, target[rows, column])
+                self._column(column).update(preds[rows, column], values)
+                if len(self._targets_seen[column]) < 2:
+                    extremes += [(column, end) for end in values.float().aminmax()]
+        ends = read_numbers([end for _, end in extremes])
+        for (column, _), end in zip(extremes, ends, strict=True):
+            self._targets_seen[column].add(end)
 
     def compute(self) -> dict[str, Tensor]:
         """Return each column's score, over all ranks."""

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from torch import Tensor
 
-from lightning_ext._core import InputError, logged_keys as keys
+from lightning_ext._core import InputError, logged_keys as keys, to_host
 from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedLossBase
 from lightning_ext.modules._batches import padded_sequences
 from lightning_ext.modules._evaluation import Breakdown, Evaluation
@@ -57,13 +58,18 @@ class ClassTask(Task, ABC):
                 f"{len(self.labels)} classes: {', '.join(self.labels[:20])}."
             )
 
-    def name_input(self, batch: Any, position: list[int]) -> str | None:
-        """Return the text behind a row, or behind a position in a row, as the model saw it."""
-        sequences = padded_sequences(batch)
-        if sequences is None or self.tokenizer is None:
+    def input_namer(self, batch: Any) -> Callable[[list[int]], str] | None:
+        """Return what gives the text behind a row, or a position in it, as the model saw it."""
+        sequences, tokenizer = padded_sequences(batch), self.tokenizer
+        if sequences is None or tokenizer is None:
             return None
-        ids = sequences[0][position[0], : int(sequences[1][position[0]])].tolist()
-        return self.tokenizer.decode(ids, mark=position[1] if len(position) > 1 else None)
+        on_host = cache(lambda: [to_host(part) for part in sequences])
+
+        def name(position: list[int]) -> str:
+            (ids, lengths), (row, *mark) = on_host(), position
+            return tokenizer.decode(ids[row, : lengths[row]].tolist(), mark=next(iter(mark), None))
+
+        return name
 
 
 class ClassEvaluation(Evaluation):
@@ -93,19 +99,19 @@ class ClassEvaluation(Evaluation):
 
         Args:
             batch: ``None`` in training, where none are kept.
-            confidence: For each counted element, and 0 for a right answer.
+            confidence: On the host, for each counted element, and 0 for a right answer.
             positions: Where in the batch each of them is.
             names: Returns the label and the prediction of one of them.
         """
         if batch is None:
             return
+        text_at = self._task.input_namer(batch)
         values, indices = confidence.topk(min(_NUM_MISTAKES, len(confidence)))
         for value, index in zip(values.tolist(), indices.tolist(), strict=True):
             if not value > (self._mistakes[-1][3] if len(self._mistakes) == _NUM_MISTAKES else 0):
                 break
             position = positions[index].tolist()
-            text = self._task.name_input(batch, position)
-            name = self._rows_seen + position[0] if text is None else text[:_LONGEST_INPUT]
+            name = text_at(position)[:_LONGEST_INPUT] if text_at else self._rows_seen + position[0]
             self._mistakes = _most_confident([*self._mistakes, (name, *names(index), value)])
 
     def _tables(

@@ -18,7 +18,12 @@ from lightning_ext._core import (
     host_copies,
     logged_keys as keys,
 )
-from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedLossBase, first_outside
+from lightning_ext.losses import (
+    MaskedCrossEntropyLoss,
+    MaskedLossBase,
+    at_least_float32,
+    first_outside,
+)
 from lightning_ext.modules._batches import Parts
 from lightning_ext.modules._evaluation import Breakdown, Evaluation
 from lightning_ext.modules._metrics import MetricInputs, MetricSet, Warn
@@ -104,14 +109,19 @@ class _MulticlassEvaluation(ClassEvaluation):
             raise InputError(
                 f"forward gave {output.shape[-1]} logits, but the model has {len(labels)} classes."
             )
+        target = target.float().argmax(-1) if target.ndim > counted.ndim else target.long()
+        to_probabilities = self._task.probabilities
+        self._metrics.update(
+            MetricInputs(output, target, counted, to_probabilities, positions=True)
+        )
+        wide = at_least_float32(output.dtype)
+        answers = *to_probabilities(output.to(wide)).max(-1), target, counted
+        on_host = torch.stack([part.to(wide) for part in answers]).cpu()  # the batch's one wait
+        counted = on_host[-1].bool()
         if not counted.any():
             return
-        target = target.float().argmax(-1) if target.ndim > counted.ndim else target.long()
-        inputs = MetricInputs(output, target, counted, self._task.probabilities, positions=True)
-        self._metrics.update(inputs)
-        probabilities, label = inputs.flat
-        confidence, predicted = probabilities.max(1)
-        pairs = list(zip(*torch.stack([label, predicted]).tolist(), strict=True))
+        confidence, predicted, label, _ = on_host[:, counted]
+        pairs = list(zip(label.long().tolist(), predicted.long().tolist(), strict=True))
         if not 0 <= min(pairs)[0] <= max(pairs)[0] < len(labels):
             raise InputError(f"targets holds a label that is not from 0 to {len(labels) - 1}.")
         self._pairs.update(pairs)

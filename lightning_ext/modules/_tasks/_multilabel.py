@@ -49,13 +49,13 @@ class _MultilabelEvaluation(ClassEvaluation):
             raise InputError(
                 f"forward gave shape {tuple(output.shape)}, but must give [batch, {len(labels)}]."
             )
-        if not counted.any():
-            return
         present = (target > 0.5) & counted
         self._metrics.update(MetricInputs(output, present.long(), counted, torch.sigmoid))
-        probability = self._task.probabilities(output.float())
+        answers = self._task.probabilities(output.float()), present.float(), counted.float()
+        on_host = torch.stack(answers).cpu()  # the batch's one wait
+        probability, (present, counted) = on_host[0], on_host[1:].bool()
         predicted = (probability > 0.5) & counted
-        self._counts += torch.stack([predicted & present, predicted, present, counted]).sum(1).cpu()
+        self._counts += torch.stack([predicted & present, predicted, present, counted]).sum(1)
         confidence = torch.where(present, 1 - probability, probability)[counted]
         cells = counted.nonzero()
 
