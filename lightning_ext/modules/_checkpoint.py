@@ -57,12 +57,7 @@ def read_checkpoint(
         except OSError as error:
             raise InputError(f"The checkpoint {source} cannot be opened: {error}") from error
         check_crc(file, source)
-        try:
-            checkpoint = torch.load(file, map_location, weights_only=weights_only)
-        except Exception as error:  # torch raises whatever its unpickler runs into
-            unsafe = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
-            cause = "holds objects that are unsafe to load" if unsafe else "is cut short or damaged"
-            raise InputError(f"{source} {cause}, or is not a checkpoint.") from error
+        checkpoint = _load(file, source, map_location, weights_only)
     if not isinstance(checkpoint, dict) or not (
         SECTION in checkpoint or checkpoint.get("state_dict")
     ):
@@ -71,6 +66,24 @@ def read_checkpoint(
         )
     _section(checkpoint, str(source))
     return checkpoint
+
+
+def _load(file: IO[bytes], source: Source, map_location: Any, weights_only: bool) -> Any:
+    start = file.tell()
+    try:
+        return torch.load(file, map_location, weights_only=weights_only)
+    except Exception as error:  # torch raises whatever its unpickler runs into
+        if map_location == "cpu":
+            unsafe = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
+            cause = "holds objects that are unsafe to load" if unsafe else "is cut short or damaged"
+            raise InputError(f"{source} {cause}, or is not a checkpoint.") from error
+        file.seek(start)
+        on_cpu = _load(file, source, "cpu", weights_only)
+        if map_location is None:  # it was saved from a device that this machine lacks
+            return on_cpu
+        raise InputError(
+            f"{source} is whole, but cannot be loaded with map_location={map_location!r}: {error}"
+        ) from error
 
 
 def _section(checkpoint: dict[str, Any], name: str = "The checkpoint") -> dict[str, Any]:
@@ -161,7 +174,8 @@ class Restorable(HookedModule, RecordsArguments):
 
         Args:
             checkpoint_path: A path, a URL that ``fsspec`` knows, or an open file.
-            map_location: As in ``torch.load``. Without CUDA, the default is the CPU.
+            map_location: As in ``torch.load``. By default the saved CUDA device if this machine
+                has it, and otherwise the CPU.
             hparams_file: A YAML or CSV file of constructor arguments, in place of the stored ones.
             strict: Whether the weights' names must match exactly.
             weights_only: ``False`` also loads what your own code put in, from a file you trust.
