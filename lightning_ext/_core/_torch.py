@@ -31,6 +31,11 @@ def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def leave_unscaling_to_scaler(optimizer: torch.optim.Optimizer) -> None:
+    """Have a ``GradScaler`` unscale a fused optimizer's gradients, as it does any other's."""
+    vars(optimizer)["_step_supports_amp_scaling"] = False
+
+
 @_private
 def viewed_tensor(tensor: Tensor) -> Tensor | None:
     """Return the tensor that this one is a view of, if any."""

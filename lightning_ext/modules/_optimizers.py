@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import Parameter
 from torch.optim import AdamW, Optimizer
 
-from lightning_ext._core import InputError, check_choice
+from lightning_ext._core import InputError, check_choice, leave_unscaling_to_scaler
 from lightning_ext._lightning import callbacks_of
 
 _DEFAULT_RATE = 1e-3
@@ -53,11 +53,11 @@ def make_optimizer(
         type(p) is Parameter and p.is_floating_point() and p.device.type in ("cpu", "cuda")
         for p in parameters
     )
-    # Fused, it would hide the unscaled gradients from callbacks, and Lightning would not clip.
-    if trainer is not None and "mixed" in trainer.precision:
-        fused = fused and trainer.precision == "bf16-mixed" and not trainer.gradient_clip_val
     eps = 1e-4 if any(p.dtype == torch.float16 for p in parameters) else 1e-8  # which fp16 loses
-    return AdamW(groups, lr=_or_default(learning_rate), eps=eps, fused=fused or None)
+    optimizer = AdamW(groups, lr=_or_default(learning_rate), eps=eps, fused=fused or None)
+    # Otherwise callbacks would see scaled gradients, and Lightning would refuse to clip them.
+    leave_unscaling_to_scaler(optimizer)
+    return optimizer
 
 
 def _or_default(learning_rate: float | None) -> float:
