@@ -60,7 +60,7 @@ def tally(
 
 
 def _pieces(part: Tensor, transform: Transform | None) -> Iterator[Values]:
-    return (prepared(chunk, transform).numpy(force=True) for chunk in chunks(part, CHUNK))
+    return (prepared(chunk.cpu(), transform).numpy(force=True) for chunk in chunks(part, CHUNK))
 
 
 def _packs(
@@ -74,7 +74,7 @@ def _packs(
     for listed in by_dtype.values():
         cuts = np.flatnonzero(np.diff(sizes[listed].cumsum() // CHUNK)) + 1
         for rows in np.split(np.array(listed), cuts):
-            joined = torch.cat([parts[row].flatten() for row in rows.tolist()])
+            joined = torch.cat([parts[row].cpu().flatten() for row in rows.tolist()])
             bounds = np.concatenate([[0], sizes[rows].cumsum()])
             yield rows, prepared(joined, transform).numpy(force=True), bounds
 

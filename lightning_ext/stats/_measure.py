@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_ext._core import InputError, check_count, read_numbers
 from lightning_ext.stats import _device, _host, _sample
 from lightning_ext.stats._histogram import Counts, Floats, Histogram, equal_edges
-from lightning_ext.stats._sample import Sample, Transform
+from lightning_ext.stats._sample import Sample, Transform, with_host_fallback
 
 Gather = Callable[[Any], list[Any]]
 """Takes this rank's picklable value, and returns every rank's."""
@@ -89,17 +89,24 @@ def measure(
     zero = 0.0 if transform is None else float(transform(torch.zeros((), device="cpu")))
     sparse = [name for name, sample in samples.items() if sample.zeros and zero == 0]
 
-    ends = [_host.ranges(host_parts, transform), _device.ranges(device_parts, transform)]
-    ends.append(np.zeros((len(sparse), 2)))
+    device_ends, finite = with_host_fallback(
+        lambda: _device.ranges(device_parts, transform),
+        lambda: (_host.ranges(device_parts, transform), np.zeros(len(device_parts), np.bool_)),
+    )
+    ends = [_host.ranges(host_parts, transform), device_ends, np.zeros((len(sparse), 2))]
     row_of, low, high = _join_ranges(gather((list(samples), owners + sparse, np.vstack(ends))))
     edges = equal_edges(low, high, bins)
     peaks = np.maximum(high, -low).clip(min=0)
 
     rows = np.array([row_of[name] for name in owners], np.intp)
     host_rows, device_rows = rows[: len(on_host)], rows[len(on_host) :]
+    device_edges, device_peaks = edges[device_rows], peaks[device_rows]
     tallies = (
         _host.tally(host_parts, edges[host_rows], transform),
-        _device.tally(device_parts, edges[device_rows], peaks[device_rows], transform),
+        with_host_fallback(
+            lambda: _device.tally(device_parts, device_edges, device_peaks, finite, transform),
+            lambda: _host.tally(device_parts, device_edges, transform),
+        ),
     )
     counts, sums = (_add_rows(rows, np.vstack(t), len(row_of)) for t in zip(*tallies, strict=True))
     for name in sparse:

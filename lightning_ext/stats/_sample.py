@@ -1,15 +1,18 @@
 """The values behind one histogram, and how any tensor becomes plain real numbers."""
 
+import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_ext._core import InputError, align_mask, send
 
+T = TypeVar("T")
 Transform = Callable[[Tensor], Tensor]
 
 DEVICE_BUDGET = 256 << 20
@@ -82,8 +85,15 @@ class Sample:
         if on_host(values):
             return values[keep.reshape(mask.shape)]
         # Selecting would wait for the device to say how many values are left.
-        self.hidden.append((~keep).expand_as(values).sum())
-        return torch.where(keep, real(values), torch.nan)
+        values = real(values) if values.is_complex() else values
+        selected = torch.where(keep, values.to(_with_nan(values.dtype)), torch.nan)
+        self.hidden.append((~keep).sum() * (values.numel() // max(keep.numel(), 1)))
+        return selected
+
+
+def _with_nan(dtype: torch.dtype) -> torch.dtype:
+    """Return the type in which masked values are kept on a device."""
+    return dtype if dtype.is_floating_point and dtype.itemsize > 1 else torch.float32
 
 
 class Pool:
@@ -96,11 +106,31 @@ class Pool:
     def add(self, name: str, tensor: Tensor, mask: Tensor | None) -> None:
         """Copy a tensor: a later layer may overwrite it. Past the budget, copy it to the host."""
         tensor = own_part(tensor)
+        sample = self.samples.setdefault(name, Sample())
         if not on_host(tensor):
-            self._device_bytes += tensor.numel() * tensor.element_size()
+            dtype = tensor.dtype if mask is None else _with_nan(tensor.dtype)
+            self._device_bytes += tensor.numel() * dtype.itemsize
             if self._device_bytes > DEVICE_BUDGET:
                 tensor = tensor.detach().cpu()
-        self.samples.setdefault(name, Sample()).add(tensor, mask, copy=True)
+        with_host_fallback(
+            lambda: sample.add(tensor, mask, copy=True),
+            lambda: sample.add(tensor.detach().cpu(), mask),
+        )
+
+
+def with_host_fallback(on_device: Callable[[], T], on_host: Callable[[], T]) -> T:
+    """Return ``on_device()``, or if that runs out of memory, ``on_host()`` with a warning.
+
+    Either way there is a result, so this rank still joins the others' collectives.
+    """
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return on_device()
+    warnings.warn(
+        "The device has no memory left for summaries, so they are computed on the CPU, which is "
+        "slow. Log fewer tensors with include, or leave more memory free.",
+        stacklevel=1,
+    )
+    return on_host()
 
 
 def mask_beside(values: Tensor, mask: Tensor) -> Tensor:
