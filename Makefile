@@ -18,9 +18,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The suite on the oldest torch, Lightning and torchmetrics that pyproject.toml allows.
+# The suite with every dependency and extra at the lower bound that pyproject.toml gives it.
+LOWEST = $(shell sed -n '/^dependencies/,/^all/p' pyproject.toml | grep -oE '[][a-z0-9-]+>=[0-9.]+' | tr '>' '=')
 test-lowest:
-	$(MAKE) test VENV=.venv-lowest TORCH="torch==2.6.0 lightning==2.6.0 torchmetrics==1.6.0"
+	$(MAKE) test VENV=$(VENV)-lowest TORCH="$(LOWEST)"
 
 # A wheel and a git URL, each installed without extras into a new environment, must train.
 test-install: $(VENV)/.dev
