@@ -99,7 +99,7 @@ def many_tensors(label, shapes, logger, device, rounds):
     tensors = {f"weights/{i}": torch.randn(s, device=device) * 0.05 for i, s in enumerate(shapes)}
     for name, found in histograms(tensors, BINS).items():
         check(found, tensors[name])
-    own = TensorBoardLogger(logger.save_dir, label)  # the peer keeps TensorBoard's own checksum
+    own = TensorBoardLogger(logger.save_dir, label)
     trainer = Trainer(logger=own, accelerator="cpu", enable_checkpointing=False)
 
     def ours():

@@ -1,7 +1,6 @@
 """TensorBoard."""
 
 import re
-import struct
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
@@ -66,27 +65,7 @@ class TensorBoardAdapter(
     def _add(self, summary: Any, step: int) -> None:
         # SummaryWriter has no public call for a summary of many values. Lightning does the same.
         if summary.value:
-            file_writer = self.logger.experiment._get_file_writer()
-            _use_compiled_checksum(file_writer)
-            file_writer.add_summary(summary, step)
-
-
-def _use_compiled_checksum(file_writer: Any) -> None:
-    """Frame this file's records with a CRC in C, where that is installed and its place is known.
-
-    TensorBoard's own runs in Python, a byte at a time, and is most of what a histogram costs.
-    """
-    try:
-        records = file_writer.event_writer._async_writer._writer
-        file, crc32c = records._writer, import_module("google_crc32c").value
-    except (AttributeError, ImportError):
-        return
-
-    def checked(data: bytes) -> bytes:
-        crc = crc32c(data)
-        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-    records.write = lambda data: file.write(checked(struct.pack("<Q", len(data))) + checked(data))
+            self.logger.experiment._get_file_writer().add_summary(summary, step)
 
 
 def _markdown_row(row: Sequence[Cell]) -> str:

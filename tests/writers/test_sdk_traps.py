@@ -1,10 +1,7 @@
 """What the adapters do about each SDK's own habits."""
 
 import html
-import io
 import re
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,25 +122,3 @@ def test_mlflow_takes_names_that_look_like_paths(tmp_path):
     logged = read_back(logger)
     assert logged.scalars == {"_/a/_/b": [(0, 1)]}
     assert logged.texts == {"_/_/c": [(0, "hello")]}
-
-
-@pytest.mark.parametrize("compiled", [True, False])
-def test_records_are_framed_as_tensorboard_frames_them(compiled, tmp_path, monkeypatch):
-    from tensorboard.summary.writer.record_writer import RecordWriter
-
-    if not compiled:
-        monkeypatch.setitem(sys.modules, "google_crc32c", None)
-    logger = make_logger("tensorboard", tmp_path)
-    writer_for(quiet_trainer(logger=logger)).histogram("x", torch.randn(99))
-    records = logger.experiment._get_file_writer().event_writer._async_writer._writer
-    assert ("write" in vars(records)) == compiled
-    logger.finalize("success")
-
-    written = next(Path(logger.log_dir).glob("events.*")).read_bytes()
-    rest, expected = written, io.BytesIO()
-    while rest:
-        size = int.from_bytes(rest[:8], "little")
-        RecordWriter(expected).write(rest[12 : 12 + size])
-        rest = rest[16 + size :]
-    assert written == expected.getvalue()
-    assert len(written) > 1000
