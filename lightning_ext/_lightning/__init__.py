@@ -44,8 +44,16 @@ from lightning_ext._lightning._strategies import (
     swaps_parameters,
     why_untraceable,
 )
+from lightning_ext._lightning._twins import (
+    Callback,
+    explain_in_twin_trainer,
+    in_namespace_of,
+    pass_as_twin,
+    with_twins,
+)
 
 __all__ = [
+    "Callback",
     "Counter",
     "HookedModule",
     "Resumption",
@@ -64,6 +72,7 @@ __all__ = [
     "current_step",
     "datamodule_of",
     "ends_epoch",
+    "explain_in_twin_trainer",
     "fires",
     "forbids_unused_parameters",
     "gather_all",
@@ -72,11 +81,13 @@ __all__ = [
     "gradient_scale",
     "hides_gradients",
     "hides_parameters",
+    "in_namespace_of",
     "is_logging_step",
     "is_trial",
     "logged_so_far",
     "logger_prefix",
     "loss_scale",
+    "pass_as_twin",
     "pending_logs",
     "put_first",
     "remove_callbacks",
@@ -88,5 +99,6 @@ __all__ = [
     "swaps_parameters",
     "watch_fetches",
     "why_untraceable",
+    "with_twins",
     "without_repeats",
 ]

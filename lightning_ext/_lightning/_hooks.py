@@ -10,10 +10,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_ext._core import KeepingHostCopies
 from lightning_ext._lightning._private import callbacks_of, private
+from lightning_ext._lightning._twins import explain_in_twin_trainer
 
 
 class HookedModule(LightningModule):
     """Its hooks run whatever a subclass does with the public ones."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        explain_in_twin_trainer()
 
     def _on_attach(self, trainer: Trainer) -> None:
         """Called as a Trainer takes the module, before any hook of a fit, test or other run."""

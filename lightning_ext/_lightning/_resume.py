@@ -23,6 +23,7 @@ from lightning_ext._lightning._loop_position import (
 from lightning_ext._lightning._private import callbacks_of, closes_window, training_loaders
 from lightning_ext._lightning._ranks import gather_all
 from lightning_ext._lightning._strategies import can_rescale_gradients, swaps_parameters
+from lightning_ext._lightning._twins import with_twins
 
 _KEY = "lightning_ext_resume"
 _FORMAT_VERSION = 1
@@ -103,7 +104,7 @@ class Resumption:
             restore_loaders(trainer)
         if position.is_inside_epoch:
             for callback in callbacks_of(trainer):  # the epoch does not start again
-                if isinstance(callback, GradientAccumulationScheduler):
+                if isinstance(callback, with_twins(GradientAccumulationScheduler)):
                     callback.on_train_epoch_start(trainer)
             lost += self._restore_window(window, trainer)
         lost += [*self._lost_batches(position, trainer), *self._restore_random_state(trainer)]

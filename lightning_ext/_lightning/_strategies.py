@@ -1,14 +1,6 @@
 """What each strategy and precision plugin lets other code see and do."""
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import (
-    DDPStrategy,
-    DeepSpeedStrategy,
-    FSDPStrategy,
-    ModelParallelStrategy,
-    SingleDeviceStrategy,
-)
-from lightning.pytorch.strategies.xla import XLAStrategy
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -32,14 +24,13 @@ def _is_any_of(trainer: Trainer, names: set[str]) -> bool:
 
 def hides_gradients(trainer: Trainer) -> bool:
     """Say whether the strategy keeps gradients where a callback cannot read them."""
-    return isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy | XLAStrategy)
+    return _is_any_of(trainer, {*_FLATTENING, "XLAStrategy"})
 
 
 def can_rescale_gradients(trainer: Trainer) -> bool:
     """Say whether the gradients of an unfinished accumulation window can be changed in place."""
-    strategy = trainer.strategy
-    known = isinstance(strategy, SingleDeviceStrategy | DDPStrategy | ModelParallelStrategy)
-    return known and not strategy.handles_gradient_accumulation
+    known = _is_any_of(trainer, {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"})
+    return known and not trainer.strategy.handles_gradient_accumulation
 
 
 def gradient_divisor(trainer: Trainer) -> int:
@@ -52,7 +43,7 @@ def gradient_divisor(trainer: Trainer) -> int:
 
 def swaps_parameters(trainer: Trainer) -> bool:
     """Say whether the model swaps its parameters for gathered copies while it runs."""
-    return isinstance(trainer.strategy, ModelParallelStrategy)
+    return _is_any_of(trainer, {"ModelParallelStrategy"})
 
 
 def why_untraceable(trainer: Trainer) -> str | None:

@@ -7,12 +7,13 @@ from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_ext._core import IGNORED, InputError
 from lightning_ext._lightning import (
+    Callback,
     HookedModule,
     Resumption,
     Throughput,

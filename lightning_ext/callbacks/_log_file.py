@@ -8,10 +8,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ext._core import InputError, local_path, read_file, write_file
-from lightning_ext._lightning import is_trial
+from lightning_ext._lightning import Callback, is_trial
 from lightning_ext.writers import run_folder
 
 

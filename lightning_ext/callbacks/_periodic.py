@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback as AnyCallback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 
 from lightning_ext._core import InputError
-from lightning_ext._lightning import current_step, fires, is_trial
+from lightning_ext._lightning import Callback, current_step, fires, is_trial, with_twins
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
 from lightning_ext.callbacks._shared._schedule import Schedule
 
+_FOUND_BY_TYPE = *with_twins(Checkpoint, EarlyStopping, ProgressBar), ExactAccumulation
 _STEP_HOOKS = {
     "on_train_batch_start",
     "on_before_zero_grad",
@@ -20,7 +21,7 @@ _STEP_HOOKS = {
     "on_train_batch_end",
 }
 _EPOCH_HOOKS = {"on_train_epoch_start", "on_train_epoch_end"} | {
-    name for name in vars(Callback) if name.startswith("on_validation_")
+    name for name in vars(AnyCallback) if name.startswith("on_validation_")
 }
 
 
@@ -39,7 +40,7 @@ class Periodic(Callback):
 
     def __init__(
         self,
-        callback: Callback,
+        callback: AnyCallback,
         every_n_steps: int | None = None,
         every_n_epochs: int | None = None,
     ) -> None:
@@ -47,7 +48,7 @@ class Periodic(Callback):
             callback, type
         ):
             raise InputError(f"callback is {callback!r}, but must be an instance of a Callback.")
-        if isinstance(callback, Checkpoint | EarlyStopping | ProgressBar | ExactAccumulation):
+        if isinstance(callback, _FOUND_BY_TYPE):
             raise InputError(
                 f"Periodic cannot wrap {type(callback).__name__}, which is found by its "
                 "type. Use that callback's own arguments, or check_val_every_n_epoch."
@@ -60,7 +61,7 @@ class Periodic(Callback):
     @property
     def state_key(self) -> str:
         """The wrapped callback's, so that a checkpoint serves with or without the wrapper."""
-        if type(self.callback).state_dict is Callback.state_dict:
+        if any(type(self.callback).state_dict is c.state_dict for c in with_twins(AnyCallback)):
             # Nothing is saved, but Lightning insists that keys differ.
             return f"Periodic({self.callback.state_key} at {id(self):#x})"
         return self.callback.state_key
@@ -96,6 +97,6 @@ def _forwarder(hook: str) -> Callable[..., None]:
 
 
 # Taken from Lightning's own class, so that a hook added there is forwarded too.
-for _hook in vars(Callback):
+for _hook in vars(AnyCallback):
     if _hook.startswith("on_") or _hook == "teardown":
         setattr(Periodic, _hook, _forwarder(_hook))

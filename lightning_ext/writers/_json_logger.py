@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from lightning_ext._core import local_path
+from lightning_ext._lightning import pass_as_twin
 from lightning_ext.writers._records import METRICS_FILE, LinesFile, line, strict
 
 
@@ -88,6 +89,9 @@ class JSONLogger(CSVLogger):
 
     def finalize(self, status: str) -> None:
         """Do nothing: no file is left open."""
+
+
+pass_as_twin(JSONLogger, CSVLogger)
 
 
 def _plain(value: Any) -> Any:
