@@ -18,6 +18,7 @@ from lightning_ext._core import (
     check_fraction,
     overrides,
 )
+from lightning_ext._lightning import explain_in_twin_trainer
 from lightning_ext.data._batches import FlatSequences, already_padded
 from lightning_ext.data._codecs import ClassCodec, Codec
 from lightning_ext.data._examples import Examples
@@ -61,6 +62,7 @@ class SequenceData(LightningDataModule, DescribesData):
         num_workers: int,
     ) -> None:
         super().__init__()
+        explain_in_twin_trainer()
         batch_size = check_count("batch_size", batch_size)
         check_fraction("val_fraction", val_fraction)
         split_seed = check_count("split_seed", split_seed, minimum=0)
