@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
@@ -20,6 +20,7 @@ from lightning_ext._core import (
     read_squared_norms,
 )
 from lightning_ext._lightning import (
+    Callback,
     closes_window,
     counted_here,
     gather_for,

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ext._core import check_format_version, logged_keys, send
-from lightning_ext._lightning import current_step, fires, gather_for, step_monitors
+from lightning_ext._lightning import Callback, current_step, fires, gather_for, step_monitors
 from lightning_ext.callbacks._shared._schedule import is_new_run
 from lightning_ext.stats import Averages
 

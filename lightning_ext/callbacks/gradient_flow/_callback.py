@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
@@ -19,6 +19,7 @@ from lightning_ext._diagnosis import (
     merge,
 )
 from lightning_ext._lightning import (
+    Callback,
     closes_window,
     current_step,
     fires,

@@ -5,11 +5,11 @@ import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
@@ -22,6 +22,7 @@ from lightning_ext._core import (
     uncompiled,
 )
 from lightning_ext._diagnosis import FEW_STEPS, Finding
+from lightning_ext._lightning import Callback, in_namespace_of, with_twins
 from lightning_ext.callbacks.gradient_flow._callback import GradientFlowCheck
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -83,7 +84,7 @@ def _trainable_copy(module: nn.Module, loss_fn: LossFunction | None) -> Lightnin
     if not isinstance(module, nn.Module):
         raise InputError(f"module is a {type(module).__name__}, but must be an nn.Module.")
     module = uncompiled(module)
-    if loss_fn is None and not isinstance(module, LightningModule):
+    if loss_fn is None and not isinstance(module, with_twins(LightningModule)):
         raise InputError(
             f"{type(module).__name__} is not a LightningModule, so it has no training_step. Pass "
             "loss_fn=lambda module, batch: ..., which returns the loss."
@@ -102,9 +103,8 @@ def _trainable_copy(module: nn.Module, loss_fn: LossFunction | None) -> Lightnin
             delattr(model, name)
     if loss_fn is not None:
         return _WithLoss(model, loss_fn)
-    assert isinstance(model, LightningModule)
     vars(model)["configure_callbacks"] = list  # its own could write checkpoints
-    return model
+    return cast(LightningModule, model)
 
 
 class _WithLoss(LightningModule):
@@ -155,10 +155,10 @@ class _Driver(Callback):
 
 def _trainer(model: LightningModule, callbacks: list[Callback]) -> Trainer:
     device = next((p.device for p in model.parameters()), torch.device("cpu"))
-    return Trainer(
+    return in_namespace_of(model, Trainer)(
         accelerator=device.type,
         devices=[device.index] if device.type == "cuda" else 1,
-        plugins=LightningEnvironment(),  # not a cluster's, even on one
+        plugins=in_namespace_of(model, LightningEnvironment)(),  # not a cluster's, even on one
         callbacks=callbacks,
         max_steps=1000,  # what a schedule sees as the length of the run
         limit_val_batches=0,
@@ -172,7 +172,8 @@ def _trainer(model: LightningModule, callbacks: list[Callback]) -> Trainer:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Hold back the findings' warnings, and Lightning's remarks on a Trainer that is ours."""
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    names = "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"
+    loggers = [logging.getLogger(name) for name in names]
     levels = [logger.level for logger in loggers]
     try:
         for logger in loggers:
