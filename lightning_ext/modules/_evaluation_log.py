@@ -14,7 +14,7 @@ from lightning_ext._lightning import current_step, gather_for, running_loaders
 from lightning_ext.modules._evaluation import Breakdown, Evaluation
 from lightning_ext.modules._objective import Weight
 from lightning_ext.modules._training_log import losses_by_key
-from lightning_ext.writers import writer_for
+from lightning_ext.writers import write_tables, writer_for
 
 Evaluations = dict[str, Evaluation]
 """One loader's, by the name of the loss."""
@@ -30,6 +30,8 @@ class EvaluationLog:
     def __init__(self) -> None:
         self.by_loader: dict[int, Evaluations] = {}
         self._undrawn: dict[str, Callable[[], Any]] = {}
+        self._unsent: dict[str, Any] = {}  # tables, for the loggers where they are costly
+        self._runs = self._step = 0  # how many runs have ended, and the step of the latest
 
     def finish(
         self,
@@ -49,6 +51,8 @@ class EvaluationLog:
         by_loader, self.by_loader = self.by_loader, {}
         if not trainer.strategy.reduce_boolean_decision(bool(by_loader), all=False):
             return {}
+        self._runs += not trainer.sanity_checking
+        self._step = current_step(trainer)
         num_loaders, gather = len(running_loaders(trainer)), gather_for(trainer)
         scores: dict[str, Tensor] = {}
         pooled = []
@@ -70,14 +74,22 @@ class EvaluationLog:
         return scores | losses_by_key(stage, keys.LOSS, names, torch.stack(pooled).sum(0), weights)
 
     def _write(self, breakdown: Breakdown, key: Callable[[str], str], trainer: Trainer) -> None:
-        for name, (columns, rows) in breakdown.tables.items():
-            writer_for(trainer).table(key(name), columns, rows)
+        tables = {key(name): table for name, table in breakdown.tables.items()}
+        write_tables(trainer, tables, self._step, costly=False)
+        self._unsent |= tables
         self._undrawn |= {key(name): draw for name, draw in breakdown.pictures.items()}
         if trainer.state.fn != "fit":
             self.draw(trainer)
+        elif self._runs.bit_count() == 1:  # ever more rarely, so that a killed fit has some too
+            self._send_costly_tables(trainer)
+
+    def _send_costly_tables(self, trainer: Trainer) -> None:
+        unsent, self._unsent = self._unsent, {}
+        write_tables(trainer, unsent, self._step, costly=True)
 
     def draw(self, trainer: Trainer) -> None:
-        """Draw the latest pictures. That is slow, so a fit does it once, at its end."""
+        """Write the latest pictures and costly tables. That is slow, so a fit does it last."""
+        self._send_costly_tables(trainer)
         undrawn, self._undrawn = self._undrawn, {}
         if trainer.loggers and trainer.is_global_zero:
             step = max(current_step(trainer) - (trainer.state.fn == "fit"), 0)

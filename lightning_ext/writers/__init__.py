@@ -13,6 +13,6 @@ from lightning_ext.writers._records import (
     full_edges as full_edges,
     parse as parse,
 )
-from lightning_ext.writers._writer import Writer, writer_for
+from lightning_ext.writers._writer import Writer, write_tables as write_tables, writer_for
 
 __all__ = ["JSONLogger", "LoggerAdapter", "SafeCheckpointIO", "Writer", "writer_for"]

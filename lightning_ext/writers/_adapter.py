@@ -30,6 +30,7 @@ class LoggerAdapter:
     adapter also serves that logger's subclasses, and the latest one defined for a class wins.
     Methods run on rank 0 only, and get plain host values. Scalars go to ``log_metrics`` unless
     :meth:`scalars` is overridden. Any other kind without a method is left out, with one warning.
+    A method that raises ``ConnectionError`` or ``TimeoutError`` pauses the writes to its logger.
 
     Example:
         >>> from lightning.pytorch.loggers import CSVLogger
@@ -38,6 +39,8 @@ class LoggerAdapter:
         ...     def text(self, name, text, step):
         ...         print(f"[{step}] {name}: {text}")
     """
+
+    _tables_are_costly = False
 
     def __init_subclass__(cls, logger: type | str | None = None) -> None:
         """Serve ``logger``: a class, or its module and name where importing it is not wanted."""
@@ -85,7 +88,13 @@ class LoggerAdapter:
                 method(*arguments, step)
             except Exception as error:
                 errors.append(error)
+                if self._is_outage(error):
+                    break
         return errors
+
+    def _is_outage(self, error: Exception) -> bool:
+        """Say whether an error means that the server is down, and not that it refused an entry."""
+        return isinstance(error, ConnectionError | TimeoutError)
 
     def _flush(self) -> None:
         """End a step's writes as the Trainer ends its own."""

@@ -1,14 +1,23 @@
 """MLflow."""
 
+import contextlib
+import os
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
 
 from lightning_ext.stats import Histogram
-from lightning_ext.writers._adapter import LoggerAdapter
+from lightning_ext.writers._adapter import Entries, LoggerAdapter
 from lightning_ext.writers._pictures import open_png
 from lightning_ext.writers._records import histogram_lines
 from lightning_ext.writers._values import Cell, to_csv
+
+_IMPATIENT = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # the first retry does not sleep
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    "MLFLOW_HTTP_RESPECT_RETRY_AFTER_HEADER": "false",
+}
 
 
 class MLflowAdapter(LoggerAdapter, logger="lightning.pytorch.loggers.mlflow.MLFlowLogger"):
@@ -35,10 +44,31 @@ class MLflowAdapter(LoggerAdapter, logger="lightning.pytorch.loggers.mlflow.MLFl
     ) -> None:
         self._artifact(f"tables/{_key(self._prefixed(name))}", step, "csv", to_csv(columns, rows))
 
+    def _write(self, entries: Entries, step: int) -> list[Exception]:
+        with _impatient():
+            return super()._write(entries, step)
+
+    def _is_outage(self, error: Exception) -> bool:
+        if hasattr(error, "get_http_status_code"):  # 500 also if the server gave no answer
+            return bool((status := error.get_http_status_code()) >= 500 or status == 429)
+        return isinstance(error, import_module("requests").RequestException)
+
     def _artifact(self, folder: str, step: int, extension: str, content: str) -> None:
         # Artifacts cannot be appended to, and a step can be written more than once.
         path = f"{folder}/step_{step:08d}_{uuid.uuid4().hex[:8]}.{extension}"
         self.logger.experiment.log_text(self.logger.run_id, content, path)
+
+
+@contextlib.contextmanager
+def _impatient() -> Iterator[None]:
+    """Keep MLflow from sleeping between retries. It reads these at each request."""
+    unset = _IMPATIENT.keys() - os.environ.keys()
+    os.environ.update({name: _IMPATIENT[name] for name in unset})
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
 
 
 def _key(name: str) -> str:

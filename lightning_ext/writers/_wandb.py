@@ -19,6 +19,8 @@ _MAX_BINS = 512
 class WandbAdapter(LoggerAdapter, logger="lightning.pytorch.loggers.wandb.WandbLogger"):
     """Gathers a step's entries into one row, because every call to W&B starts a new one."""
 
+    _tables_are_costly = True  # each is a blocking call, and a version of an artifact
+
     def __init__(self, logger: Any) -> None:
         super().__init__(logger)
         self._wandb = import_module("wandb")
@@ -54,8 +56,18 @@ class WandbAdapter(LoggerAdapter, logger="lightning.pytorch.loggers.wandb.WandbL
         for name, parts in texts.items():
             escaped = html.escape("\n\n".join(parts))
             row[name] = self._wandb.Html(f'<pre style="white-space: pre-wrap">{escaped}</pre>')
+        try:
+            self._log(row, step)
+        except Exception as error:  # W&B refuses a row as a whole, for any one file in it
+            parts = _apart(entries)
+            if len(parts) == 1 or self._is_outage(error):
+                return [*errors, error]
+            return [failure for part in parts for failure in self._write(part, step)]
+        return errors
+
+    def _log(self, row: dict[str, Any], step: int) -> None:
         if not row:
-            return errors
+            return
         run = self.logger.experiment
         if run.settings.sync_tensorboard:
             # Lightning then sends no step at all, and plots against TensorBoard's.
@@ -64,4 +76,14 @@ class WandbAdapter(LoggerAdapter, logger="lightning.pytorch.loggers.wandb.WandbL
         else:
             # Never run.log(step=...), after which W&B drops rows of earlier steps.
             self.logger.log_metrics(row, step)
-        return errors
+
+
+def _apart(entries: Entries) -> list[Entries]:
+    """Return the numbers, if there are any, and each entry that W&B keeps as a file."""
+    numbers = Entries(entries.scalars, entries.histograms)
+    return [
+        *([numbers] if entries.scalars or entries.histograms else []),
+        *(Entries(images={name: png}) for name, png in entries.images.items()),
+        *(Entries(texts=[text]) for text in entries.texts),
+        *(Entries(tables={name: table}) for name, table in entries.tables.items()),
+    ]

@@ -3,7 +3,6 @@
 import contextlib
 import operator
 import random
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +13,8 @@ from lightning_ext import stats
 from lightning_ext._core import InputError
 from lightning_ext._lightning import current_step
 from lightning_ext.stats import Histogram, statistics_of
-from lightning_ext.writers._adapter import Entries, LoggerAdapter, adapter_class, is_placeholder
+from lightning_ext.writers._adapter import Entries, adapter_class, is_placeholder
+from lightning_ext.writers._outlet import Outlet
 from lightning_ext.writers._pictures import to_png
 from lightning_ext.writers._values import (
     check_name,
@@ -37,6 +37,15 @@ def writer_for(trainer: Trainer) -> "Writer":
     return writer
 
 
+def write_tables(trainer: Trainer, tables: Mapping[str, Any], step: int, *, costly: bool) -> None:
+    """Write each ``(columns, rows)`` to the loggers for which a table is costly, or to the rest."""
+    writer = writer_for(trainer)
+    loggers = [one for one in writer._loggers() if adapter_class(one)._tables_are_costly == costly]
+    if tables and loggers and trainer.is_global_zero:
+        entries = Entries(tables={name: to_table(name, *table) for name, table in tables.items()})
+        writer._send(entries, step, loggers)
+
+
 class Writer:
     """Writes to all of a Trainer's loggers. Get it from :func:`writer_for`.
 
@@ -46,8 +55,7 @@ class Writer:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._adapters: dict[int, LoggerAdapter] = {}
-        self._failed: set[int] = set()
+        self._outlets: dict[int, Outlet] = {}
         self._subscribers: list[Subscriber] = []
         self._held: dict[int, Entries] = {}
         self._depth = 0
@@ -134,7 +142,7 @@ class Writer:
             if not self._depth:
                 held, self._held = self._held, {}
                 for step, entries in held.items():
-                    self._send(entries, step)
+                    self._send(entries, step, self._loggers())
 
     def subscribe(self, subscriber: Subscriber) -> None:
         """Call ``subscriber(scalars, step)`` for the scalars written here, logger or no logger."""
@@ -168,29 +176,11 @@ class Writer:
         with self.together():
             yield self._held.setdefault(self._step(step), Entries())
 
-    def _send(self, entries: Entries, step: int) -> None:
+    def _send(self, entries: Entries, step: int, loggers: Iterable[Any]) -> None:
         # Comet samples with Python's global generator, which users' augmentations draw from too.
         state = random.getstate()
-        outcomes = [(logger, self._send_to(logger, entries, step)) for logger in self._loggers()]
-        random.setstate(state)
-        for logger, errors in outcomes:
-            if errors and id(logger) not in self._failed:
-                self._failed.add(id(logger))
-                warnings.warn(
-                    f"{type(logger).__name__} failed to write step {step} "
-                    f"({type(errors[0]).__name__}: {errors[0]}). Training and the other loggers go "
-                    "on. Later writes are still tried, with no further warning.",
-                    stacklevel=2,
-                )
-
-    def _send_to(self, logger: Any, entries: Entries, step: int) -> list[Exception]:
-        errors = []
         try:
-            if id(logger) not in self._adapters:
-                self._adapters[id(logger)] = adapter_class(logger)(logger)
-            adapter = self._adapters[id(logger)]
-            errors += adapter._write(entries, step)
-            adapter._flush()
-        except Exception as error:
-            errors.append(error)
-        return errors
+            for logger in loggers:
+                self._outlets.setdefault(id(logger), Outlet(logger)).send(entries, step)
+        finally:
+            random.setstate(state)

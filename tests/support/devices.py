@@ -13,9 +13,11 @@ _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 _COPIES = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu}
 
 
-def _waits(func, args):
-    if func is torch.ops.aten.index.Tensor:  # tagged always, but only a boolean index waits
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
+def reads_values(func, args):
+    """Say whether an operator needs its arguments' values on the host."""
+    if "index" in func.__name__ and isinstance(args[1], list):  # only a boolean index waits
+        fills = len(args) > 2 and args[2].is_cpu and not args[2].ndim  # which is a masked_fill_
+        return not fills and any(i is not None and i.dtype == torch.bool for i in args[1])
     return not _WAITING_TAGS.isdisjoint(func.tags)
 
 
@@ -26,7 +28,7 @@ def host_reads():
 
     class Operators(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if _waits(func, args):
+            if reads_values(func, args):
                 reads.append(str(func))
             return func(*args, **kwargs or {})
 
