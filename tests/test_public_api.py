@@ -104,9 +104,11 @@ import logging, os, random, sys, warnings
 import lightning_ext.losses
 assert "lightning" not in sys.modules
 import lightning.pytorch.cli, torch._dynamo
+from lightning_utilities.core import rank_zero
 def state():
     seeds = random.getstate(), torch.get_rng_state().tolist()
-    return dict(os.environ), logging.root.handlers[:], warnings.filters[:], seeds, os.listdir()
+    messages = logging.root.handlers[:], rank_zero.log, warnings.filters[:], warnings.formatwarning
+    return dict(os.environ), messages, seeds, os.listdir()
 before, loaded = state(), set(sys.modules)
 from lightning_ext import *
 import {", ".join(f"lightning_ext.{name}" for name in PACKAGES)}

@@ -1,12 +1,14 @@
 """``pytorch_lightning`` has a twin of each of Lightning's classes, and accepts only its own."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from functools import wraps
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, wraps
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import lightning.pytorch as lightning
+from lightning_utilities.core import rank_zero
 
 from lightning_ext._core import InputError
 
@@ -16,15 +18,27 @@ _TWIN_PACKAGES = {"pytorch": "pytorch_lightning", "fabric": "lightning_fabric"}
 _REFUSED = lightning.LightningModule, lightning.LightningDataModule
 
 
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Undo what importing the twins does to warnings, and to where Lightning's messages go."""
+    log, format_warning = rank_zero.log, warnings.formatwarning
+    try:
+        with warnings.catch_warnings():
+            yield
+    finally:
+        rank_zero.log, warnings.formatwarning = log, format_warning
+
+
 def with_twins(*classes: type) -> tuple[Any, ...]:
     """Return the classes, then their twins if ``pytorch_lightning`` can be imported."""
-    twins = []
-    with suppress(Exception):  # an old release can fail in any way beside a new torch
-        for cls in classes:
-            _, part, path = cls.__module__.split(".", 2)
-            module = f"{_TWIN_PACKAGES[part]}.{path}"
-            twins.append(getattr(import_module(module), cls.__name__))
-    return *classes, *twins
+    return *classes, *filter(None, map(_twin, classes))
+
+
+@cache
+def _twin(cls: type) -> Any:
+    _, part, path = cls.__module__.split(".", 2)
+    with suppress(Exception), _undisturbed():  # an old release can fail in any way
+        return getattr(import_module(f"{_TWIN_PACKAGES[part]}.{path}"), cls.__name__)
 
 
 def pass_as_twin(ours: type, base: type) -> None:
