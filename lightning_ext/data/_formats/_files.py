@@ -11,8 +11,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-import charset_normalizer
-
 from lightning_ext._core import InputError
 from lightning_ext.data._limits import MAX_RECORD_LENGTH, MAX_UNPACKED_BYTES
 from lightning_ext.data._notices import inform, listed
@@ -179,6 +177,8 @@ def _legacy_encoding(stream: IO[bytes], name: str, fault: int) -> str:
             "If those look wrong, set encoding."
         )
         return "cp1252"
+    import charset_normalizer  # only this message needs it
+
     guess = charset_normalizer.from_bytes(sample, cp_isolation=_OTHER_CODE_PAGES).best()
     hint = f" It may be {guess.encoding}." if guess else ""
     raise InputError(
