@@ -43,6 +43,8 @@ from lightning_ext.stats import (
     describe,
     is_sharded,
     statistics_of,
+    thinned,
+    with_host_fallback,
 )
 from lightning_ext.writers import writer_for
 
@@ -83,6 +85,8 @@ class HistogramSummary(Callback):
             ``min``, ``max``, ``zero_share``, ``nan_count`` and ``inf_count``.
         histograms: Turn this off to log only the statistics.
         max_series: The most tensors of each kind to log. More cost a warning, and are left out.
+        max_values: Of a larger weight, gradient or update, count a fixed sample of at most this
+            many values. One that holds a NaN or an infinity is still counted in full.
     """
 
     def __init__(
@@ -101,6 +105,7 @@ class HistogramSummary(Callback):
         statistics: list[Statistic] | None = None,
         histograms: bool = True,
         max_series: int = 500,
+        max_values: int | None = None,
     ) -> None:
         if every_n_steps is None and every_n_epochs is None:
             every_n_steps = 200
@@ -110,6 +115,12 @@ class HistogramSummary(Callback):
         self.bins, self.histograms = bins, histograms
         self.scale: Scale = scale if histograms else "linear"
         self.statistics = check_statistics("statistics", statistics or ())
+        self.max_values = None if max_values is None else check_count("max_values", max_values)
+        if self.max_values and self.statistics:
+            raise InputError(
+                "With max_values, statistics would be those of a sample. Log them with a second "
+                "HistogramSummary(histograms=False, statistics=...)."
+            )
         kinds = {"weights": weights, "gradients": gradients, "updates": updates}
         kinds["activations"] = activations
         self._asked = self._kinds = [kind for kind, wanted in kinds.items() if wanted]
@@ -162,14 +173,15 @@ class HistogramSummary(Callback):
         if "gradients" in self._kinds and gradients:
             scale, gather = gradient_scale(trainer, optimizer), _gather_shards(trainer, pl_module)
             shares = {name: counted_here(trainer, g) for name, g in gradients.items()}
-            self._describe(step, self._series.samples("gradients", shares), gather, scale)
+            self._describe(step, self._samples("gradients", shares), gather, scale)
             squares = gather(sum(read_squared_norms(list(shares.values()))))
             step.gradient_squares.append(sum(squares) / scale**2)
         if "updates" in self._kinds:
             for name, p in named.items():
                 wanted = p.requires_grad and self._series.admits("updates", name)
                 if wanted and name not in step.before_update:
-                    step.before_update[name] = p, counted_here(trainer, p).clone()
+                    share = counted_here(trainer, p)
+                    step.before_update[name] = p, with_host_fallback(share.clone, share.cpu)
 
     def on_train_batch_end(
         self,
@@ -189,7 +201,7 @@ class HistogramSummary(Callback):
         gather = _gather_shards(trainer, pl_module)
         if "weights" in self._kinds:
             shares = {name: counted_here(trainer, p) for name, p in _parameters(pl_module).items()}
-            self._describe(step, self._series.samples("weights", shares), gather)
+            self._describe(step, self._samples("weights", shares), gather)
         if step.gradient_squares:
             step.scalars[logged_keys.GLOBAL_NORM] = math.sqrt(sum(step.gradient_squares))
         if step.before_update:
@@ -218,6 +230,10 @@ class HistogramSummary(Callback):
             self._step.tap.close()
         self._step = None
 
+    def _samples(self, kind: str, tensors: dict[str, Tensor]) -> dict[str, Sample]:
+        samples = self._series.samples(kind, tensors)
+        return thinned(samples, self.max_values) if self.max_values else samples
+
     def _describe(
         self, step: _Step, samples: dict[str, Sample], gather: Gather, divisor: float = 1.0
     ) -> dict[str, Histogram]:
@@ -229,16 +245,19 @@ class HistogramSummary(Callback):
         return plain
 
     def _describe_updates(self, trainer: Trainer, step: _Step, gather: Gather) -> None:
-        ranks = gather(read_squared_norms([old for _, old in step.before_update.values()]))
+        def squares() -> list[float]:
+            kept = [tensor for _, tensor in step.before_update.values()]
+            return list(map(sum, zip(*gather(read_squared_norms(kept)), strict=True)))
+
+        before = squares()
         changes = {
-            name: torch.sub(counted_here(trainer, p), old, out=old)
+            name: torch.sub(counted_here(trainer, p).to(old.device), old, out=old)
             for name, (p, old) in step.before_update.items()
         }
-        found = self._describe(step, self._series.samples("updates", changes), gather)
-        for name, squares in zip(changes, map(sum, zip(*ranks, strict=True)), strict=True):
-            if squares:  # a parameter that starts at zero has no ratio
-                key = f"updates/{name}"
-                step.scalars[f"{key}/ratio"] = found[key].norm / math.sqrt(squares)
+        self._describe(step, self._samples("updates", changes), gather)
+        for name, size, change in zip(changes, before, squares(), strict=True):
+            if size:  # a parameter that starts at zero has no ratio
+                step.scalars[f"updates/{name}/ratio"] = math.sqrt(change / size)
 
     def _describe_activations(self, trainer: Trainer, step: _Step, tap: ActivationTap) -> None:
         samples = {f"activations/{name}": sample for name, sample in tap.pool.samples.items()}

@@ -10,6 +10,7 @@ from lightning_ext.stats._describe import (
     Scale as Scale,
     describe as describe,
     statistics_of as statistics_of,
+    thinned as thinned,
 )
 from lightning_ext.stats._histogram import (
     STATISTICS as STATISTICS,
@@ -29,6 +30,7 @@ from lightning_ext.stats._sample import (
     Sample as Sample,
     is_sharded as is_sharded,
     own_part as own_part,
+    with_host_fallback as with_host_fallback,
 )
 
 __all__ = ["Histogram", "histogram", "histograms"]

@@ -33,8 +33,8 @@ def ranges(parts: Sequence[Tensor], transform: Transform | None) -> tuple[Floats
     A part with no finite value gets ``inf`` and ``-inf``.
     """
     found = _extremes(parts, transform, finite_only=False)
-    finite: Flags = np.isfinite(found).all(axis=1)
-    spoilt = np.flatnonzero(~finite)
+    finite: Flags = np.isfinite(found[:, 0]) & np.isfinite(found[:, 1])
+    spoilt = np.flatnonzero(~finite).tolist()
     found[spoilt] = _extremes([parts[row] for row in spoilt], transform, finite_only=True)
     return found, finite
 

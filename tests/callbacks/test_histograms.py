@@ -238,3 +238,27 @@ def test_an_unsupported_strategy_says_so_and_still_logs_activations():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         HistogramSummary(**arguments)
+
+
+def test_max_values_counts_a_fixed_sample_of_large_tensors_but_misses_no_nan():
+    class Wide(Regressor):
+        def __init__(self):
+            super().__init__()
+            columns = torch.arange(64.0).repeat(100, 1)
+            self.columns = torch.nn.Parameter(columns, requires_grad=False)
+            self.spoilt = torch.nn.Parameter(columns.clone(), requires_grad=False)
+            self.spoilt[50, 1] = torch.nan
+
+    def logged(**options):
+        torch.manual_seed(0)
+        return fit(Wide(), [HistogramSummary(1, updates=True, **options)], rows(2))
+
+    whole, sampled = logged(), logged(max_values=400)
+    first, second = sampled.histograms["weights/columns"].values()
+    assert 300 < first.count <= 400
+    assert first.counts.tolist() == second.counts.tolist()
+    assert first.counts.max() - first.counts.min() <= 1  # each column is a bin
+    assert sampled.histograms["weights/spoilt"][0].count == 6399
+    assert sampled.scalars == whole.scalars
+    with pytest.raises(ValueError, match="statistics would be those of a sample"):
+        HistogramSummary(max_values=400, statistics=["norm"])
