@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Development pins torch. The package itself takes any release that pyproject.toml allows.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint test-lowest test-install
+.PHONY: demo test lint test-lowest test-gpu test-install
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,10 @@ lint: $(VENV)/.dev
 LOWEST = $(shell sed -n '/^dependencies/,/^all/p' pyproject.toml | grep -oE '[][a-z0-9-]+>=[0-9.]+' | tr '>' '=')
 test-lowest:
 	$(MAKE) test VENV=$(VENV)-lowest TORCH="$(LOWEST)"
+
+# The GPU's tests, waits and times, in the environment at hand. It installs nothing.
+test-gpu:
+	$(PYTHON) benchmarks/gpu.py
 
 # A wheel and a git URL, each installed without extras into a new environment, must train.
 test-install: $(VENV)/.dev

@@ -1,5 +1,6 @@
 """Set-up for the tests and the doctests."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -13,23 +14,34 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
-from hypothesis import settings  # noqa: E402
 from lightning_utilities.core.inheritance import get_all_subclasses  # noqa: E402
 from torch.utils.data import BatchSampler, DataLoader  # noqa: E402
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # the tests in GPU_TESTS do without it
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, max_examples=40
+    )
+    settings.load_profile("seeded")
+
+GPU_TESTS = Path(__file__).parent / "tests" / "gpu"
+
+
+def pytest_addoption(parser):
+    """Offer the simulated device."""
+    parser.addoption("--simulate", action="store_true", help="run -m gpu on a simulated device")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """With ``-m gpu``, import no other test, since a GPU machine may lack what those need."""
+    is_other = collection_path.is_file() and GPU_TESTS not in collection_path.parents
+    return (is_other and config.option.markexpr == "gpu") or None
 
 
 def pytest_make_parametrize_id(val, argname):
     """Keep bytes out of names: a packed file holds the time, and workers must agree on names."""
     return argname if isinstance(val, bytes) else None
-
-
-def pytest_runtest_setup(item):
-    """Skip the tests marked ``gpu`` where there is none."""
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import copy
 import logging
 import tempfile
 import warnings
+from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
@@ -97,13 +98,19 @@ def compare_steps(name, shape, size, long_tailed, settings):
     print_row(work, "packed, Adam", seconds["ours"] / len(moved), seconds["peer"] / len(moved))
 
 
+def synthetic_rows(count):
+    words = torch.randint(2000, (count, 16)).tolist()
+    return [
+        (" ".join(f"w{n}" for n in row[: 4 + i % 12]), str(i % 6)) for i, row in enumerate(words)
+    ]
+
+
 def fit(model, data, settings, **more):
     with tempfile.TemporaryDirectory() as folder:
         quiet = ("enable_checkpointing", "enable_model_summary", "enable_progress_bar")
         Trainer(
-            accelerator=settings.device.type,
-            devices=1,
-            logger=JSONLogger(folder),
+            **settings.trainer_options(),
+            logger=JSONLogger(folder) if find_spec("matplotlib") else False,  # which draws
             **dict.fromkeys(quiet, False) | more,
         ).fit(model, data)
 
@@ -164,10 +171,6 @@ if __name__ == "__main__":
     if settings.data:
         rows = read_labelled_texts(settings.data / "trec" / "train.csv")
     else:
-        words = torch.randint(2000, (100 if settings.quick else 5000, 16)).tolist()
-        rows = [
-            (" ".join(f"w{n}" for n in row[: 4 + i % 12]), str(i % 6))
-            for i, row in enumerate(words)
-        ]
+        rows = synthetic_rows(100 if settings.quick else 5000)
     compare_epochs(rows, settings)
     compare_monitoring(rows, settings)

@@ -1,14 +1,17 @@
 """Histograms and moving averages against the code that people use for them today."""
 
+import contextlib
 import itertools
 import math
 import tempfile
 import tracemalloc
+from importlib.util import find_spec
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from operations import resnet50_shapes
 from timing import median_seconds, options, print_row
 from torchmetrics.aggregation import RunningMean
 
@@ -51,48 +54,41 @@ def extra_mebibytes(job, device):
     return (in_torch + in_numpy) / 2**20
 
 
-def one_large_tensor(size, logger, device, rounds):
-    # The SDKs must be imported after `options` has put them offline.
-    import wandb
-    from comet_ml.data_structure import Histogram as CometHistogram
-    from wandb.integration.torch.wandb_torch import TorchHistory
+@contextlib.contextmanager
+def sdk_peers(tensor, folder):
+    """Yield the histograms of those online loggers' SDKs that are installed."""
+    peers = {}
+    with contextlib.ExitStack() as stack:
+        # The SDKs must be imported after `options` has put them offline.
+        if find_spec("wandb"):
+            import wandb
+            from wandb.integration.torch.wandb_torch import TorchHistory
 
-    tensor = torch.randn(size, device=device)
+            quiet, watcher = {"silent": True, "console": "off"}, TorchHistory()
+            stack.enter_context(wandb.init(mode="offline", dir=folder, settings=quiet))
+            peers["`wandb.watch`"] = lambda: watcher.log_tensor_stats(tensor, "x")
+        if find_spec("comet_ml"):
+            from comet_ml.data_structure import Histogram
+
+            peers["Comet's `Histogram`"] = lambda: Histogram().add(tensor.cpu().numpy().copy())
+        yield peers
+
+
+def one_large_tensor(size, logger, device, rounds, zeros=0.0):
+    tensor = (torch.randn(size) * (torch.rand(size) >= zeros)).to(device)
     tenth = tensor[: size // 10]
     check(histogram(tensor, BINS), tensor)
-    watcher = TorchHistory()
     peers = {
         "`add_histogram`": lambda: logger.experiment.add_histogram("x", tensor, 0),
-        "`wandb.watch`": lambda: watcher.log_tensor_stats(tensor, "x"),
-        "Comet's `Histogram`": lambda: CometHistogram().add(tensor.cpu().numpy().copy()),
         "`torch.histc`": lambda: torch.histc(tensor, BINS).cpu(),
         "one `sum()`": tensor.sum,
         "ours, 10 times on a tenth": lambda: [histogram(tenth, BINS) for _ in range(10)],
     }
     work = f"Histogram and statistics of {size:,} float32 values"
-    with wandb.init(
-        mode="offline", dir=logger.save_dir, settings={"silent": True, "console": "off"}
-    ):
-        compare(work, lambda: histogram(tensor, BINS), peers, device, rounds)
+    work += f", {zeros:.0%} of them zero" if zeros else ""
+    with sdk_peers(tensor, logger.save_dir) as more:
+        compare(work, lambda: histogram(tensor, BINS), peers | more, device, rounds)
     return f"{work}: {extra_mebibytes(lambda: histogram(tensor, BINS), device):.2f} MiB extra"
-
-
-def resnet50_shapes(width):
-    """Yield the shapes of ResNet-50's 161 parameters, whose real ``width`` is 64."""
-
-    def convolution(outputs, inputs, kernel):
-        return [(outputs, inputs, kernel, kernel), (outputs,), (outputs,)]
-
-    yield from convolution(width, 3, 7)
-    inputs = width
-    for stage, blocks in enumerate([3, 4, 6, 3]):
-        inner = width << stage
-        yield from convolution(4 * inner, inputs, 1)
-        for _ in range(blocks):
-            yield from convolution(inner, inputs, 1) + convolution(inner, inner, 3)
-            yield from convolution(4 * inner, inner, 1)
-            inputs = 4 * inner
-    yield from [(1000, inputs), (1000,)]
 
 
 def many_tensors(label, shapes, logger, device, rounds):

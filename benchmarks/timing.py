@@ -9,17 +9,21 @@ from pathlib import Path
 import torch
 
 
-def options(description):
+def options(description, **flags):
     """Parse the command line, keep the logger SDKs offline, and use one CPU thread."""
     parser = argparse.ArgumentParser(description=description)
+    for flag, meaning in flags.items():
+        parser.add_argument(f"--{flag}", action="store_true", help=meaning)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
     parser.add_argument("--data", type=Path, help="the folder that holds the public data sets")
-    settings = Path(__file__).parents[1] / "tests" / "offline.env"
-    os.environ.update(line.split("=") for line in settings.read_text().split())
+    offline = Path(__file__).parents[1] / "tests" / "offline.env"
+    os.environ.update(line.split("=") for line in offline.read_text().split())
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    return parser.parse_args()
+    settings = parser.parse_args()
+    settings.trainer_options = lambda: {"accelerator": settings.device.type, "devices": 1}
+    return settings
 
 
 def median_seconds(jobs, device, rounds=9):
@@ -30,7 +34,7 @@ def median_seconds(jobs, device, rounds=9):
             start = time.perf_counter()
             job()
             if device.type != "cpu":
-                torch.accelerator.synchronize()
+                torch.get_device_module(device).synchronize()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
 

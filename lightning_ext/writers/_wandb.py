@@ -59,10 +59,10 @@ class WandbAdapter(LoggerAdapter, logger="lightning.pytorch.loggers.wandb.WandbL
         try:
             self._log(row, step)
         except Exception as error:  # W&B refuses a row as a whole, for any one file in it
-            parts = _apart(entries)
-            if len(parts) == 1 or self._is_outage(error):
+            pieces = _apart(entries)
+            if len(pieces) == 1 or self._is_outage(error):
                 return [*errors, error]
-            return [failure for part in parts for failure in self._write(part, step)]
+            return [failure for piece in pieces for failure in self._write(piece, step)]
         return errors
 
     def _log(self, row: dict[str, Any], step: int) -> None:

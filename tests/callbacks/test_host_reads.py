@@ -2,8 +2,6 @@
 
 import contextlib
 
-import pytest
-import torch
 from lightning.pytorch import Callback
 from torch import nn
 
@@ -65,27 +63,3 @@ def test_idle_steps_read_nothing_and_logging_steps_read_the_same_at_any_depth(mo
     shallow, deep = (run_inside(lambda _: host_reads(), Deep(depth))[0] for depth in (1, 9))
     assert deep[0] == deep[1] == deep[3] == [] != deep[2]
     assert deep == shallow
-
-
-@contextlib.contextmanager
-def no_waiting_unless_logging(batch_idx):
-    torch.cuda.set_sync_debug_mode("default" if batch_idx == 2 else "error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
-def test_idle_steps_never_wait_for_cuda(precision):
-    class Quiet(Deep):
-        def training_step(self, batch, batch_idx):  # `self.log` would itself wait
-            return self(batch[0]).float().square().mean()
-
-        def configure_optimizers(self):  # a scaler waits for any other kind
-            return torch.optim.Adam(self.parameters(), fused=True)
-
-    options = {"accelerator": "cuda", "precision": precision}
-    _, logged = run_inside(no_waiting_unless_logging, Quiet(2), **options)
-    assert logged.histograms["weights/net.0.weight"][2].count == 32

@@ -1,6 +1,5 @@
 """Off the CPU, a loss never waits for its device, mixes devices, or needs float64."""
 
-import pytest
 import torch
 
 from tests.losses.cases import REDUCTIONS, SHAPE, every_loss, spoiled_batch, taking
@@ -41,21 +40,3 @@ def test_everything_stays_on_the_device_and_in_float32(case):
     arguments = on_device(case, "meta", torch.float16)
     with StrictDevice():
         assert use_in_every_way(case, *arguments).is_meta
-
-
-@pytest.mark.gpu
-@every_loss
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_cuda_matches_the_cpu_and_never_synchronises(case, dtype):
-    input, target, mask = spoiled_batch(case, dtype=torch.float32)
-    input = input.detach().to(dtype).requires_grad_()
-    expected = case.build()(input, target, mask)
-    loss, batch = case.build().cuda(), [t.cuda() for t in (input, target, mask)]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        found = loss(*batch)
-        (gradient,) = torch.autograd.grad(found, batch[0])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.testing.assert_close(found.cpu(), expected)
-    torch.testing.assert_close(gradient.cpu(), torch.autograd.grad(expected, input)[0])

@@ -174,21 +174,6 @@ def test_everything_stays_on_the_device(engine):
         assert torch.autograd.grad(loss, arguments[1])[0].is_meta
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16])
-def test_cuda_matches_the_cpu(engine, dtype):
-    arguments = batch(dtype=torch.float32)
-    with torch.autocast("cuda", dtype, enabled=dtype is not None):
-        loss = fused(*(tensor.cuda() for tensor in arguments)).cpu()
-    expected, tolerance = plain(*arguments), 1e-4 if dtype is None else 5e-2
-    torch.testing.assert_close(
-        (loss, gradients(loss, *arguments)),
-        (expected, gradients(expected, *arguments)),
-        rtol=tolerance,
-        atol=tolerance,
-    )
-
-
 @pytest.mark.parametrize(
     ("position", "wrong", "message"),
     [

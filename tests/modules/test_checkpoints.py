@@ -267,3 +267,17 @@ def test_a_checkpoint_of_format_1_predicts_as_it_did_and_resumes():
     trainer = quiet_trainer(max_epochs=3, callbacks=[MovingAverageSummary()])
     trainer.fit(model, TextClassificationData(labelled_texts(30), batch_size=8), ckpt_path=path)
     assert trainer.global_step == 12
+
+
+@pytest.mark.parametrize("device", ["mps", "cuda:3"])
+def test_a_checkpoint_from_a_device_that_is_not_here_opens_on_the_cpu(device, monkeypatch):
+    model, trainer = Regressor(), quiet_trainer()
+    trainer.strategy.connect(model)
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: device)
+    trainer.save_checkpoint("there.ckpt")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    loaded = Regressor.load_from_checkpoint("there.ckpt")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match=f"is whole, but.*map_location='{device}'"):
+        Regressor.load_from_checkpoint("there.ckpt", map_location=device)

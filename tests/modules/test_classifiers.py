@@ -91,12 +91,12 @@ IDS, TWO = torch.tensor([[1, 2, 3], [4, 5, 0]]), torch.tensor([3, 2])
         (((IDS, TWO), TWO - 1, TWO), "mask holds 3"),
     ],
 )
-def test_a_bad_batch_is_named_on_the_cpu_and_before_it_moves_to_a_device(batch, message):
+def test_a_bad_batch_is_named_on_the_cpu_and_on_a_device(batch, message):
     model = SequenceClassifier(vocab_size=10, num_classes=3)
     with pytest.raises(ValueError, match=message):
         model.training_loss(batch)
     with pytest.raises(ValueError, match=message):
-        model._apply_batch_transfer_handler(batch, torch.device("meta"))
+        model.training_loss(model.to("meta")._apply_batch_transfer_handler(batch))
 
 
 @pytest.mark.parametrize(

@@ -106,3 +106,16 @@ def test_a_function_whose_length_is_optional_is_left_alone():
         return lr_scheduler.StepLR(optimizer, 1, 0.5)
 
     assert rates(halving, max_epochs=2) == pytest.approx([0.1] * 7 + [0.05] * 7)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_module_may_clip_in_its_own_way_with_the_fused_default(precision):
+    class Clipping(Regressor):
+        def configure_gradient_clipping(self, optimizer, *_, **__):
+            self.clip_gradients(optimizer, 1e-3, "norm")
+            norms.append(torch.cat([p.grad.flatten() for p in self.parameters()]).norm().item())
+
+    norms, trainer = [], quiet_trainer(precision=precision)
+    trainer.fit(Clipping(), torch.utils.data.DataLoader([(torch.ones(3), torch.ones(2))] * 2))
+    assert norms == pytest.approx([1e-3] * 2, rel=1e-3)
+    assert trainer.optimizers[0].defaults["fused"]

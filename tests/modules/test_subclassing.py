@@ -194,22 +194,6 @@ def test_the_tuner_and_a_reused_trainer_leave_the_logs_right():
     assert trainer.validate(other, data)[0]["val/loss"] == pytest.approx(expected[1].item())
 
 
-def test_a_bad_batch_is_refused_before_it_moves_or_else_warned_about_once():
-    class Remapping(SequenceClassifier):
-        def forward_batch(self, batch):
-            (ids, lengths), target = batch
-            return super().forward_batch(((ids % 9, lengths), target))
-
-    batch, meta = [[IDS + 50, LENGTHS], torch.tensor([0, 1])], torch.device("meta")
-    with pytest.raises(InputError, match="token id 51"):
-        SequenceClassifier(vocab_size=9, num_classes=2)._apply_batch_transfer_handler(batch, meta)
-    model = Remapping(vocab_size=9, num_classes=2)
-    with pytest.warns(UserWarning, match="token id 51.*not checked") as caught:
-        moved = [model._apply_batch_transfer_handler(batch, meta) for _ in range(2)]
-    assert len(caught) == 1
-    assert (type(moved[0]), type(moved[0][0]), moved[0][0][1].is_meta) == (list, list, True)
-
-
 @pytest.mark.parametrize(
     ("options", "target", "advice"),
     [

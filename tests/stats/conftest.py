@@ -12,4 +12,5 @@ def path(request, monkeypatch):
     elif request.param == "accelerator":
         monkeypatch.setattr(_sample, "on_host", lambda tensor: False)
         monkeypatch.setattr(_device, "CHUNK", 97)
+        monkeypatch.setattr(_device, "LANE", 10)
     return request.param

@@ -1,13 +1,13 @@
-import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_ext.stats import _device, _sample, histogram, histograms
+from lightning_ext.stats import _sample, histogram, histograms
 from lightning_ext.stats._average import Averages, total_and_count
-from lightning_ext.stats._histogram import equal_edges
-from lightning_ext.stats._sample import Pool, Sample
-from tests.stats.test_histogram import AWKWARD, assert_describes
-from tests.support.devices import StrictDevice, host_reads
+from lightning_ext.stats._measure import measure
+from lightning_ext.stats._sample import Pool
+from tests.stats.cases import assert_describes
+from tests.support.devices import StrictDevice, Work, host_reads
 
 
 @pytest.fixture
@@ -23,22 +23,6 @@ def test_host_reads_do_not_grow_with_the_number_of_tensors(accelerator_path):
         return reads
 
     assert reads_for(2) == reads_for(60)
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int32, torch.bool], ids=str)
-@pytest.mark.parametrize("masked", [False, True])
-def test_counting_stays_on_the_device_with_no_float64(dtype, masked):
-    mask = torch.ones(5, dtype=torch.bool) if masked else None
-    with StrictDevice():
-        sample = Sample()
-        for shape in [(5, 3), (5, 3), (5, 7)]:
-            sample.add(torch.empty(shape, dtype=dtype, device="meta"), mask)
-        shapes = []
-        for rows, block in _device.blocks(sample.parts, None):
-            ones = np.ones(len(rows))
-            tallies = _device.block_tally(block, equal_edges(-ones, ones, 8), ones)
-            shapes.append([tuple(t.shape) for t in (_device.block_range(block), *tallies)])
-    assert shapes == [[(2, 2), (2, 11), (2, 2)], [(1, 2), (1, 11), (1, 2)]]
 
 
 def test_noting_a_moving_average_stays_on_the_device():
@@ -59,15 +43,45 @@ def test_a_pool_moves_copies_to_the_host_only_past_its_budget(accelerator_path, 
     assert len(pool.samples["x"].parts) == 3
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", AWKWARD)
-def test_awkward_tensors_are_counted_exactly_on_cuda(case):
-    tensor = AWKWARD[case]()
-    assert_describes(histogram(tensor.cuda()), tensor)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8], ids=str)
+def test_a_pool_holds_no_more_than_its_budget_of_masked_values(dtype, monkeypatch):
+    monkeypatch.setattr(_sample, "DEVICE_BUDGET", 4 << 20)
+    pool, mask = Pool(), torch.ones(32, 512, dtype=torch.bool, device="meta")
+    with Work():
+        for layer in range(20):
+            pool.add(str(layer), torch.empty(32, 512, 16, dtype=dtype, device="meta"), mask)
+    parts = [part for sample in pool.samples.values() for part in sample.parts]
+    assert sum(part.nbytes for part in parts if part.is_meta) == _sample.DEVICE_BUDGET
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-def test_large_tensors_are_counted_exactly_on_cuda(dtype):
-    tensor = torch.randn(2**24 + 5).to(dtype)
-    assert_describes(histogram(tensor.cuda()), tensor)
+def test_no_counter_gets_many_additions_when_most_values_share_a_bin(accelerator_path):
+    busiest = []
+
+    class Additions(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if func is torch.ops.aten.scatter_add_.default:
+                busiest.append(int(result.max()))
+            return result
+
+    gradient = torch.randn(1_000_003) * (torch.rand(1_000_003) < 0.02)
+    with Additions():
+        found = histogram(gradient)
+    assert found.counts.max() > 980_000
+    assert max(busiest) < 512
+
+
+@pytest.mark.parametrize("failing", ["aminmax", "searchsorted", "clone"])
+def test_a_full_device_costs_a_warning_and_no_count(failing, accelerator_path):
+    class Full(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.__name__.startswith(failing) and not failed:
+                failed.append(func)
+                raise torch.OutOfMemoryError
+            return func(*args, **kwargs or {})
+
+    tensor, pool, failed = torch.randn(300), Pool(), []
+    with pytest.warns(UserWarning, match="no memory left"), Full():  # noqa: PT031
+        pool.add("x", tensor, None)
+        found = measure(pool.samples, 64)["x"]
+    assert_describes(found, tensor)

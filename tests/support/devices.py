@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import weakref
 from unittest import mock
 
 import torch
@@ -55,6 +56,41 @@ class StrictDevice(TorchDispatchMode):
             if isinstance(t, torch.Tensor) and t.is_meta:
                 assert t.dtype != torch.float64, f"{func} makes float64 on the device"
         return result
+
+
+class Work(TorchDispatchMode):
+    """Counts what a device would do for ``meta`` tensors. The host reads them as zeros.
+
+    Attributes:
+        operations: Those that are not views.
+        traffic: The bytes of their arguments and results.
+        peak: The most bytes that their results held at once.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.operations = self.traffic = self.peak = self._held = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if kwargs.get("device") == torch.device("cpu") and func is torch.ops.aten._to_copy.default:
+            return torch.zeros_like(args[0], device="cpu")
+        result = func(*args, **kwargs)
+        given, made = (
+            [t for t in tree_leaves(side) if isinstance(t, torch.Tensor) and t.is_meta]
+            for side in (args, result)
+        )
+        if made and not func.is_view:
+            self.operations += 1
+            self.traffic += sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in given + made)
+            for tensor in () if func._schema.is_mutable else made:
+                self._hold(tensor.nbytes)
+                weakref.finalize(tensor.untyped_storage(), self._hold, -tensor.nbytes)
+        return result
+
+    def _hold(self, size):
+        self._held += size
+        self.peak = max(self.peak, self._held)
 
 
 @contextlib.contextmanager
