@@ -25,15 +25,26 @@ from lightning_ext._lightning._private import (
     step_monitors,
     step_values,
     stored_step,
+    training_loaders,
+    unscales_in_step,
 )
 from lightning_ext._lightning._ranks import (
     counted_here,
     gather_all,
     gather_for,
     gather_metric_state,
+    sum_over_ranks,
 )
+from lightning_ext._lightning._rehearsal import Outcome, Rehearsal, rehearse
 from lightning_ext._lightning._repeats import without_repeats
 from lightning_ext._lightning._resume import Resumption
+from lightning_ext._lightning._stepping import (
+    gate_checkpoints,
+    gate_steps,
+    mark_skipped,
+    was_skipped,
+    watch_clipping,
+)
 from lightning_ext._lightning._strategies import (
     can_rescale_gradients,
     forbids_unused_parameters,
@@ -42,10 +53,12 @@ from lightning_ext._lightning._strategies import (
     hides_parameters,
     loss_scale,
     swaps_parameters,
+    unit_loss_scale,
     why_untraceable,
 )
 from lightning_ext._lightning._twins import (
     Callback,
+    LambdaCallback,
     explain_in_twin_trainer,
     in_namespace_of,
     pass_as_twin,
@@ -56,6 +69,9 @@ __all__ = [
     "Callback",
     "Counter",
     "HookedModule",
+    "LambdaCallback",
+    "Outcome",
+    "Rehearsal",
     "Resumption",
     "TermsWindow",
     "Throughput",
@@ -75,6 +91,8 @@ __all__ = [
     "explain_in_twin_trainer",
     "fires",
     "forbids_unused_parameters",
+    "gate_checkpoints",
+    "gate_steps",
     "gather_all",
     "gather_for",
     "gather_metric_state",
@@ -87,16 +105,24 @@ __all__ = [
     "logged_so_far",
     "logger_prefix",
     "loss_scale",
+    "mark_skipped",
     "pass_as_twin",
     "pending_logs",
     "put_first",
+    "rehearse",
     "remove_callbacks",
     "running_loaders",
     "step_monitors",
     "step_values",
     "stop_as_on_sigterm",
     "stored_step",
+    "sum_over_ranks",
     "swaps_parameters",
+    "training_loaders",
+    "unit_loss_scale",
+    "unscales_in_step",
+    "was_skipped",
+    "watch_clipping",
     "watch_fetches",
     "why_untraceable",
     "with_twins",

@@ -55,6 +55,10 @@ else:
         """A callback that the Trainers and the CLIs of both namespaces accept."""
 
 
+class LambdaCallback(lightning.callbacks.LambdaCallback, Callback):
+    """Lightning's, for the Trainer of either namespace."""
+
+
 def in_namespace_of(module: object, cls: type[T]) -> type[T]:
     """Return a class, or its twin if the module is a twin's LightningModule."""
     own: type[T] = with_twins(cls)[0 if isinstance(module, lightning.LightningModule) else -1]

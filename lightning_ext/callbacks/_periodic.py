@@ -10,8 +10,9 @@ from lightning_ext._core import InputError
 from lightning_ext._lightning import Callback, current_step, fires, is_trial, with_twins
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
 from lightning_ext.callbacks._shared._schedule import Schedule
+from lightning_ext.callbacks.step_guard import StepGuard
 
-_FOUND_BY_TYPE = *with_twins(Checkpoint, EarlyStopping, ProgressBar), ExactAccumulation
+_FOUND_BY_TYPE = *with_twins(Checkpoint, EarlyStopping, ProgressBar), ExactAccumulation, StepGuard
 _STEP_HOOKS = {
     "on_train_batch_start",
     "on_before_zero_grad",

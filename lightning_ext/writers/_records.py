@@ -100,6 +100,8 @@ class LinesFile:
         self._ends_cleanly = False  # and stays so if the disk fills up half-way
         if self._appends is None:
             self._appends = can_append(self.path.rpartition("/")[0])
+            if not self._filesystem.exists(self.path):  # not every store appends to nothing
+                self._filesystem.touch(self.path, truncate=False)
         if self._appends:
             with self._filesystem.open(self.path, "ab") as file:
                 file.write(lines.encode())

@@ -240,6 +240,19 @@ def test_bad_arguments_are_named(arguments, message):
         HistogramSummary(**arguments)
 
 
+def test_it_says_that_there_is_no_logger():
+    with pytest.warns(UserWarning, match="nowhere to send"):
+        fit(Regressor(), [HistogramSummary(1)], logger=False)
+
+
+def test_a_lazy_layer_that_has_not_run_is_left_out():
+    model = Regressor()
+    model.later = nn.LazyLinear(3)
+    logged = fit(model, [HistogramSummary(2, updates=True)])
+    assert "updates/net.0.weight" in logged.histograms
+    assert not any("later" in name for name in logged.histograms)
+
+
 def test_max_values_counts_a_fixed_sample_of_large_tensors_but_misses_no_nan():
     class Wide(Regressor):
         def __init__(self):

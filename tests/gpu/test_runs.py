@@ -22,6 +22,7 @@ from lightning_ext import (
     ScalarHistory,
     ScalarPrinter,
     SequenceClassifier,
+    StepGuard,
     SummaryCollector,
     summary,
 )
@@ -96,7 +97,7 @@ def watched(make_trainer, **options):
     histograms = HistogramSummary(2, activations=True, updates=True, statistics=["rms"])
     check = GradientFlowCheck(picture_every_n_steps=None)
     callbacks = [ScalarHistory(), ScalarPrinter(), Periodic(LogFile(), 2), MovingAverageSummary()]
-    callbacks += [histograms, SummaryCollector(2), check]
+    callbacks += [histograms, SummaryCollector(2), check, StepGuard()]
     callbacks.append(ExactAccumulation(count=lambda batch: (~batch[1].isnan()).sum()))
     options |= {"accumulate_grad_batches": 2, "log_every_n_steps": 2}
     trainer = make_trainer(logger=JSONLogger(), callbacks=callbacks, **options)
@@ -112,6 +113,20 @@ def test_every_callback_logs_what_it_does_on_the_cpu(deterministic, gpu):
     found = watched(gpu.trainer, deterministic=deterministic)
     assert {"train/loss_avg", "moving_average", "updates/net.0.bias/ratio"} <= found[0].keys()
     assert_close(found, watched(quiet_trainer))
+
+
+def test_a_bad_step_is_skipped_and_traced_as_on_the_cpu(gpu):
+    def fit(make_trainer):
+        torch.manual_seed(0)
+        model, rows, guard = Regressor(), numbers(16), StepGuard()
+        rows[6][0][0] = torch.nan
+        with pytest.warns(UserWarning, match="StepGuard"):
+            make_trainer(callbacks=[guard]).fit(model, *loaders(rows))
+        [incident] = guard.incidents
+        assert torch.load(incident.path, weights_only=True)
+        return incident.step, incident.rows, model.state_dict()
+
+    assert_close(fit(gpu.trainer), fit(quiet_trainer))
 
 
 @pytest.mark.parametrize("name", ["default", "tagger"])

@@ -5,7 +5,13 @@ import torch
 import transformers
 from torchmetrics import MeanAbsoluteError
 
-from lightning_ext import GradientFlowCheck, HistogramSummary, MovingAverageSummary, PerColumn
+from lightning_ext import (
+    GradientFlowCheck,
+    HistogramSummary,
+    MovingAverageSummary,
+    PerColumn,
+    StepGuard,
+)
 from lightning_ext.encoders import PretrainedEncoder, _pretrained
 from tests.gpu.setups import SETUPS
 
@@ -54,3 +60,8 @@ def test_a_pretrained_encoder_gives_the_cpus_features_without_a_wait(kind, gpu):
         found = encoder(*batch)
     assert waits() == 0
     torch.testing.assert_close(found.cpu(), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_the_guard_waits_once_a_step(gpu):
+    training, _ = gpu.waits_in_fit(*SETUPS["bilstm"](32), callbacks=[StepGuard()])
+    assert training[2:] == [1] * 5

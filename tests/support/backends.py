@@ -170,10 +170,12 @@ def _leveldb_records(data):
 
 def wandb_rows(run):
     """End a W&B run and return its history."""
+    import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
     folder = Path(run.settings.sync_dir)
     run.finish()
+    wandb.teardown()  # the oldest release closes the file only after finish has returned
     rows = []
     for data in _leveldb_records(next(folder.glob("*.wandb")).read_bytes()):
         row = {}
