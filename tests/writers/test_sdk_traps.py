@@ -76,9 +76,10 @@ def test_wandb_copies_our_tensorboard_events_once(tmp_path):
         writer.scalar("a", 1, step=5)
         writer.histograms({"b": torch.randn(9), "c": torch.randn(20)}, step=5)
     logger.finalize("success")
-    [row] = wandb_rows(run)
-    assert (row["global_step"], row["a"]) == (5, 1)
-    assert [sum(row[name]["values"]) for name in "bc"] == [9, 20]
+    rows = wandb_rows(run)  # the oldest release makes a row of each event
+    [a], [b], [c] = ([row[name] for row in rows if name in row] for name in "abc")
+    assert {row["global_step"] for row in rows} == {5}
+    assert (a, sum(b["values"]), sum(c["values"])) == (1, 9, 20)
 
 
 @pytest.fixture
