@@ -18,10 +18,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The suite with every dependency and extra at the lower bound that pyproject.toml gives it.
+# The suite with every dependency and extra at the lower bound that pyproject.toml gives it,
+# and with the oldest pytorch_lightning that the callbacks work in.
 LOWEST = $(shell sed -n '/^dependencies/,/^all/p' pyproject.toml | grep -oE '[][a-z0-9-]+>=[0-9.]+' | tr '>' '=')
 test-lowest:
-	$(MAKE) test VENV=$(VENV)-lowest TORCH="$(LOWEST)"
+	$(MAKE) test VENV=$(VENV)-lowest TORCH="$(LOWEST) pytorch-lightning==2.5.0"
 
 # The GPU's tests, waits and times, in the environment at hand. It installs nothing.
 test-gpu:

@@ -68,11 +68,11 @@ def run_tests(settings):
 
 
 def count_waits(gpu, name):
-    watchers = [MovingAverageSummary(), HistogramSummary(6), GradientFlowCheck(first_n_steps=1)]
+    watchers = [MovingAverageSummary(), HistogramSummary(9), GradientFlowCheck(first_n_steps=1)]
     training, validation = gpu.waits_in_fit(
-        *SETUPS[name](32), callbacks=watchers, log_every_n_steps=5, limit_val_batches=3
+        *SETUPS[name](40), callbacks=watchers, log_every_n_steps=4, limit_val_batches=3
     )
-    print(f"| {name} | {' | '.join(map(str, [*training[3:6], validation[1]]))} |", flush=True)
+    print(f"| {name} | {' | '.join(map(str, [*training[6:9], validation[1]]))} |", flush=True)
 
 
 def measurements(gpu, settings, folder):

@@ -50,7 +50,7 @@ runpy.run_module("gpu", run_name="__main__")
     rows = {first: cells for first, *cells in lines if cells}
     for file in ("test_batches", "test_runs", "test_tensors", "test_waits"):
         assert int(rows[file][0]) > 10
-    assert (rows["default"][0], rows["default"][-1]) == ("0", "1")
+    assert rows["default"] == ["0", "5", "7", "1"]  # the waits that the docs give
     for work in ("Histogram", "161 tensors", "Masked MSE", "Linear head", "Step of", "A whole fit"):
         assert any(first.startswith(work) for first in rows), work
 
