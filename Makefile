@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Development pins torch. The package itself takes any release that pyproject.toml allows.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint test-lowest test-install
+.PHONY: demo test lint test-lowest test-gpu test-install
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -18,9 +18,15 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The suite on the oldest torch, Lightning and torchmetrics that pyproject.toml allows.
+# The suite with every dependency and extra at the lower bound that pyproject.toml gives it,
+# and with the oldest pytorch_lightning that the callbacks work in.
+LOWEST = $(shell sed -n '/^dependencies/,/^all/p' pyproject.toml | grep -oE '[][a-z0-9-]+>=[0-9.]+' | tr '>' '=')
 test-lowest:
-	$(MAKE) test VENV=.venv-lowest TORCH="torch==2.6.0 lightning==2.6.0 torchmetrics==1.6.0"
+	$(MAKE) test VENV=$(VENV)-lowest TORCH="$(LOWEST) pytorch-lightning==2.5.0"
+
+# The GPU's tests, waits and times, in the environment at hand. It installs nothing.
+test-gpu:
+	$(PYTHON) benchmarks/gpu.py
 
 # A wheel and a git URL, each installed without extras into a new environment, must train.
 test-install: $(VENV)/.dev

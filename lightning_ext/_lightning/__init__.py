@@ -56,10 +56,20 @@ from lightning_ext._lightning._strategies import (
     unit_loss_scale,
     why_untraceable,
 )
+from lightning_ext._lightning._twins import (
+    Callback,
+    LambdaCallback,
+    explain_in_twin_trainer,
+    in_namespace_of,
+    pass_as_twin,
+    with_twins,
+)
 
 __all__ = [
+    "Callback",
     "Counter",
     "HookedModule",
+    "LambdaCallback",
     "Outcome",
     "Rehearsal",
     "Resumption",
@@ -78,6 +88,7 @@ __all__ = [
     "current_step",
     "datamodule_of",
     "ends_epoch",
+    "explain_in_twin_trainer",
     "fires",
     "forbids_unused_parameters",
     "gate_checkpoints",
@@ -88,12 +99,14 @@ __all__ = [
     "gradient_scale",
     "hides_gradients",
     "hides_parameters",
+    "in_namespace_of",
     "is_logging_step",
     "is_trial",
     "logged_so_far",
     "logger_prefix",
     "loss_scale",
     "mark_skipped",
+    "pass_as_twin",
     "pending_logs",
     "put_first",
     "rehearse",
@@ -112,5 +125,6 @@ __all__ = [
     "watch_clipping",
     "watch_fetches",
     "why_untraceable",
+    "with_twins",
     "without_repeats",
 ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import weakref
 from unittest import mock
 
 import torch
@@ -13,9 +14,11 @@ _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 _COPIES = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu}
 
 
-def _waits(func, args):
-    if func is torch.ops.aten.index.Tensor:  # tagged always, but only a boolean index waits
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
+def reads_values(func, args):
+    """Say whether an operator needs its arguments' values on the host."""
+    if "index" in func.__name__ and isinstance(args[1], list):  # only a boolean index waits
+        fills = len(args) > 2 and args[2].is_cpu and not args[2].ndim  # which is a masked_fill_
+        return not fills and any(i is not None and i.dtype == torch.bool for i in args[1])
     return not _WAITING_TAGS.isdisjoint(func.tags)
 
 
@@ -26,7 +29,7 @@ def host_reads():
 
     class Operators(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if _waits(func, args):
+            if reads_values(func, args):
                 reads.append(str(func))
             return func(*args, **kwargs or {})
 
@@ -53,6 +56,41 @@ class StrictDevice(TorchDispatchMode):
             if isinstance(t, torch.Tensor) and t.is_meta:
                 assert t.dtype != torch.float64, f"{func} makes float64 on the device"
         return result
+
+
+class Work(TorchDispatchMode):
+    """Counts what a device would do for ``meta`` tensors. The host reads them as zeros.
+
+    Attributes:
+        operations: Those that are not views.
+        traffic: The bytes of their arguments and results.
+        peak: The most bytes that their results held at once.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.operations = self.traffic = self.peak = self._held = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if kwargs.get("device") == torch.device("cpu") and func is torch.ops.aten._to_copy.default:
+            return torch.zeros_like(args[0], device="cpu")
+        result = func(*args, **kwargs)
+        given, made = (
+            [t for t in tree_leaves(side) if isinstance(t, torch.Tensor) and t.is_meta]
+            for side in (args, result)
+        )
+        if made and not func.is_view:
+            self.operations += 1
+            self.traffic += sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in given + made)
+            for tensor in () if func._schema.is_mutable else made:
+                self._hold(tensor.nbytes)
+                weakref.finalize(tensor.untyped_storage(), self._hold, -tensor.nbytes)
+        return result
+
+    def _hold(self, size):
+        self._held += size
+        self.peak = max(self.peak, self._held)
 
 
 @contextlib.contextmanager

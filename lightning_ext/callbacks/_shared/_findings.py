@@ -3,10 +3,11 @@
 import warnings
 from typing import ClassVar, Literal
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 
 from lightning_ext._core import check_choice, logged_keys
 from lightning_ext._diagnosis import Finding, FindingsError
+from lightning_ext._lightning import Callback
 from lightning_ext.writers import writer_for
 
 OnFinding = Literal["warn", "raise", "stop"]

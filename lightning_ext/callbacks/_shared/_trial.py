@@ -5,12 +5,11 @@ import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from typing import Any, cast
 
 import torch
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
@@ -21,6 +20,7 @@ from lightning_ext._core import (
     set_registries,
     uncompiled,
 )
+from lightning_ext._lightning import LambdaCallback, in_namespace_of, with_twins
 
 LossFunction = Callable[[Any, Any], Tensor]
 _STEPS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
@@ -66,7 +66,7 @@ def _trainable_copy(module: nn.Module, loss_fn: LossFunction | None) -> Lightnin
     if not isinstance(module, nn.Module):
         raise InputError(f"module is a {type(module).__name__}, but must be an nn.Module.")
     module = uncompiled(module)
-    if loss_fn is None and not hasattr(module, "automatic_optimization"):
+    if loss_fn is None and not isinstance(module, with_twins(LightningModule)):
         raise InputError(
             f"{type(module).__name__} is not a LightningModule, so it has no training_step. Pass "
             "loss_fn=lambda module, batch: ..., which returns the loss."
@@ -122,13 +122,10 @@ class _Repeat:
 
 def _trainer(model: LightningModule, callbacks: list[Callback], precision: Any) -> Trainer:
     device = next((p.device for p in model.parameters()), torch.device("cpu"))
-    # A module of the pytorch_lightning package needs that package's own Trainer.
-    is_twin = not isinstance(model, LightningModule)
-    package: Any = import_module("pytorch_lightning" if is_twin else "lightning.pytorch")
-    trainer: Trainer = package.Trainer(
+    return in_namespace_of(model, Trainer)(
         accelerator=device.type,
         devices=[device.index] if device.type == "cuda" else 1,
-        plugins=package.plugins.environments.LightningEnvironment(),  # not a cluster's, even on one
+        plugins=in_namespace_of(model, LightningEnvironment)(),  # not a cluster's, even on one
         callbacks=callbacks,
         precision=precision,
         max_steps=1000,  # what a schedule sees as the length of the run
@@ -138,7 +135,6 @@ def _trainer(model: LightningModule, callbacks: list[Callback], precision: Any) 
         enable_model_summary=False,
         enable_progress_bar=False,
     )
-    return trainer
 
 
 @contextlib.contextmanager

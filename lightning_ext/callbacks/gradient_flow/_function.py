@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_ext._core import (
     check_count,
 )
 from lightning_ext._diagnosis import FEW_STEPS, Finding
+from lightning_ext._lightning import LambdaCallback
 from lightning_ext.callbacks._shared._trial import LossFunction, fit_copy
 from lightning_ext.callbacks.gradient_flow._callback import GradientFlowCheck
 

@@ -5,7 +5,7 @@ import warnings
 from contextlib import suppress
 from typing import Any, Literal
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from torch import Tensor
 
@@ -18,6 +18,7 @@ from lightning_ext._core import (
 )
 from lightning_ext._diagnosis import Incident, StepGuardError, StepGuardWarning, too_many_skips
 from lightning_ext._lightning import (
+    Callback,
     current_step,
     fires,
     gate_checkpoints,

@@ -10,8 +10,20 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_ext._core import IGNORED, InputError, align_mask, logged_keys as keys
-from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedLossBase, first_outside
+from lightning_ext._core import (
+    IGNORED,
+    InputError,
+    align_mask,
+    derived,
+    host_copies,
+    logged_keys as keys,
+)
+from lightning_ext.losses import (
+    MaskedCrossEntropyLoss,
+    MaskedLossBase,
+    at_least_float32,
+    first_outside,
+)
 from lightning_ext.modules._batches import Parts
 from lightning_ext.modules._evaluation import Breakdown, Evaluation
 from lightning_ext.modules._metrics import MetricInputs, MetricSet, Warn
@@ -33,14 +45,10 @@ class Multiclass(ClassTask):
         return logits.softmax(-1)
 
     def prepare(self, parts: Parts, loss: Any, padding: Callable[[], Tensor | None]) -> Parts:
-        _, target, mask = parts
-        if target.shape[1:] == (len(self.labels),) and isinstance(loss, MaskedCrossEntropyLoss):
-            keep = None if mask is None else align_mask(mask, target.shape[:1], to="the batch")
-            if total := first_outside(target.sum(1), keep, -math.inf, 1.05):
-                raise InputError(
-                    f"A row of targets adds up to {total:g}, but class probabilities add up to "
-                    "1. For several labels a row, pass task='multilabel'."
-                )
+        is_soft = parts.target.shape[1:] == (len(self.labels),)
+        known = host_copies(parts.target, parts.mask) if is_soft else None
+        if known and isinstance(loss, MaskedCrossEntropyLoss):
+            _check_sums(*known)
         return without_ignored(parts, loss)
 
     def evaluation(
@@ -60,17 +68,26 @@ class Multiclass(ClassTask):
         ]
 
 
+def _check_sums(target: Tensor, mask: Tensor | None) -> None:
+    keep = None if mask is None else align_mask(mask, target.shape[:1], to="the batch")
+    if total := first_outside(target.sum(1), keep, -math.inf, 1.05):
+        raise InputError(
+            f"A row of targets adds up to {total:g}, but class probabilities add up to 1. For "
+            "several labels a row, pass task='multilabel'."
+        )
+
+
+def within(keep: Tensor, mask: Tensor | None) -> Tensor:
+    """Return the targets that both ``keep`` and the batch's own mask let count."""
+    return keep if mask is None else keep & align_mask(mask, keep.shape, to="targets")
+
+
 def without_ignored(parts: Parts, loss: Any) -> Parts:
     """Mask the labels of -100 for a loss of the user's own, which does not know what they mean."""
     inputs, target, mask = parts
     if isinstance(loss, MaskedCrossEntropyLoss) or target.dtype != torch.int64:
         return parts
-    known = target != IGNORED
-    return Parts(
-        inputs,
-        target,
-        known if mask is None else known & align_mask(mask, target.shape, to="targets"),
-    )
+    return Parts(inputs, target, derived(lambda t, m: within(t != IGNORED, m), target, mask))
 
 
 class _MulticlassEvaluation(ClassEvaluation):
@@ -92,14 +109,19 @@ class _MulticlassEvaluation(ClassEvaluation):
             raise InputError(
                 f"forward gave {output.shape[-1]} logits, but the model has {len(labels)} classes."
             )
+        target = target.float().argmax(-1) if target.ndim > counted.ndim else target.long()
+        to_probabilities = self._task.probabilities
+        self._metrics.update(
+            MetricInputs(output, target, counted, to_probabilities, positions=True)
+        )
+        wide = at_least_float32(output.dtype)
+        answers = *to_probabilities(output.to(wide)).max(-1), target, counted
+        on_host = torch.stack([part.to(wide) for part in answers]).cpu()  # the batch's one wait
+        counted = on_host[-1].bool()
         if not counted.any():
             return
-        target = target.float().argmax(-1) if target.ndim > counted.ndim else target.long()
-        inputs = MetricInputs(output, target, counted, self._task.probabilities, positions=True)
-        self._metrics.update(inputs)
-        probabilities, label = inputs.flat
-        confidence, predicted = probabilities.max(1)
-        pairs = list(zip(*torch.stack([label, predicted]).tolist(), strict=True))
+        confidence, predicted, label, _ = on_host[:, counted]
+        pairs = list(zip(label.long().tolist(), predicted.long().tolist(), strict=True))
         if not 0 <= min(pairs)[0] <= max(pairs)[0] < len(labels):
             raise InputError(f"targets holds a label that is not from 0 to {len(labels) - 1}.")
         self._pairs.update(pairs)
