@@ -23,6 +23,7 @@ import operations
 import pytest
 import summaries
 import torch
+import watchers
 from lightning.pytorch.loggers import TensorBoardLogger
 from timing import options
 
@@ -68,9 +69,9 @@ def run_tests(settings):
 
 
 def count_waits(gpu, name):
-    watchers = [MovingAverageSummary(), HistogramSummary(9), GradientFlowCheck(first_n_steps=1)]
+    callbacks = [MovingAverageSummary(), HistogramSummary(9), GradientFlowCheck(first_n_steps=1)]
     training, validation = gpu.waits_in_fit(
-        *SETUPS[name](40), callbacks=watchers, log_every_n_steps=4, limit_val_batches=3
+        *SETUPS[name](40), callbacks=callbacks, log_every_n_steps=4, limit_val_batches=3
     )
     print(f"| {name} | {' | '.join(map(str, [*training[6:9], validation[1]]))} |", flush=True)
 
@@ -95,7 +96,12 @@ def measurements(gpu, settings, folder):
     shape, rows = ((4, 4, 1, True), 2) if quick else ((300, 256, 1, True), 64)
     name = f"{shape[0]} -> BiLSTM {shape[1]}, batch {rows}"
     yield partial(models.compare_steps, name, shape, rows, not quick, settings)
-    yield partial(models.compare_monitoring, models.synthetic_rows(40 if quick else 2000), settings)
+    yield partial(
+        watchers.compare,
+        models.synthetic_rows(40 if quick else 2000),
+        settings,
+        2 if quick else 300,
+    )
 
 
 def attempt(job):

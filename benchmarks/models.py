@@ -1,4 +1,4 @@
-"""Training steps and epochs against hand-written packed sequences, and what monitoring costs.
+"""Training steps and epochs against hand-written packed sequences.
 
 With --data (a folder that holds trec/train.csv) the Trainer's rows use TREC, and otherwise
 synthetic text.
@@ -13,16 +13,13 @@ from importlib.util import find_spec
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
-from timing import median_seconds, options, print_row, time_hooks
+from timing import median_seconds, options, print_row
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 from lightning_ext import (
-    GradientFlowCheck,
-    HistogramSummary,
     JSONLogger,
-    MovingAverageSummary,
     SequenceClassifier,
     TextClassificationData,
 )
@@ -138,28 +135,6 @@ def compare_epochs(rows, settings):
     print_row("An epoch of that LSTM, by the Trainer", "hand-written", *seconds.values())
 
 
-def compare_monitoring(rows, settings):
-    data, weights, in_hooks = TextClassificationData(rows), {}, []
-
-    def run(monitored):
-        callbacks = [MovingAverageSummary(), HistogramSummary(), GradientFlowCheck()] * monitored
-        if monitored:
-            in_hooks.append(0.0)
-        for callback in callbacks:
-            time_hooks(callback, in_hooks)
-        torch.manual_seed(0)
-        model = SequenceClassifier()
-        fit(model, data, settings, callbacks=callbacks, max_epochs=1 if settings.quick else 10)
-        weights[monitored] = model.state_dict()
-
-    jobs = {"ours": lambda: run(True), "peer": lambda: run(False)}
-    seconds = median_seconds(jobs, settings.device, rounds=1 if settings.quick else 3)
-    if settings.device.type == "cpu":
-        torch.testing.assert_close(weights[True], weights[False], atol=0, rtol=0)
-    print_row("A whole fit with the three callbacks", "without them", *seconds.values())
-    print(f"Time in their hooks: {sorted(in_hooks)[len(in_hooks) // 2] / seconds['peer']:.2%}")
-
-
 if __name__ == "__main__":
     settings = options(__doc__)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -173,4 +148,3 @@ if __name__ == "__main__":
     else:
         rows = synthetic_rows(100 if settings.quick else 5000)
     compare_epochs(rows, settings)
-    compare_monitoring(rows, settings)

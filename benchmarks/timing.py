@@ -45,17 +45,20 @@ def print_row(work, peer, ours_seconds, peer_seconds):
     print(f"| {work} | {peer} | {times} | {peer_seconds / ours_seconds:.2f}x |", flush=True)
 
 
+def timed(function, seconds):
+    """Return a function that adds the time in this one to ``seconds[-1]``."""
+
+    def call(*args, **kwargs):
+        start = time.perf_counter()
+        result = function(*args, **kwargs)
+        seconds[-1] += time.perf_counter() - start
+        return result
+
+    return call
+
+
 def time_hooks(callback, seconds):
     """Add the time in a callback's own hooks to ``seconds[-1]``. Whole fits vary by more."""
-
-    def timed(hook):
-        def call(*args, **kwargs):
-            start = time.perf_counter()
-            hook(*args, **kwargs)
-            seconds[-1] += time.perf_counter() - start
-
-        return call
-
-    own = {name for cls in type(callback).__mro__[:-2] for name in vars(cls)}
-    for name in (name for name in own if name.startswith(("on_", "_on_"))):
-        setattr(callback, name, timed(getattr(callback, name)))
+    ours = (cls for cls in type(callback).__mro__ if cls.__module__.startswith("lightning_ext"))
+    for name in {name for cls in ours for name in vars(cls) if name.startswith(("on_", "_on_"))}:
+        setattr(callback, name, timed(getattr(callback, name), seconds))

@@ -56,7 +56,13 @@ from lightning_ext._core._masks import (
     length_mask,
 )
 from lightning_ext._core._random import RandomState
-from lightning_ext._core._reading import read_arrays, read_numbers, read_squared_norms, squared_norm
+from lightning_ext._core._reading import (
+    pieces,
+    read_arrays,
+    read_numbers,
+    read_squared_norms,
+    squared_norm,
+)
 from lightning_ext._core._redaction import for_terminal, holds_secret, inert_cell, printable, redact
 from lightning_ext._core._snapshot import (
     Holder,
@@ -138,6 +144,7 @@ __all__ = [
     "multiply_all",
     "name_arguments",
     "overrides",
+    "pieces",
     "pop_mode",
     "printable",
     "push_mode",

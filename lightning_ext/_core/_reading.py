@@ -1,6 +1,8 @@
 """Bring many small tensors to the host with one wait for the device."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from lightning_ext._core._torch import norms_of
 
-_LARGE = 2**14
+_LARGE, _MOST_AT_ONCE = 2**14, 2**22
 
 
 def _groups(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -44,19 +46,37 @@ def read_numbers(values: Sequence[Tensor | float]) -> list[float]:
 
 def read_squared_norms(tensors: Sequence[Tensor]) -> list[float]:
     """Return each tensor's sum of squares, NaN or infinite if any of its values is."""
-    norms = []
-    for tensor in tensors:
-        values = tensor.coalesce().values() if tensor.is_sparse else tensor
-        wide = torch.promote_types(values.dtype, torch.float32)
-        norms.append(torch.linalg.vector_norm(values, dtype=wide))
-    return [norm * norm for norm in read_numbers(norms)]
+    by_tensor = [[_norm(piece) for piece in _dense_pieces(tensor)] for tensor in tensors]
+    norms = iter(read_numbers([norm for own in by_tensor for norm in own]))
+    return [sum(norm * norm for norm in islice(norms, len(own))) for own in by_tensor]
+
+
+def _norm(values: Tensor) -> Tensor:
+    wide = torch.promote_types(values.dtype, torch.float32)
+    norm: Tensor = torch.linalg.vector_norm(values, dtype=wide)
+    return norm
+
+
+def pieces(values: Tensor) -> Iterator[Tensor]:
+    """Yield views that are small enough for temporary copies."""
+    if values.numel() <= _MOST_AT_ONCE:
+        yield values
+        return
+    longest = max(range(values.ndim), key=values.size)
+    for piece in values.chunk(math.ceil(values.numel() / _MOST_AT_ONCE), longest):
+        yield from pieces(piece)
+
+
+def _dense_pieces(tensor: Tensor) -> Iterable[Tensor]:
+    values = tensor.coalesce().values() if tensor.is_sparse else tensor
+    # For the norm of a narrower type, a CPU makes a float32 copy.
+    return pieces(values) if values.is_cpu and values.itemsize < 4 else [values]
 
 
 def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     """Return the sum of all their squares, as float32 on ``device``, without reading it."""
     squares, others = [], []
-    for tensor in tensors:
-        values = tensor.coalesce().values() if tensor.is_sparse else tensor
+    for values in (piece for tensor in tensors for piece in _dense_pieces(tensor)):
         if values.numel() >= _LARGE and values.is_cpu and values.dtype == torch.float32:
             flat = values.reshape(-1)
             squares.append(flat.dot(flat))  # several times as fast as a CPU's norm

@@ -17,6 +17,7 @@ from lightning_ext import (
     HistogramSummary,
     JSONLogger,
     LogFile,
+    LossCheck,
     MovingAverageSummary,
     Periodic,
     ScalarHistory,
@@ -97,7 +98,7 @@ def watched(make_trainer, **options):
     histograms = HistogramSummary(2, activations=True, updates=True, statistics=["rms"])
     check = GradientFlowCheck(picture_every_n_steps=None)
     callbacks = [ScalarHistory(), ScalarPrinter(), Periodic(LogFile(), 2), MovingAverageSummary()]
-    callbacks += [histograms, SummaryCollector(2), check, StepGuard()]
+    callbacks += [histograms, SummaryCollector(2), check, LossCheck(), StepGuard()]
     callbacks.append(ExactAccumulation(count=lambda batch: (~batch[1].isnan()).sum()))
     options |= {"accumulate_grad_batches": 2, "log_every_n_steps": 2}
     trainer = make_trainer(logger=JSONLogger(), callbacks=callbacks, **options)

@@ -1,14 +1,13 @@
 """Small reductions that stay on a tensor's device."""
 
-import math
-from collections.abc import Iterator
 from functools import reduce
 
 import torch
 from torch import Tensor
 
+from lightning_ext._core import pieces
+
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16}
-_MOST_AT_ONCE = 2**22
 
 
 def _values(tensor: Tensor) -> Tensor:
@@ -41,21 +40,11 @@ def peak(tensor: Tensor) -> Tensor:
     return torch.maximum(-low, high)
 
 
-def _pieces(values: Tensor) -> Iterator[Tensor]:
-    """Yield views that are small enough for temporary copies."""
-    if values.numel() <= _MOST_AT_ONCE:
-        yield values
-        return
-    longest = max(range(values.ndim), key=values.size)
-    for piece in values.chunk(math.ceil(values.numel() / _MOST_AT_ONCE), longest):
-        yield from _pieces(piece)
-
-
 def peak_and_norm(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Return the peak, and the 2-norm in units of it, which neither overflows nor underflows."""
     values = _values(tensor)
     largest, wide = peak(values), torch.promote_types(values.dtype, torch.float32)
-    first, *others = (torch.linalg.vector_norm(p / largest, dtype=wide) for p in _pieces(values))
+    first, *others = (torch.linalg.vector_norm(p / largest, dtype=wide) for p in pieces(values))
     return largest, reduce(torch.hypot, others, first)
 
 
@@ -70,4 +59,4 @@ def fingerprint(tensor: Tensor) -> Tensor:
         bits = values.view(_INTEGER_OF_SIZE.get(values.element_size(), torch.int32)).int()
         return (bits | 1).mul_(bits).sum(dtype=torch.int32)
 
-    return reduce(torch.add, map(hashed, _pieces(_values(tensor))))
+    return reduce(torch.add, map(hashed, pieces(_values(tensor))))

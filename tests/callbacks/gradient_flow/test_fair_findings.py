@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_ext import GradientFlowCheck, JSONLogger, check_gradient_flow
+from lightning_ext._core import _reading
 from lightning_ext._diagnosis._tracing import _measures
 from lightning_ext.report import write_report
 from tests.callbacks.loss_check.models import CLASSES, LSTM, MLP, Model, classes, findings_of
@@ -85,8 +86,8 @@ def test_experts_get_one_summary_and_a_forgotten_layer_of_a_list_is_still_found(
 def test_a_large_tensor_is_measured_in_pieces(monkeypatch):
     values = torch.randn(50, 7, 9).bfloat16().transpose(0, 2)
     whole = *_measures.peak_and_norm(values), _measures.fingerprint(values)
-    monkeypatch.setattr(_measures, "_MOST_AT_ONCE", 20)
-    assert max(piece.numel() for piece in _measures._pieces(values)) <= 20
+    monkeypatch.setattr(_reading, "_MOST_AT_ONCE", 20)
+    assert max(piece.numel() for piece in _reading.pieces(values)) <= 20
     torch.testing.assert_close(
         (*_measures.peak_and_norm(values), _measures.fingerprint(values)), whole
     )
@@ -96,7 +97,7 @@ def test_running_out_of_memory_costs_a_warning_and_not_the_run(monkeypatch):
     def exhausted(values):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(_measures, "_pieces", exhausted)
+    monkeypatch.setattr(_measures, "pieces", exhausted)
     model = Model(MLP(), lambda m, x, y: F.cross_entropy(m.net(x), y))
     with pytest.warns(UserWarning, match="ran out of memory"):
         assert not findings_of(model, classes(30), [GradientFlowCheck()])
