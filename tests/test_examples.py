@@ -61,12 +61,13 @@ def test_a_configuration_learns_its_synthetic_data(name):
     losses = [json.loads(line)["scalars"]["val/loss"] for line in lines if "val/loss" in line]
     assert ("synthetic" in printed) == (name != "pretrained")
     assert losses[-1] < losses[0]
+    assert '"kind":"text"' not in Path("lightning_logs/version_0/summaries.jsonl").read_text()
 
 
 BENCHMARKS = {
     "accumulation": ["A fit of"],
     "losses": ["Masked Huber", "Masked MSE", "MaskedLoss(", "Cross-entropy", "Linear head"],
-    "models": ["Step of 50", "Step of 300", "An epoch", "A whole fit"],
+    "models": ["Step of 50", "Step of 300", "An epoch"],
     "reading": [".csv", ".jsonl"],
     "report": ["Report of"],
     "summaries": ["Histogram and", "161 tensors", "300 small", "10 moving averages"],
@@ -86,6 +87,17 @@ def test_a_benchmark_prints_each_of_its_measurements(name):
         if row[-1].endswith("x"):
             ours, peer, ratio = (float(cell.rstrip("xmsMiB ")) for cell in row[-3:])
             assert ratio == pytest.approx(peer / ours, rel=0.02, abs=0.006), row
+
+
+def test_the_watchers_benchmark_gives_each_ones_share():
+    rows = [
+        line.split(" | ")
+        for line in output_of(ROOT / "benchmarks/watchers.py", "--quick").splitlines()
+        if "%" in line
+    ]
+    shares = [[float(cell.strip("%| ")) for cell in row[3:]] for row in rows]
+    assert [len(row) for row in shares] == [6, 6]
+    assert all(sum(row[:-1]) == pytest.approx(row[-1], abs=0.05) for row in shares)
 
 
 def test_a_benchmark_refuses_to_time_a_wrong_result():

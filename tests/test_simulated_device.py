@@ -51,7 +51,14 @@ runpy.run_module("gpu", run_name="__main__")
     for file in ("test_batches", "test_runs", "test_tensors", "test_waits"):
         assert int(rows[file][0]) > 10
     assert rows["default"] == ["0", "5", "7", "1"]  # the waits that the docs give
-    for work in ("Histogram", "161 tensors", "Masked MSE", "Linear head", "Step of", "A whole fit"):
+    for work in (
+        "Histogram",
+        "161 tensors",
+        "Masked MSE",
+        "Linear head",
+        "Step of",
+        "The default classifier",
+    ):
         assert any(first.startswith(work) for first in rows), work
 
     for model, most in (("ResNet-50 in float32", 280), ("A 7B Transformer in bfloat16", 11_000)):

@@ -65,10 +65,12 @@ from lightning_ext._core._reading import (
 )
 from lightning_ext._core._redaction import for_terminal, holds_secret, inert_cell, printable, redact
 from lightning_ext._core._snapshot import (
+    STANDARD_LIBRARY,
     Holder,
     Snapshot,
     finite_buffers,
     holders_in,
+    is_installed,
     is_rehearsing,
     rehearsing,
 )
@@ -94,6 +96,7 @@ from lightning_ext._core._torch import (
 __all__ = [
     "FACTORIES",
     "IGNORED",
+    "STANDARD_LIBRARY",
     "Holder",
     "InputError",
     "KeepingHostCopies",
@@ -134,6 +137,7 @@ __all__ = [
     "inside_transform",
     "is_compiled",
     "is_compiled_function",
+    "is_installed",
     "is_rehearsing",
     "leave_unscaling_to_scaler",
     "leaves_of",

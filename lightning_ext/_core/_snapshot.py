@@ -2,11 +2,14 @@
 
 import math
 import random
+import sys
+import sysconfig
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,7 +22,9 @@ from lightning_ext._core._torch import copy_all, registries
 
 Holder = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 
+STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 _MOST_SEARCHED = 10_000
+_LARGEST_ATTRIBUTE = 2**28  # bytes. A larger tensor that is no weight is data.
 
 
 class Snapshot:
@@ -70,18 +75,43 @@ class Snapshot:
 
 
 def holders_in(roots: Iterable[object]) -> list[Holder]:
-    """Return the attributes of modules and schedulers, and the containers in them at any depth."""
+    """Return the attributes of modules, schedulers and the user's objects, and their containers."""
     found: dict[int, Holder] = {}
     waiting = list(roots)
     while waiting:
         value: Any = waiting.pop()
-        holder = vars(value) if isinstance(value, nn.Module | LRScheduler) else value
+        holder = vars(value) if _has_own_state(value) else value
         if isinstance(holder, dict | list | set | deque | tuple) and id(holder) not in found:
             if not isinstance(holder, tuple):
                 found[id(holder)] = holder
             if len(holder) <= _MOST_SEARCHED:  # and not a vocabulary, or a data set
                 waiting += holder.values() if isinstance(holder, dict) else holder
     return list(found.values())
+
+
+def _has_own_state(value: object) -> bool:
+    if isinstance(value, nn.Module | LRScheduler | SimpleNamespace):
+        return True
+    if isinstance(value, dict | list | set | deque | Tensor | type) or not hasattr(
+        value, "__dict__"
+    ):
+        return False
+    return _is_users(type(value))
+
+
+def _is_users(cls: type) -> bool:
+    """A library's object may be a Trainer, a connection or a thread, which must be left alone."""
+    modules = (sys.modules.get(base.__module__) for base in cls.__mro__[:-1])
+    own = ("__main__", "abc", "typing")
+    return all(
+        m and (m.__name__ in own or not is_installed(getattr(m, "__file__", None) or "<frozen"))
+        for m in modules
+    )
+
+
+def is_installed(file: str) -> bool:
+    """Say whether a source file is a library's, or Python's own."""
+    return "site-packages" in file or "dist-packages" in file or file.startswith(STANDARD_LIBRARY)
 
 
 def finite_buffers(model: nn.Module) -> Callable[[], list[Tensor]]:
@@ -127,7 +157,8 @@ def _has_values(value: object) -> bool:
     if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
         return False
     is_plain = value.layout == torch.strided and not value.is_nested and not value.is_meta
-    return is_plain and not value.is_inference()
+    is_small = is_plain and (isinstance(value, nn.Parameter) or value.nbytes <= _LARGEST_ATTRIBUTE)
+    return is_small and not value.is_inference()
 
 
 def _values(tensor: Any) -> Tensor:

@@ -5,6 +5,17 @@ from functools import cached_property
 
 from lightning_ext._diagnosis._tracing._graph import Operand, Operation
 
+REGRESSIONS = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
+MOVES = {
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("permute", "transpose", "movedim", "t", "T", "mT", "expand", "interpolate", "pad", "mean"),
+    *("getitem", "index_select", "masked_select", "narrow", "split", "chunk", "unbind"),
+    *("cat", "stack", "where", "masked_fill", "dropout"),
+    *("xor", "bitwise_xor"),  # by which the masked losses fill in
+    *("to", "float", "double", "type_as", "contiguous", "clone"),
+}
+"""These pass values on, but perhaps not all of them, or in another order."""
+
 _ADDS = frozenset({"add", "radd", "iadd", "sub", "rsub", "isub", "subtract"})
 _SCALES = frozenset({"mul", "rmul", "imul", "multiply", "neg"})
 _DIVIDES = frozenset({"div", "truediv", "itruediv", "idiv", "divide"})
@@ -69,6 +80,25 @@ class Anatomy:
         """Whether the model's output is set against something from the batch."""
         return any(any(map(is_target, op.operands)) for op in self.tail)
 
+    @property
+    def has_bypass(self) -> bool:
+        """Whether the input, or a frozen layer's output, is added to that of the last layers."""
+        additions = (op for op in self.tail if op.name in ("add", "iadd") and op.shape != ())
+        return any(p.from_batch and not p.from_trained for op in additions for p in op.parents)
+
+    @property
+    def has_moving_target(self) -> bool:
+        """Whether it compares with a stopped output, or divides by one: it need not fall."""
+        return any(
+            any(o.is_differentiable for o in op.operands)
+            and any(
+                not o.is_differentiable and (o.lost or o.operation.from_frozen) for o in op.operands
+            )
+            for op in self.tail
+            if op.name in {*REGRESSIONS, *_DIVIDES, "sub"}
+            and op.operands[0].shape == op.operands[-1].shape
+        )
+
     def sums(self) -> Iterator[Operation]:
         """Yield the additions of the loss's terms, through their weights and averages."""
         seen, waiting = set(), [self.loss]
@@ -79,7 +109,8 @@ class Anatomy:
             name, operands = operation.name, operation.operands
             is_scalar = all(operand.numel == 1 for operand in operands)
             live = [operand.operation for operand in operands if operand.is_differentiable]
-            if is_scalar and (name in _ADDS or name in ("stack", "cat")):
+            # Element by element, a difference is an error and no term.
+            if name == "add" or (is_scalar and (name in _ADDS or name in ("stack", "cat"))):
                 yield operation
             elif name in _DIVIDES and is_scalar:
                 live = live[:1] if operands and operands[0].is_differentiable else []

@@ -39,8 +39,17 @@ class Course:
 
     @property
     def level(self) -> float:
-        """The latest steps' median."""
-        return float(np.median(self._parts(3)[-1]))
+        """The latest steps' mean."""
+        return float(self._parts(3)[-1].mean())
+
+    @property
+    def mean(self) -> float:
+        """That of all recent steps."""
+        return float(np.mean(self._recent))
+
+    def is_below(self, level: float) -> bool:
+        """Say whether the latest steps are, beyond their noise."""
+        return _is_above(np.array([level]), self._parts(3)[-1])
 
     @property
     def is_positive(self) -> bool:
@@ -56,7 +65,8 @@ class Course:
         """Say whether it has stood still or risen. Rows that return are memorised a little."""
         if self.steps < max(self._patience, 6):
             return False
-        if self.has_blown_up and self.level > 0.8 * self.start:  # coming back is no progress
+        # Coming back from above the start is no progress.
+        if self.level > (0.8 * self.start if self.has_blown_up else max(self._first)):
             return True
         earlier, later = self._parts(2)
         is_slight = earlier.mean() - later.mean() < 0.02 * abs(later.mean())

@@ -10,8 +10,9 @@ from lightning_ext._core import read_numbers, squared_norm
 from lightning_ext._diagnosis._findings import Finding
 from lightning_ext._diagnosis._loss._anatomy import Anatomy
 from lightning_ext._diagnosis._loss._clearing import ClearingWatch
-from lightning_ext._diagnosis._loss._rules import Sign, signs_in
-from lightning_ext._diagnosis._loss._wording import finding_of
+from lightning_ext._diagnosis._loss._idle_parts import IdleParts
+from lightning_ext._diagnosis._loss._outputs import signs_at
+from lightning_ext._diagnosis._loss._wording import Sign, finding_of
 from lightning_ext._diagnosis._tracing._causes import Diagnosis
 from lightning_ext._diagnosis._tracing._sites import Site, UserLines, place
 from lightning_ext._diagnosis._tracing._trace import Trace, running_trace
@@ -22,10 +23,12 @@ class FirstSteps:
 
     Attributes:
         heads: Where the last layers run, if the loss is mostly about targets from the batch.
+        has_moving_target: Whether the loss is not meant to fall, as in Q-learning.
     """
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self.heads: set[Site] = set()
+        self.has_moving_target = False
         self._model, self._optimizers = model, optimizers
         self._trace: Trace | None = None
         self._lines: UserLines | None = None
@@ -73,15 +76,17 @@ class FirstSteps:
         trace.stop()
         if trace.failed or not trace.tracker.losses:
             return
-        self._batches.append(signs_in(trace.tracker))
         diagnosis, sums = Diagnosis(trace.tracker), read_numbers(self._sums)
+        signs: list[Sign] = []
         for lineage, _ in trace.tracker.losses:
             anatomy = Anatomy(lineage.operation)
-            terms = (term for addition in anatomy.sums() for term in addition.parents)
-            # Beside a large penalty on the weights, any gain over a constant answer looks slight.
-            penalty = sum(diagnosis.peak(term) for term in terms if not term.from_batch)
-            if anatomy.is_supervised and not penalty > diagnosis.peak(lineage.operation) / 2:
+            signs += (sign for op in anatomy.tail for sign in signs_at(op, diagnosis))
+            signs += IdleParts(trace.tracker, diagnosis).signs(anatomy)
+            self.has_moving_target |= anatomy.has_moving_target
+            if _can_be_held_against_a_constant(anatomy, diagnosis):
                 self.heads |= {head.site for head in anatomy.heads}
+        by_line = {(sign.site.file, sign.site.line): sign for sign in reversed(signs)}
+        self._batches.append(list(reversed(by_line.values())))
         is_loss_alone = not math.isfinite(sum(sums[::2])) and math.isfinite(sum(sums[1::2]))
         if is_loss_alone and (cause := diagnosis.non_finite()) and cause.site:
             where = f"`{cause.site.operation}` {place(cause.site)}"
@@ -125,3 +130,11 @@ class FirstSteps:
     def doubts(self) -> list[Sign]:
         """Return what may be meant."""
         return [sign for sign in self._agreed() if not sign.certain]
+
+
+def _can_be_held_against_a_constant(anatomy: Anatomy, values: Diagnosis) -> bool:
+    terms = (term for addition in anatomy.sums() for term in addition.parents)
+    penalty = sum(values.peak(term) for term in terms if term.shape == () and not term.from_batch)
+    # Beside a large penalty on the weights, any gain looks slight.
+    is_mostly_penalty = penalty > values.peak(anatomy.loss) / 2
+    return anatomy.is_supervised and not anatomy.has_bypass and not is_mostly_penalty

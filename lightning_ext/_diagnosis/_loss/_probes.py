@@ -57,6 +57,7 @@ class Probes:
     ) -> None:
         self._rehearsal, self._trainer = rehearsal, trainer
         self._batches, self._heads = batches, heads
+        self._scores: dict[tuple[object, ...], float] = {}
 
     def score(self, batches: list[MicroBatch]) -> float:
         """Return the model's own loss."""
@@ -74,7 +75,11 @@ class Probes:
             is_head = operation.site in self._heads and operation.from_batch
             return map_tensors(lambda tensor: how(tensor, operation), result) if is_head else result
 
-        return traced_run(micro, self._rehearsal, self._trainer, rewrite)[0].loss
+        if (
+            key := (how, micro.index, id(micro.random), count_rows(micro.batch))
+        ) not in self._scores:
+            self._scores[key] = traced_run(micro, self._rehearsal, self._trainer, rewrite)[0].loss
+        return self._scores[key]
 
     def first_mixing(self) -> Site | None:
         """Change one row, and return the first operation at which others change too."""
@@ -133,11 +138,13 @@ class Probes:
 
     def fit(self, first_weights: Snapshot, rate: float, like: Optimizer | None) -> Fit:
         """Train on one batch at this rate, with an optimizer ``like`` the run's, or with Adam."""
-        micro, others = self._batches[0], self._batches[1:3]
+        # The hardest, as a batch with none of a rare class leaves nothing to fit.
+        micro, *others = sorted(self._batches, key=lambda one: -self.constant_score([one]))
         few = list(range(min(count_rows(micro.batch) or 0, _ROWS_TO_FIT)))
         with suppress(Exception):
             smaller = MicroBatch(micro.index, take_rows(micro.batch, few), micro.random)
-            micro = smaller if few and math.isfinite(self.score([smaller])) else micro
+            share = self.constant_score([smaller]) / self.constant_score([micro]) if few else 0
+            micro = smaller if share > 0.4 else micro
         constant, others_constant = (
             self.constant_score([micro]),
             self.constant_score(others or [micro]),
@@ -154,7 +161,7 @@ class Probes:
             if clip := self._trainer.gradient_clip_val:
                 torch.nn.utils.clip_grad_norm_(learning, clip)
             optimizer.step()
-            if others and step % 20 == 0:
+            if others and step % 40 == 20:
                 elsewhere.append(mean(map(self._step, others)))
         loss = mean(losses[-10:])
         return Fit(rate, loss, loss < constant / 2, min(elsewhere) < 0.9 * others_constant)

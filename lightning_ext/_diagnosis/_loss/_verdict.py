@@ -9,8 +9,7 @@ from lightning_ext._core import Snapshot
 from lightning_ext._diagnosis._findings import Finding, Kind
 from lightning_ext._diagnosis._loss._course import Course
 from lightning_ext._diagnosis._loss._probes import STEPS_TO_FIT, Probes
-from lightning_ext._diagnosis._loss._rules import Sign
-from lightning_ext._diagnosis._loss._wording import worded
+from lightning_ext._diagnosis._loss._wording import Sign, worded
 from lightning_ext._diagnosis._tracing._reruns import MicroBatch
 from lightning_ext._diagnosis._tracing._sites import Site, place
 from lightning_ext._lightning import rehearse
@@ -115,6 +114,11 @@ def _cause(
             None,
         )
     evidence = f"the model fits {batch} with Adam at {_USUAL_RATE}"
+    is_like_usual = (
+        _USUAL_RATE / 10 <= rate <= 3 * _USUAL_RATE and "Adam" in type(optimizer).__name__
+    )
+    if is_like_usual and (is_unstable or usual.carries_over):
+        return f"{evidence}, but not with this optimizer at a like rate", "settings", None
     if is_unstable:
         return f"{evidence}, and this run, at {rate:.2g}, is unstable", "high_rate", None
     if usual.carries_over:

@@ -1,7 +1,8 @@
-"""The fixed words of the findings about a loss."""
+"""The findings about a loss, from a step's sign to their words."""
+
+from dataclasses import dataclass, field
 
 from lightning_ext._diagnosis._findings import Finding, Kind
-from lightning_ext._diagnosis._loss._rules import Sign
 from lightning_ext._diagnosis._tracing._sites import Site, quoted_line
 
 _HEADLINES = {
@@ -15,7 +16,7 @@ _HEADLINES = {
 }
 _LABELS = (
     "Check that the labels belong to their inputs: a shuffle or a join that parts them, a shift by "
-    "one, or inputs that have lost their signal."
+    "one, or inputs with too weak a signal."
 )
 _FIXES = {
     "logits": "Remove it, and give the loss the last layer's raw output.",
@@ -44,7 +45,8 @@ _FIXES = {
     "labels": _LABELS,
     "labels_or_rate": f"{_LABELS} If they do, raise the learning rate.",
     "noise": "The steps are too noisy. Lower the learning rate, or use larger batches.",
-    "high_rate": "Lower the learning rate, or add a warm-up. Check the other settings too.",
+    "high_rate": "Lower the learning rate, or add a warm-up.",
+    "settings": "Check the optimizer's settings, such as maximize and weight_decay.",
     "low_rate": "Raise the learning rate, and check the scheduler and the weight decay.",
     "architecture": (
         "Look at the architecture: a step that loses the input, such as pooling at a padded "
@@ -52,6 +54,25 @@ _FIXES = {
     ),
     "unknown": "Try a lower learning rate, and whether the model can overfit one batch.",
 }
+
+
+@dataclass(frozen=True)
+class Sign:
+    """A fault as one step shows it. It is the same fault on another step if this is equal.
+
+    Attributes:
+        fix: The key of its advice.
+        certain: If not, it may be meant, and is reported only if the loss fails to fall.
+        number: If it is given, the sign counts only if this changes from step to step.
+    """
+
+    kind: Kind
+    site: Site
+    fix: str
+    evidence: str = field(compare=False)
+    parameters: tuple[str, ...] = field(default=(), compare=False)
+    certain: bool = True
+    number: float | None = field(default=None, compare=False)
 
 
 def worded(

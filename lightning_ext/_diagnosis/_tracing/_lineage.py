@@ -96,9 +96,13 @@ class LineageTracker:
                 inputs.operands.append(Operand(value.operation, (), False, value.lost))
                 continue
             lineage = self._lineage(value)
-            operand = Operand(lineage.operation, _shape(value), value.requires_grad, lineage.lost)
-            inputs.operands.append(operand)
-            inputs.reaches |= self._reaches(value, lineage)
+            made, reaches = lineage.operation, self._reaches(value, lineage)
+            # A tensor that is made anew may require grad, and still lead back to nothing.
+            is_live = bool(reaches) or (
+                value.requires_grad and made.from_trained and not lineage.lost
+            )
+            inputs.operands.append(Operand(made, _shape(value), is_live, lineage.lost))
+            inputs.reaches |= reaches
             inputs.has_parameter |= value.requires_grad and id(value) in self._names
             tensors.append(value)
         second = kwargs.get("dim", args[1] if len(args) > 1 else None)

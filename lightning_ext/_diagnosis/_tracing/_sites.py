@@ -3,16 +3,16 @@
 import linecache
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
+from lightning_ext._core import STANDARD_LIBRARY, is_installed
+
 _FRAMEWORKS = frozenset({"torch", "lightning", "pytorch_lightning", "lightning_utilities"})
 _WATCHERS = ("lightning_ext._diagnosis", "lightning_ext._lightning", "lightning_ext.callbacks")
 _PACKAGE_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 
 
 @dataclass(frozen=True)
@@ -59,16 +59,12 @@ def _package(module_name: str) -> str:
     return module_name.partition(".")[0]
 
 
-def _is_installed(file: str) -> bool:
-    return "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY)
-
-
 def is_third_party(part: object, model: object) -> bool:
     """Say whether a part of a model is a ready-made network from an installed library."""
     defined_in = type(part).__module__
     if _package(defined_in) in {*_FRAMEWORKS, "lightning_ext", _package(type(model).__module__)}:
         return False
-    return _is_installed(getattr(sys.modules.get(defined_in), "__file__", None) or "")
+    return is_installed(getattr(sys.modules.get(defined_in), "__file__", None) or "")
 
 
 class UserLines:
@@ -96,8 +92,8 @@ class UserLines:
             file = frame.f_code.co_filename
             if package == "torch":
                 continue
-            if package not in _FRAMEWORKS and not file.startswith(_STANDARD_LIBRARY):
-                library = package == "lightning_ext" or _is_installed(file)
+            if package not in _FRAMEWORKS and not file.startswith(STANDARD_LIBRARY):
+                library = package == "lightning_ext" or is_installed(file)
                 if not library or package == self._own_package != "lightning_ext":
                     return file, frame.f_lineno, direct
                 if fallback[0] is None:

@@ -1,7 +1,9 @@
 """What the callback holds during one fit."""
 
+from contextlib import suppress
 from dataclasses import replace
 
+import torch
 from lightning.pytorch import Trainer
 
 from lightning_ext._diagnosis import (
@@ -67,7 +69,8 @@ class CheckedFit:
         self.step = self.drawn_at = self.first_step - 1
         self._first_rates = learning_rates(self._trainer.optimizers)
         if self._shards is None:  # a rank's share of the weights would give it an answer of its own
-            self.judge.averages = averages(take_inventory(self._model))
+            with suppress(torch.OutOfMemoryError):  # which the first step warns of
+                self.judge.averages = averages(take_inventory(self._model))
 
     def list_parameters(self) -> None:
         """Walk the model for new parameters, which is too slow to do on every step."""

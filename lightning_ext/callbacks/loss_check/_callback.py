@@ -23,7 +23,14 @@ from lightning_ext.callbacks._shared._trial import LossFunction, fit_copy
 from lightning_ext.callbacks.loss_check._following import Following
 
 _TRACED_BATCHES = 3
-_REPORTED_AFTER = (_TRACED_BATCHES, 5, 50)  # batches. A module may step only now and then.
+_REPORTED_AFTER = (
+    _TRACED_BATCHES,
+    5,
+    20,
+    50,
+    200,
+    1000,
+)  # batches. A module may step only now and then.
 _BATCHES_TO_CATCH_NAN = 8
 
 
@@ -147,7 +154,7 @@ class LossCheck(Check):
 
     def _follow(self, following: Following, first: FirstSteps, trainer: Trainer) -> None:
         step = current_step(trainer)
-        if self._stall is not None and following.course.level < self._stall[1]:
+        if self._stall is not None and following.course.is_below(self._stall[1]):
             finding, self._stall = self._stall[0], None
             self._withdraw(
                 trainer, finding, step, f"the loss has fallen to {following.course.level:.4g}"
@@ -158,7 +165,7 @@ class LossCheck(Check):
         if any(isinstance(c, Check) and c.findings for c in callbacks_of(trainer)):
             return
         if (verdict := following.verdict(first)) and verdict.finding:
-            level = following.course.level
+            level = following.course.mean
             self._stall = (
                 verdict.finding,
                 min(level, verdict.chance or following.course.start) * 0.85,

@@ -89,8 +89,10 @@ class Following:
         rate = max(
             (float(group["lr"]) for group in groups if group.get("lr") is not None), default=0
         )
-        self._warms_up = self._rate is not None and rate > self._rate
+        rises = self._rate is not None and rate > self._rate
         self._rate = max(rate, self._rate or 0)
+        planned = max(float(group.get("initial_lr", 0)) for group in groups)
+        self._warms_up = rises or self._rate < planned / 2  # as between the steps of one by epochs
 
     def verdict(self, first: FirstSteps) -> Verdict | None:
         """After a read, ask for batches if the loss fails to fall, and examine at the next one."""
@@ -103,7 +105,8 @@ class Following:
         )
         self._batches, self._examined_at = None, course.level
         self._examinations += 1
-        verdict = examine(case, trainer) if trainer.is_global_zero else Verdict()
+        examines = trainer.is_global_zero and not first.has_moving_target
+        verdict = examine(case, trainer) if examines else Verdict()
         verdicts: list[Verdict] = gather_for(trainer)(verdict)
         return verdicts[0]
 

@@ -112,7 +112,7 @@ def test_the_experiments_change_nothing_in_the_run_and_keep_to_their_budget():
         outcome([LossCheck(patience=None)]),
     )
     assert count == 1
-    assert STEPS < calls <= STEPS + 400
+    assert STEPS < calls <= STEPS + 450
     torch.testing.assert_close(state, expected, rtol=0, atol=0)
 
 

@@ -156,6 +156,32 @@ def no_straight_through(m, x, y):
     return F.cross_entropy(m.decoder(q), y) + F.mse_loss(q, z.detach()) + F.mse_loss(z, q.detach())
 
 
+@fault("wrong_loss_input", outputs=1)
+def relu_before_sigmoid(m, x, y):
+    output = m.net(x).relu()  # fault
+    return F.binary_cross_entropy(output.sigmoid()[:, 0], (y > 2).float())
+
+
+@fault("wrong_softmax")
+def over_the_batch_with_soft_targets(m, x, y):
+    output = m.net(x).softmax(0)  # fault
+    return F.binary_cross_entropy(output, F.one_hot(y, CLASSES).float())
+
+
+@fault("idle_term")
+def term_cut_row_by_row(m, x, y):
+    output = m.net(x)
+    penalty = output.square().sum(1).detach()  # fault
+    return (F.cross_entropy(output, y, reduction="none") + 0.1 * penalty).mean()
+
+
+@fault("idle_term")
+def term_through_numpy(m, x, y):
+    output = m.net(x)
+    penalty = torch.tensor(output.detach().numpy().std(), requires_grad=True)  # fault
+    return F.cross_entropy(output, y) + 0.1 * penalty
+
+
 @fault("layer_made_anew")
 def new_layer(m, x, y):
     layer = nn.Linear(CLASSES, CLASSES)  # fault
@@ -191,10 +217,10 @@ class Forgetful(Model):
 
 @pytest.mark.parametrize("network", NETWORKS)
 @pytest.mark.parametrize(
-    "arguments", [(Model.manual_backward,), (lambda m, loss: loss.backward(), 4)]
+    "arguments", [(Model.manual_backward,), (lambda m, loss: loss.backward(), 16)]
 )
 def test_gradients_that_are_never_cleared(network, arguments):
-    [finding] = findings_of(Forgetful(NETWORKS[network](), *arguments), classes(20))
+    [finding] = findings_of(Forgetful(NETWORKS[network](), *arguments), classes(70))
     assert finding.kind == "gradients_not_cleared"
     assert line_of(finding).endswith("# fault\n")
 

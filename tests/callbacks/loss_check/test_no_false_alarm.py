@@ -207,6 +207,41 @@ def mixture_of_experts(m, x, y):
     return F.cross_entropy(output, y)
 
 
+@healthy(one_output)
+def missing_targets_masked_afterwards(m, x, y):
+    targets = (y > 2).float().where(y > 0, -1)
+    return F.mse_loss(m.net(x).sigmoid()[:, 0], targets, reduction="none")[y > 0].mean()
+
+
+def kernel(first, second):
+    return (-torch.cdist(first, second).square() / 20).exp().mean()
+
+
+@healthy()
+def maximum_mean_discrepancy(m, x, y):
+    real, made = x.flatten(1)[:, :CLASSES], m.net(x)
+    return kernel(real, real) + kernel(made, made) - 2 * kernel(real, made)
+
+
+@healthy()
+def a_fixed_filter_made_in_the_step(m, x, y):
+    smooth = frozen(nn.Linear(CLASSES, CLASSES, bias=False))
+    smooth.weight.copy_(torch.eye(CLASSES))
+    return F.cross_entropy(smooth(m.net(x)), y)
+
+
+@healthy(one_output, numbers)
+def a_forecast_beside_the_last_reading(m, x, y):
+    return F.mse_loss(x[:, 0, 0] + m.net(x[:, [0] * 6])[:, 0], x[:, 0, 0] + 0.1 * y)
+
+
+@healthy()
+def q_learning(m, x, y):
+    with torch.no_grad():
+        target = 1 + 0.99 * m.net(x.roll(1, 0)).amax(1)
+    return F.mse_loss(m.net(x).gather(1, y[:, None])[:, 0], target)
+
+
 class WarmUp(Model):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), 0.01)

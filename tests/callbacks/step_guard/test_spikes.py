@@ -152,14 +152,19 @@ def test_a_healthy_run_has_no_spike_in_2000_steps(schedule, spread, reduction):
 
 
 def test_running_a_step_again_leaves_generators_counters_and_nested_metrics_as_they_were():
+    class Schedule:
+        steps = 0
+
     class Stateful(Fragile):
         def __init__(self):
             super().__init__()
             self.noise, self.numpy = torch.Generator().manual_seed(0), np.random.default_rng(0)
+            self.schedule = Schedule()
             self.kept = {"counts": Counter(), "outputs": defaultdict(list), "rows": SumMetric()}
 
         def loss(self, batch):
             self.kept["counts"]["steps"] += 1
+            self.schedule.steps += 1
             self.kept["outputs"]["train"].append(1)
             self.kept["rows"].update(len(batch["x"]))
             return super().loss(batch) * (
@@ -171,6 +176,7 @@ def test_running_a_step_again_leaves_generators_counters_and_nested_metrics_as_t
     assert guard.incidents[0].rows == [3]
     counts, outputs, rows = model.kept.values()
     assert (counts["steps"], len(outputs["train"]), rows.compute()) == (80, 80, 640)
+    assert model.schedule.steps == 80
 
 
 def test_a_run_that_started_absurdly_high_still_shows_a_spike():
