@@ -26,8 +26,8 @@ from lightning_ext._core._errors import (
 )
 from lightning_ext._core._fields import (
     KnowsSources,
-    bytes_in,
     copy_of,
+    copy_within,
     count_rows,
     fields_of,
     take_rows,
@@ -57,6 +57,7 @@ from lightning_ext._core._masks import (
 )
 from lightning_ext._core._random import RandomState
 from lightning_ext._core._reading import (
+    norms,
     pieces,
     read_arrays,
     read_numbers,
@@ -110,7 +111,6 @@ __all__ = [
     "UntestedVersionError",
     "align",
     "align_mask",
-    "bytes_in",
     "can_append",
     "check_choice",
     "check_count",
@@ -121,6 +121,7 @@ __all__ = [
     "construct",
     "constructor_parameters",
     "copy_of",
+    "copy_within",
     "count_rows",
     "current_mode",
     "derived",
@@ -147,6 +148,7 @@ __all__ = [
     "map_tensors",
     "multiply_all",
     "name_arguments",
+    "norms",
     "overrides",
     "pieces",
     "pop_mode",

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import re
 from abc import ABC, abstractmethod
 from collections import Counter, UserDict
@@ -11,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+_PLAIN = (str, int, float)
 
 
 def map_fields(function: Callable[[str, Any], Any], batch: Any, name: str = "batch") -> Any:
@@ -27,8 +30,8 @@ def map_fields(function: Callable[[str, Any], Any], batch: Any, name: str = "bat
     if isinstance(batch, tuple) and hasattr(batch, "_fields"):
         named = zip(batch._fields, batch, strict=True)
         return type(batch)(*(map_fields(function, item, f"{name}.{key}") for key, item in named))
-    if type(batch) in (list, tuple) and not all(isinstance(v, str | int | float) for v in batch):
-        return type(batch)(map_fields(function, v, f"{name}[{i}]") for i, v in enumerate(batch))
+    if type(batch) in (list, tuple) and not all(isinstance(v, _PLAIN) for v in batch):
+        return type(batch)([map_fields(function, v, f"{name}[{i}]") for i, v in enumerate(batch)])
     if isinstance(batch, dict | UserDict):  # a copy of any other mapping may share its entries
         try:
             mapped = copy.copy(batch)
@@ -58,20 +61,25 @@ def fields_of(batch: Any) -> dict[str, Any]:
 
 def copy_of(batch: Any) -> Any:
     """Return a batch that a step can change in place without changing this one."""
+    return copy_within(batch, math.inf)[0]
+
+
+def copy_within(batch: Any, room: float) -> tuple[Any, int]:
+    """Return `copy_of` a batch, or ``None`` if it has more bytes than ``room``, and its bytes."""
+    size = 0
 
     def own(name: str, field: Any) -> Any:
-        if isinstance(field, Tensor):
-            return field.detach().clone().requires_grad_() if field.requires_grad else field.clone()
-        return field.copy() if isinstance(field, np.ndarray | list) else field
+        nonlocal size
+        if not isinstance(field, Tensor):
+            size += field.nbytes if isinstance(field, np.ndarray) else 0
+            return field.copy() if isinstance(field, np.ndarray | list) else field
+        size += field.nbytes if field.layout is torch.strided else 0
+        if size > room:
+            return field
+        return field.detach().clone().requires_grad_() if field.requires_grad else field.clone()
 
-    return map_fields(own, batch)
-
-
-def bytes_in(batch: Any) -> int:
-    """Return the size of its dense tensors and arrays."""
-    fields = fields_of(batch).values()
-    dense = (f for f in fields if not isinstance(f, Tensor) or f.layout == torch.strided)
-    return sum(field.nbytes for field in dense if isinstance(field, Tensor | np.ndarray))
+    made = map_fields(own, batch)
+    return made if size <= room else None, size
 
 
 def count_rows(batch: Any) -> int | None:

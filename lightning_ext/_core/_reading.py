@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_ext._core._torch import norms_of
 
-_LARGE, _MOST_AT_ONCE = 2**14, 2**22
+_MOST_AT_ONCE = 2**22
 
 
 def _groups(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -47,8 +47,8 @@ def read_numbers(values: Sequence[Tensor | float]) -> list[float]:
 def read_squared_norms(tensors: Sequence[Tensor]) -> list[float]:
     """Return each tensor's sum of squares, NaN or infinite if any of its values is."""
     by_tensor = [[_norm(piece) for piece in _dense_pieces(tensor)] for tensor in tensors]
-    norms = iter(read_numbers([norm for own in by_tensor for norm in own]))
-    return [sum(norm * norm for norm in islice(norms, len(own))) for own in by_tensor]
+    read = iter(read_numbers([norm for own in by_tensor for norm in own]))
+    return [sum(norm * norm for norm in islice(read, len(own))) for own in by_tensor]
 
 
 def _norm(values: Tensor) -> Tensor:
@@ -73,18 +73,25 @@ def _dense_pieces(tensor: Tensor) -> Iterable[Tensor]:
     return pieces(values) if values.is_cpu and values.itemsize < 4 else [values]
 
 
-def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
-    """Return the sum of all their squares, as float32 on ``device``, without reading it."""
-    squares, others = [], []
-    for values in (piece for tensor in tensors for piece in _dense_pieces(tensor)):
-        if values.numel() >= _LARGE and values.is_cpu and values.dtype == torch.float32:
-            flat = values.reshape(-1)
-            squares.append(flat.dot(flat))  # several times as fast as a CPU's norm
-        else:
-            others.append(torch.view_as_real(values) if values.is_complex() else values)
-    for positions in _groups(others):
-        wide = torch.promote_types(others[positions[0]].dtype, torch.float32)
-        norms = torch.stack(tuple(norms_of([others[p] for p in positions], wide)))
-        squares.append(norms.dot(norms).float())
-    on_device = [square.to(device) for square in squares] or [torch.zeros((), device=device)]
-    return torch.stack(on_device).sum().detach()
+def norms(tensors: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
+    """Return unread float32 norms on ``device``, whose squares add up to the tensors' own."""
+    if all(t.dtype is torch.float32 and t.device == device and not t.is_sparse for t in tensors):
+        return norms_of(list(tensors), torch.float32) if tensors else ()
+    parts = (piece for tensor in tensors for piece in _dense_pieces(tensor))
+    real = [torch.view_as_real(part) if part.is_complex() else part for part in parts]
+    found = []
+    for positions in _groups(real):
+        wide = torch.promote_types(real[positions[0]].dtype, torch.float32)
+        alike = torch.stack(tuple(norms_of([real[p] for p in positions], wide)))
+        found.append(torch.linalg.vector_norm(alike).float().to(device))
+    return found
+
+
+def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Return the sum of all their squares, likewise."""
+    found = tuple(norms(tensors, device))
+    return (
+        torch.stack(found).detach().square().sum()
+        if found
+        else torch.zeros((), dtype=torch.float32, device=device)
+    )

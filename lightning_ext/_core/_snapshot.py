@@ -39,10 +39,15 @@ class Snapshot:
         self._holders, self._to_host = list(holders), to_host
         self._copies: list[Tensor] = []
         self._layout: list[object] = []
+        self._contents: list[Any] = []
+        self._tensors: list[Tensor] = []
+        self._rewinders: list[Callable[[], object]] = []
         self.retake()
 
     def retake(self) -> None:
         """Take it again, into the same memory and with few launches if the shapes allow."""
+        if not self._holders:
+            return
         self._contents = [dict(h) if isinstance(h, dict) else list(h) for h in self._holders]
         held = [v for c in self._contents for v in (c.values() if isinstance(c, dict) else c)]
         self._rewinders = list(filter(None, map(_rewinder, held)))

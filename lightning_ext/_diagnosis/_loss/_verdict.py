@@ -58,9 +58,9 @@ def examine(case: Case, trainer: Trainer) -> Verdict:
     try:
         with rehearse(trainer) as rehearsal:
             probes = Probes(rehearsal, trainer, case.batches, case.heads)
-            for batches in (case.batches[:2], case.batches):  # most runs are cleared by the first
+            for batches in (case.batches[:1], case.batches):  # most runs are cleared by the first
                 own, chance = probes.score(batches), probes.constant_score(batches)
-                if not own > (0.95 if batches is case.batches else 0.6) * chance:
+                if not own > (0.95 if batches is case.batches else 0.5) * chance:
                     return Verdict(chance=chance)
             headline = rise if course.rises else f"The loss stays at {where}"
             headline += f". On {len(batches)} batches it is {own:.4g}, "

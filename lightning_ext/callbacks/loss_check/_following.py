@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from lightning_ext._core import RandomState, Snapshot, bytes_in, copy_of
+from lightning_ext._core import RandomState, Snapshot, copy_within
 from lightning_ext._diagnosis import Case, Course, FirstSteps, MicroBatch, Verdict, examine
 from lightning_ext._lightning import gather_for, is_logging_step, sum_over_ranks, unit_loss_scale
 
@@ -51,11 +51,9 @@ class Following:
             or batch is None
         ):
             return
-        if bytes_in(batch) * (len(kept) + 1) <= _MOST_BYTES:
+        if (copy := copy_within(batch, _MOST_BYTES / (len(kept) + 1))[0]) is not None:
             kept.append(
-                MicroBatch(
-                    index, copy_of(batch), RandomState.now(self._trainer.strategy.root_device)
-                )
+                MicroBatch(index, copy, RandomState.now(self._trainer.strategy.root_device))
             )
 
     def note_loss(self, loss: Tensor) -> None:

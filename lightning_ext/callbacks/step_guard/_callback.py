@@ -19,6 +19,7 @@ from lightning_ext._core import (
 from lightning_ext._diagnosis import Incident, StepGuardError, StepGuardWarning, too_many_skips
 from lightning_ext._lightning import (
     Callback,
+    callbacks_of,
     current_step,
     fires,
     gate_checkpoints,
@@ -27,7 +28,7 @@ from lightning_ext._lightning import (
     is_logging_step,
     rehearse,
 )
-from lightning_ext.callbacks._exact_accumulation import counts_nothing
+from lightning_ext.callbacks._exact_accumulation import ExactAccumulation, counts_nothing
 from lightning_ext.callbacks._shared._schedule import is_new_run
 from lightning_ext.callbacks._shared._trial import attached_copy
 from lightning_ext.callbacks.step_guard import _saved
@@ -86,7 +87,7 @@ class StepGuard(Callback):
         self.max_skips_in_a_row = check_count("max_skips_in_a_row", max_skips_in_a_row)
         self.max_saved_batches = check_count("max_saved_batches", max_saved_batches, minimum=0)
         self.incidents: list[Incident] = []
-        self.stopped = False
+        self.stopped = self._is_exact = False
         self._tally = Tally()
         self._run: GuardedFit | None = None
         self._all_came_with_batches = True  # of the skips in a row
@@ -136,6 +137,7 @@ class StepGuard(Callback):
         if is_new_run(trainer) and trainer.ckpt_path is None:
             self._tally.load({})
         self._tally.skipped_in_a_row = 0
+        self._is_exact = any(isinstance(c, ExactAccumulation) for c in callbacks_of(trainer))
         self._run = GuardedFit(self, self._tally, trainer)
         if self.on_non_finite != "warn":
             self._soundness = Soundness(pl_module)
@@ -161,7 +163,8 @@ class StepGuard(Callback):
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        if self._run is not None and self._run.window is not None and not counts_nothing(trainer):
+        is_silenced = self._is_exact and counts_nothing(trainer)
+        if self._run is not None and self._run.window is not None and not is_silenced:
             self._run.window.add_loss(loss)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_ext._core import (
     KnowsSources,
+    RandomState,
     Snapshot,
     finite_buffers,
     local_path,
@@ -66,6 +67,7 @@ class GuardedFit:
         self._steps_in_last_window: int | None = None
         self._before_clipping: dict[Optimizer, Tensor] = {}
         self._inquiries = 0
+        self._random = RandomState.now(trainer.strategy.root_device)
         self._list_buffers()
         self.hooks = ExitStack()
         self.hooks.enter_context(gate_steps(trainer, self._admits))
@@ -87,10 +89,11 @@ class GuardedFit:
 
     def start_batch(self, batch: Any, index: int) -> None:
         if self.window is None:
-            self.window = GuardedWindow(self._trainer, self._buffers, self._sound)
+            self.window = GuardedWindow(self._trainer, self._buffers, self._sound, self._random)
             self.incident, self._fault, self._stepped, self.was_applied = None, None, [], True
             mark_skipped(self._trainer, False)
         self.window.add_batch(batch, index)
+        self._random = self.window.random
 
     def end_batch(self) -> bool:
         """Return whether that has closed the window."""

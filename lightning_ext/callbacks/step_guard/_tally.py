@@ -35,6 +35,7 @@ class Tally:
         self._levels: dict[str, Level] = defaultdict(Level)
         self._levels |= {name: Level(stored) for name, stored in state.get("levels", {}).items()}
         self._spikes_in_a_row: dict[int, int] = dict(state.get("spikes_in_a_row", {}))
+        self._size: float = state.get("size", 0.0)  # of a usual window: a moving geometric mean
         self._norms: dict[int, float] = {}  # the latest step's, by optimizer
         self._other_norms: dict[int, float] = {}  # the same, on the other side of clipping
         self._unread: list[tuple[int, float, Tensor]] = []
@@ -43,7 +44,11 @@ class Tally:
         """Return what a checkpoint keeps."""
         levels = {name: level.state() for name, level in self._levels.items()}
         counts = {name: getattr(self, name) for name in _COUNTS}
-        return counts | {"levels": levels, "spikes_in_a_row": dict(self._spikes_in_a_row)}
+        return counts | {
+            "levels": levels,
+            "spikes_in_a_row": dict(self._spikes_in_a_row),
+            "size": self._size,
+        }
 
     def judge(self, which: int, reading: Reading, threshold: float) -> Fault | None:
         """Take the step of optimizer number ``which``, and return what is wrong with it."""
@@ -57,9 +62,9 @@ class Tally:
         if not reading.norm:  # a batch in which nothing counts says nothing of the level
             return None
         loss, norm = self._levels[f"loss {which}"], self._levels[f"norm {which}"]
-        size, fault = self._levels["size"], None
-        size.add(reading.size)
-        if ratio := reading.size / (size.typical or math.inf):
+        fault, size = None, self._size or reading.size
+        self._size = size * (reading.size / size) ** 0.02 if size and reading.size else size
+        if ratio := reading.size / (size or math.inf):
             # A sum grows with its batch, and a small batch's mean varies more.
             threshold *= max(ratio, ratio**-0.5)
         if loss.is_spike(reading.loss, threshold):

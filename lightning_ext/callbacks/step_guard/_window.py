@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,8 @@ from torch.optim import Optimizer
 from lightning_ext._core import (
     RandomState,
     Snapshot,
-    bytes_in,
-    copy_of,
+    copy_within,
+    norms,
     send,
     squared_norm,
 )
@@ -40,13 +41,19 @@ class GuardedWindow:
 
     Attributes:
         batches: Copies, as a step may change its batch and a loader may refill it.
+        random: The state before the latest of them.
     """
 
     def __init__(
-        self, trainer: Trainer, buffers: Snapshot, sound: Callable[[], list[Tensor]]
+        self,
+        trainer: Trainer,
+        buffers: Snapshot,
+        sound: Callable[[], list[Tensor]],
+        random: RandomState,
     ) -> None:
         self.batches: list[MicroBatch] = []
         self._trainer, self._device = trainer, trainer.strategy.root_device
+        self.random = random
         self._bytes, self._sound = 0, sound
         self._unjudged: list[Tensor] = []
         self._snapshots = [buffers]
@@ -54,9 +61,10 @@ class GuardedWindow:
 
     def add_batch(self, batch: Any, index: int) -> None:
         """Take a micro-batch that is about to run."""
-        self._bytes += bytes_in(batch)
-        kept = copy_of(batch) if self._bytes <= _MOST_BYTES_KEPT else None
-        self.batches.append(MicroBatch(index, kept, RandomState.now(self._device)))
+        kept, size = copy_within(batch, _MOST_BYTES_KEPT - self._bytes)
+        self._bytes += size
+        self.random = RandomState.now(self._device, like=self.random)
+        self.batches.append(MicroBatch(index, kept, self.random))
         del self.batches[1:-_MOST_BATCHES_KEPT]
 
     def add_loss(self, loss: Tensor) -> None:
@@ -68,31 +76,37 @@ class GuardedWindow:
 
     def read(self, optimizer: Optimizer) -> Reading:
         """Measure the step that ``optimizer`` is about to take, with one wait for the device."""
-        losses, self._unjudged = [loss.to(self._device) for loss in self._unjudged], []
-        squares, scale = self.squares(optimizer), unit_loss_scale(self._trainer)
-        values = [squares, sum(losses[1:], losses[0]) if losses else torch.zeros_like(squares)]
-        values.append(squared_norm(self._sound(), self._device))
-        if (ranks := self._trainer.world_size) > 1:
-            values.append(send(torch.tensor(float(self._bytes), dtype=squares.dtype), self._device))
-            values = list(sum_over_ranks(torch.stack(values), self._trainer))
-        total_squares, loss, buffers, *rest = torch.stack(
-            values if scale is None else [*values, scale]
-        ).tolist()
-        factor = 1.0 if scale is None else rest.pop()
-        size = rest.pop() if rest else self._bytes
+        device, ranks = self._device, self._trainer.world_size
+        losses, self._unjudged = [loss.to(device) for loss in self._unjudged], []
+        scale = unit_loss_scale(self._trainer)
+        if ranks == 1:  # where the host can add up, with fewer launches
+            parts = [losses, norms(_gradients(optimizer), device), norms(self._sound(), device), []]
+        else:
+            size = send(torch.tensor(self._bytes, dtype=torch.float32), device)
+            own = (
+                sum(losses, 0 * size),
+                self.squares(optimizer),
+                squared_norm(self._sound(), device),
+                size,
+            )
+            loss, squares, buffers, size = sum_over_ranks(torch.stack(own), self._trainer)
+            parts = [[loss / ranks], [squares.sqrt()], [buffers.sqrt()], [size]]
+        parts.append([] if scale is None else [scale])
+        values = [value for part in parts for value in part]
+        read = iter(torch.stack(values).tolist() if values else ())
+        terms, gradients, sound, sizes, scales = (list(islice(read, len(part))) for part in parts)
+        factor = math.prod(scales)
         return Reading(
-            loss / ranks / factor,
-            math.sqrt(total_squares) / factor,
-            math.sqrt(buffers),
-            size,
-            None if scale is None else factor,
+            loss=sum(terms) / factor,
+            norm=_norm(gradients) / factor,
+            buffers=_norm(sound),
+            size=sum(sizes) or self._bytes,
+            scale=factor if scales else None,
         )
 
     def squares(self, optimizer: Optimizer) -> Tensor:
         """Return this rank's share of the squared norm of an optimizer's gradients."""
-        gradients = [
-            p.grad for g in optimizer.param_groups for p in g["params"] if p.grad is not None
-        ]
+        gradients = _gradients(optimizer)
         if self._trainer.world_size == 1:
             return squared_norm(gradients, self._device)
         copies = squared_norm([g for g in gradients if not is_sharded(g)], self._device)
@@ -117,3 +131,12 @@ class GuardedWindow:
     def rewind_random_state(self) -> None:
         """Give the next window the random numbers that this one had."""
         self.batches[0].random.restore(self._device)
+
+
+def _gradients(optimizer: Optimizer) -> list[Tensor]:
+    found = (p.grad for group in optimizer.param_groups for p in group["params"])
+    return [gradient for gradient in found if gradient is not None]
+
+
+def _norm(parts: list[float]) -> float:
+    return math.sqrt(sum(part * part for part in parts))
