@@ -3,7 +3,15 @@
 TRAIN, VAL, TEST = "train", "val", "test"
 LOSS, EPOCH_LOSS = "loss", "loss_epoch"
 ACCURACY, MACRO_F1 = "accuracy", "macro_f1"
-PER_CLASS, MISTAKES = "per_class", "mistakes"
+MICRO_F1, MICRO_AUROC, MACRO_AUROC = "micro_f1", "micro_auroc", "macro_auroc"
+ENTITY_PRECISION, ENTITY_RECALL, ENTITY_F1 = "entity_precision", "entity_recall", "entity_f1"
+MAE, PEARSON = "mae", "pearson"
+CALIBRATION_ERROR = "calibration_error"
+CONSTANT_PREFIX = "constant_"
+"""Before a score's name: what the best constant answer gets on the same rows."""
+
+PER_CLASS, PER_ENTITY, PER_COLUMN, MISTAKES = "per_class", "per_entity", "per_column", "mistakes"
+RELIABILITY, COVERAGE = "reliability", "coverage"
 CONFUSION, CONFUSION_PICTURE = "confusion", "confusion_matrix"
 
 WEIGHTS, GRADIENTS, ACTIVATIONS, UPDATES = "weights", "gradients", "activations", "updates"

@@ -24,8 +24,9 @@ from lightning_ext.cli._defaults import (
     tensorboard_beside,
     with_file_logger,
 )
+from lightning_ext.cli._outcome import print_outcome, print_report
 from lightning_ext.cli._predict import PredictionFile
-from lightning_ext.cli._record import RunRecord, print_outcome, print_report
+from lightning_ext.cli._record import RunRecord
 from lightning_ext.cli._restore import DEFAULT_MODEL, data_class, peek, restore_model
 from lightning_ext.cli._resume import Resumable, data_to_keep, earlier_settings, warn_of_dropped
 from lightning_ext.data import SequenceData

@@ -1,4 +1,4 @@
-"""What a run leaves for its user: its settings, its report, and what to type next."""
+"""What a run leaves for its user: its settings, and a way to resume."""
 
 import shlex
 import warnings
@@ -20,11 +20,8 @@ from lightning_ext._core import (
     redact,
     write_file,
 )
-from lightning_ext._lightning import datamodule_of, is_trial
-from lightning_ext.cli._report import report_on
-from lightning_ext.cli._resume import CONFIG_FILE, early_stoppers, is_out_of_patience, updated
-from lightning_ext.data import SequenceData
-from lightning_ext.modules import SECTION, read_checkpoint
+from lightning_ext._lightning import is_trial
+from lightning_ext.cli._resume import CONFIG_FILE, updated
 
 
 class RunRecord(Callback):
@@ -35,9 +32,9 @@ class RunRecord(Callback):
 
     def _save(self, trainer: Trainer, pl_module: LightningModule) -> None:
         settings, self._settings = self._settings, {}
-        if not settings or not _speaks(trainer):
+        if not settings or not speaks(trainer):
             return
-        path = f"{_folder(trainer)}/{CONFIG_FILE}"
+        path = f"{run_folder(trainer)}/{CONFIG_FILE}"
         if earlier := read_file(path):
             settings = updated(yaml.safe_load(earlier), settings, self._arguments)
         else:
@@ -49,7 +46,7 @@ class RunRecord(Callback):
         write_file(path, text.encode(), private=private)
         if private:
             warnings.warn(
-                f"{_short(path)} holds a key, token or password, so only you can read it. An "
+                f"{short(path)} holds a key, token or password, so only you can read it. An "
                 "environment variable, such as COMET_API_KEY, is a better place for one.",
                 stacklevel=1,
             )
@@ -67,19 +64,19 @@ class RunRecord(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        saved = _checkpoints(trainer)[-1:]
+        saved = checkpoints(trainer)[-1:]
         if isinstance(exception, SIGTERMException) and trainer.checkpoint_callbacks:
             saved = [_save_last(trainer)]
-        if isinstance(exception, KeyboardInterrupt | SIGTERMException) and _speaks(trainer):
+        if isinstance(exception, KeyboardInterrupt | SIGTERMException) and speaks(trainer):
             print("\nInterrupted.")
             for path in saved:
-                _say("Resume", f"lightning-ext fit {_config(trainer)} --ckpt_path {_short(path)}")
+                say("Resume", f"lightning-ext fit {config_flag(trainer)} --ckpt_path {short(path)}")
 
 
 def _save_last(trainer: Trainer) -> str:
     """Save between two batches, which is where Lightning stops every rank on SIGTERM."""
     folder = getattr(trainer.checkpoint_callbacks[-1], "dirpath", None)
-    path = f"{folder or f'{_folder(trainer)}/checkpoints'}/last.ckpt"
+    path = f"{folder or f'{run_folder(trainer)}/checkpoints'}/last.ckpt"
     if trainer.is_global_zero and Path(path).is_symlink():  # to a checkpoint that is to stay
         Path(path).unlink()
     status, trainer.state.status = trainer.state.status, TrainerStatus.RUNNING  # all ranks are here
@@ -88,60 +85,34 @@ def _save_last(trainer: Trainer) -> str:
     return path
 
 
-def print_report(trainer: Trainer) -> None:
-    """Write the report, and say where it is."""
-    if _speaks(trainer):
-        _say("Report", _short(report_on(_folder(trainer))))
-
-
-def print_outcome(trainer: Trainer) -> None:
-    """Print a fit's best checkpoint with its scores, the report, and the command to run next."""
-    if not _speaks(trainer):
-        return
-    print()
-    for stopper in filter(is_out_of_patience, early_stoppers(trainer)):
-        _say(
-            "Early stop",
-            f"{stopper.monitor} has not improved in {stopper.wait_count} validation runs. To train "
-            "on, resume with an EarlyStopping of more patience in --trainer.callbacks.",
-        )
-    if not (paths := _checkpoints(trainer)):
-        print_report(trainer)
-        return
-    checkpoint = read_checkpoint(paths[0])
-    for name, score in checkpoint[SECTION]["validation_scores"].items():
-        _say(name, f"{score:.4f}")
-    _say("Checkpoint", f"{_short(paths[0])} (epoch {checkpoint['epoch']})")
-    print_report(trainer)
-    source = _config(trainer)
-    if isinstance(data := datamodule_of(trainer), SequenceData):
-        source = f"--data.predict{data._source_suffix} YOUR_FILE"
-    _say("Next", f"lightning-ext predict --ckpt_path {_short(paths[0])} {source}")
-
-
-def _speaks(trainer: Trainer) -> bool:
+def speaks(trainer: Trainer) -> bool:
+    """Say whether this process writes and prints for the run."""
     return trainer.is_global_zero and not is_trial(trainer)
 
 
-def _say(name: str, value: str) -> None:
+def say(name: str, value: str) -> None:
+    """Print one line of a summary."""
     print(for_terminal(f"{name + ':':<13} {value}"))
 
 
-def _checkpoints(trainer: Trainer) -> list[str]:
+def checkpoints(trainer: Trainer) -> list[str]:
+    """Return each checkpoint callback's best file."""
     savers = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint)]
     return [saver.best_model_path for saver in savers if saver.best_model_path]
 
 
-def _config(trainer: Trainer) -> str:
-    return f"--config {_short(f'{_folder(trainer)}/{CONFIG_FILE}')}"
+def config_flag(trainer: Trainer) -> str:
+    """Return the flag that repeats the run's settings."""
+    return f"--config {short(f'{run_folder(trainer)}/{CONFIG_FILE}')}"
 
 
-def _folder(trainer: Trainer) -> str:
-    folder = trainer.loggers[0].log_dir  # the file logger's
+def run_folder(trainer: Trainer) -> str:
+    """Return the file logger's folder."""
+    folder = trainer.loggers[0].log_dir
     return str(local_path(folder) or folder)
 
 
-def _short(path: str | Path) -> str:
+def short(path: str | Path) -> str:
     """Return a path as the user would type it."""
     if "://" not in str(path) and (full := Path(path).absolute()).is_relative_to(Path.cwd()):
         path = full.relative_to(Path.cwd())

@@ -1,7 +1,7 @@
 """Tokenizers and label names: made by a DataModule, kept by a model. Not public."""
 
 from lightning_ext.text._pieces import Piece, cut_words
-from lightning_ext.text._spec import DataSpec, DescribesData, KeepsDataSpec
+from lightning_ext.text._spec import DataSpec, DescribesData, KeepsDataSpec, TaskName
 from lightning_ext.text._tokenizer import EncodedTexts, Tokenizer
 from lightning_ext.text._vectors import read_word_vectors
 
@@ -11,6 +11,7 @@ __all__ = [
     "EncodedTexts",
     "KeepsDataSpec",
     "Piece",
+    "TaskName",
     "Tokenizer",
     "cut_words",
     "read_word_vectors",

@@ -1,10 +1,12 @@
 """What a DataModule and a model tell each other."""
 
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
 
 from lightning_ext.text._tokenizer import Tokenizer
+
+TaskName = Literal["multiclass", "multilabel", "regression", "tagging"]
 
 
 @dataclass(frozen=True)
@@ -12,20 +14,29 @@ class DataSpec:
     """How examples become tensors. ``None`` means not known, or not needed.
 
     Attributes:
-        labels: Class names, in the order of the class indices.
+        labels: Class names in the order of the class indices, or the names of numeric targets.
         tokenizer: For text.
         feature_mean: For float sequences, each feature's mean over the training rows.
         feature_std: And its standard deviation.
+        target_mean: For numeric targets, each one's mean over the training rows that have it.
+        target_std: And its standard deviation.
+        task: The kind of target that the model takes. Its class says so, and it is not stored.
     """
 
     labels: tuple[str, ...] | None = None
     tokenizer: Tokenizer | None = None
     feature_mean: tuple[float, ...] | None = None
     feature_std: tuple[float, ...] | None = None
+    target_mean: tuple[float, ...] | None = None
+    target_std: tuple[float, ...] | None = None
+    task: TaskName | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return what is known, in a form that JSON can hold."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        stored = asdict(replace(self, task=None))
+        if self.tokenizer is not None and self.tokenizer.separator is None:
+            del stored["tokenizer"]["separator"]
+        return {name: value for name, value in stored.items() if value is not None}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "DataSpec":

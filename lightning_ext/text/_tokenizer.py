@@ -54,10 +54,12 @@ class Tokenizer:
     Args:
         definition: A ``tokenizers.Tokenizer`` as JSON.
         max_length: The most tokens in one text, special ones included.
+        separator: For pairs of texts, the id of the token that ends the first of the two.
     """
 
     definition: str = field(repr=False)
     max_length: int
+    separator: int | None = None
 
     @cached_property
     def _backend(self) -> Any:
@@ -101,6 +103,10 @@ class Tokenizer:
     def vocab_size(self) -> int:
         """The number of token ids."""
         return int(self._backend.get_vocab_size())
+
+    def spellings(self) -> list[str]:
+        """Return each token's text, by id. One that starts a word starts with ``▁``."""
+        return [self._backend.id_to_token(index) or "" for index in range(self.vocab_size)]
 
     def words(self) -> dict[str, int]:
         """Return the ids of the tokens that start a word, by their spelling."""

@@ -121,6 +121,7 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
         )
         check_fraction("token_dropout", token_dropout)
         check_fraction("dropout", dropout)
+        self._has_default_encoder = encoder is None
         encoder = CNNEncoder() if encoder is None else encoder
         if not isinstance(encoder, nn.Module) or not hasattr(encoder, "build"):
             raise InputError(
@@ -156,7 +157,7 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
     @property
     def data_spec(self) -> DataSpec:
         """The tokenizer and label names, which a DataModule must encode with."""
-        return self._blueprint.spec
+        return replace(self._blueprint.spec, task=self._task.name)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -260,6 +261,10 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
 
     def _build(self, word_vectors: str | os.PathLike[str] | None) -> None:
         sizes, vectors = self._blueprint.sizes, None
+        if sizes.revision is None:
+            spelt = self._has_default_encoder and self.data_spec.tokenizer is not None
+            sizes = replace(sizes, revision=2 if spelt else 1)
+            self._blueprint = replace(self._blueprint, sizes=sizes)
         assert sizes.num_classes is not None
         width = (
             sizes.input_size or sizes.embedding_dim or built_width(self.encoder) or _EMBEDDING_DIM
@@ -276,13 +281,19 @@ class Classifier(MaskedLossModule, KeepsDataSpec):
             self.embedding = Standardise(width)
         elif sizes.vocab_size and not isinstance(self.encoder, PretrainedEncoder):
             self._blueprint = replace(self._blueprint, sizes=replace(sizes, embedding_dim=width))
-            self.embedding = TokenEmbedding(sizes.vocab_size, width, self._token_dropout)
+            self.embedding = self._make_embedding(sizes.vocab_size, width)
             self.embedding.requires_grad_(not self._freeze_embedding)
             if vectors is not None:
                 self.embedding.load_vectors(vectors)
-        self.encoder = build_encoder(self.encoder, width, keep=self.head is None)
+        self._build_encoder(width)
         self._build_head(self.encoder.output_size, sizes.num_classes)
         self.to(self.device).train(self.training)
+
+    def _make_embedding(self, vocab_size: int, width: int) -> TokenEmbedding:
+        return TokenEmbedding(vocab_size, width, self._token_dropout)
+
+    def _build_encoder(self, width: int) -> None:
+        self.encoder = build_encoder(self.encoder, width, keep=self.head is None)
 
     def _build_head(self, width: int, num_classes: int) -> None:
         self.head = nn.Linear(width, num_classes)

@@ -10,12 +10,17 @@ from lightning_ext.text import DataSpec
 
 @dataclass(frozen=True)
 class Sizes:
-    """``None`` means not known yet, or not needed."""
+    """``None`` means not known yet, or not needed.
+
+    ``revision`` says which layers the defaults stand for, so that weights keep their model: 1 for
+    those that know tokens by id alone, and 2 for those that also know how each is spelt.
+    """
 
     num_classes: int | None = None
     vocab_size: int | None = None
     input_size: int | None = None
     embedding_dim: int | None = None
+    revision: int | None = None
 
     def __post_init__(self) -> None:
         for name, size in vars(self).items():
@@ -47,13 +52,16 @@ class Blueprint:
 
     def to_json(self) -> str:
         """Return the form that is stored with the weights."""
-        return json.dumps({"sizes": asdict(self.sizes), "data": self.spec.to_dict()})
+        sizes = asdict(self.sizes)
+        if self.sizes.revision == 1:
+            del sizes["revision"]
+        return json.dumps({"sizes": sizes, "data": self.spec.to_dict()})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Blueprint":
         """Undo `to_json`."""
         stored = json.loads(text)
-        return cls(Sizes(**stored["sizes"]), DataSpec.from_dict(stored["data"]))
+        return cls(Sizes(**{"revision": 1} | stored["sizes"]), DataSpec.from_dict(stored["data"]))
 
 
 def settle(

@@ -1,16 +1,18 @@
 """What differs between kinds of target, and the plainest kind."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_ext._core import logged_keys as keys
 from lightning_ext.losses import MaskedLossBase
 from lightning_ext.modules._batches import Parts
 from lightning_ext.modules._evaluation import Evaluation
 from lightning_ext.modules._metrics import MetricSet, Warn
+from lightning_ext.text import TaskName
 
 Table = tuple[Sequence[str], Sequence[Sequence[Any]]]
 """Column names, and rows."""
@@ -18,6 +20,12 @@ Table = tuple[Sequence[str], Sequence[Sequence[Any]]]
 
 class Task:
     """Targets that only the loss understands. Other tasks know more about theirs."""
+
+    name: ClassVar[TaskName | None] = None
+
+    def monitor(self) -> tuple[str, Literal["min", "max"]]:
+        """Return the key that says which checkpoint is best, and which way is better."""
+        return keys.VAL_LOSS, "min"
 
     def prepare(self, parts: Parts, loss: Any, padding: Callable[[], Tensor | None]) -> Parts:
         """Return a batch with the mask that the loss gets. ``padding`` gives the real positions."""

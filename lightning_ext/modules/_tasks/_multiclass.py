@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -31,12 +31,15 @@ from lightning_ext.modules._tasks._base import Table
 from lightning_ext.modules._tasks._classes import ClassEvaluation, ClassTask, f1_scores
 from lightning_ext.modules._tasks._confusion_picture import draw_confusion
 from lightning_ext.stats import Gather
+from lightning_ext.text import TaskName
 
 PREDICTION_COLUMNS = ("text", "label", "probability")
 
 
 class Multiclass(ClassTask):
     """Targets are class indices ``[batch]``, or probabilities ``[batch, classes]``."""
+
+    name: ClassVar[TaskName] = "multiclass"
 
     def default_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
         return MaskedCrossEntropyLoss(weight, label_smoothing=smoothing)
@@ -54,7 +57,7 @@ class Multiclass(ClassTask):
     def evaluation(
         self, loss: MaskedLossBase, metrics: Mapping[str, Metric], device: torch.device, warn: Warn
     ) -> Evaluation:
-        return _MulticlassEvaluation(self, loss, MetricSet(metrics, device, warn))
+        return MulticlassEvaluation(self, loss, MetricSet(metrics, device, warn))
 
     def decode(self, output: Tensor, inputs: Sequence[Any] | None) -> list[Any]:
         probabilities, classes = self.probabilities(output.float()).max(-1)
@@ -90,7 +93,7 @@ def without_ignored(parts: Parts, loss: Any) -> Parts:
     return Parts(inputs, target, derived(lambda t, m: within(t != IGNORED, m), target, mask))
 
 
-class _MulticlassEvaluation(ClassEvaluation):
+class MulticlassEvaluation(ClassEvaluation):
     """Counts the pairs of label and prediction that occur. A matrix of all would be quadratic."""
 
     def __init__(self, task: ClassTask, loss: MaskedLossBase, metrics: MetricSet) -> None:

@@ -18,6 +18,8 @@ from lightning_ext.stats import Gather
 class Multilabel(ClassTask):
     """Targets are 0 or 1, ``[batch, classes]``, with NaN or a mask where a label is unknown."""
 
+    name = "multilabel"
+
     def default_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
         return MaskedBCEWithLogitsLoss(weight=weight, label_smoothing=smoothing)
 

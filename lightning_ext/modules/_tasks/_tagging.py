@@ -20,6 +20,8 @@ from lightning_ext.text import EncodedTexts
 class Tagging(Multiclass):
     """Targets are class indices ``[batch, time]``. The padding never counts."""
 
+    name = "tagging"
+
     def prepare(self, parts: Parts, loss: Any, padding: Callable[[], Tensor | None]) -> Parts:
         inputs, target, mask = parts
         if (real := padding()) is None:
