@@ -3,6 +3,7 @@
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Sized
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ext._core import (
     InputError,
+    check_choice,
     check_count,
     check_format_version,
     check_fraction,
@@ -23,9 +25,11 @@ from lightning_ext.data._examples import Examples
 from lightning_ext.data._formats._files import check_exists
 from lightning_ext.data._formats._sources import Source, as_path
 from lightning_ext.data._holding_out import choose_split, hold_out
+from lightning_ext.data._label_cells import SeveralLabelsError
 from lightning_ext.data._notices import shown
 from lightning_ext.data._sampling import BatchOrder, TrainingLoader
-from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec
+from lightning_ext.data._tasks import CODECS, RowTask, check_task
+from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec, TaskName
 
 Split = Literal["train", "val", "test", "predict"]
 
@@ -36,7 +40,7 @@ _LOADERS: dict[str | None, str] = {
     "test": "test_dataloader",
     "predict": "predict_dataloader",
 }
-_FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 is written unless there are pairs, several labels or several numbers
 
 
 class SequenceData(LightningDataModule, DescribesData):
@@ -58,6 +62,7 @@ class SequenceData(LightningDataModule, DescribesData):
         split_seed: int,
         group_by_length: bool,
         num_workers: int,
+        task: RowTask | None = None,
     ) -> None:
         super().__init__()
         explain_in_twin_trainer()
@@ -82,7 +87,31 @@ class SequenceData(LightningDataModule, DescribesData):
         self._split: dict[str, Any] | None = None  # how validation rows were held out
         self._shuffle_seed: int | None = None
         self._resumed = False
+        check_choice("task", task, (None, *CODECS))
+        # The task that the arguments or the class insist on, and which of them does.
+        self._asked: tuple[TaskName | None, str] = task, f"the data's task={task!r}"
+        if task is None:
+            self._asked = "tagging" if self._codec.per_position else None, type(self).__name__
+        else:
+            self._codec = CODECS[task]
+        self._task_is_open = self._asked[0] is None
         self._forget()
+
+    def _follow(self, task: TaskName | None) -> None:
+        """Read the labels as a model of this task takes them, or refuse the model."""
+        if task is None:
+            return
+        check_task(task, *self._asked)
+        self._task_is_open = False
+        if CODECS.get(task, self._codec).task != self._codec.task:
+            self._codec = CODECS[task]
+            self._forget()
+            if not self._resumed:
+                self._forget_choices()
+
+    def _forget_choices(self) -> None:
+        """Drop what was chosen for another task, which a checkpoint would keep."""
+        self._split = None
 
     def _forget(self) -> None:
         """Drop everything that was derived from the sources."""
@@ -131,14 +160,15 @@ class SequenceData(LightningDataModule, DescribesData):
                 self._examples(split)
 
     def complete_spec(self, known: DataSpec) -> DataSpec:
+        self._follow(known.task)
         knows_targets, knows_inputs = self._codec.is_described(known), self._describes_inputs(known)
         if (knows_targets and knows_inputs) or not self._can_read_training_rows():
             return known
-        if known not in self._specs:
+        if (key := replace(known, task=None)) not in self._specs:
             train = self._examples("train")
-            spec = known if knows_targets else self._codec.describe(known, train)
-            self._specs[known] = spec if knows_inputs else self._describe_inputs(spec, train)
-        return self._specs[known]
+            spec = key if self._codec.is_described(key) else self._codec.describe(key, train)
+            self._specs[key] = spec if knows_inputs else self._describe_inputs(spec, train)
+        return replace(self._specs[key], task=known.task)
 
     def train_dataloader(self) -> DataLoader[Any]:
         rows = self._dataset("train")
@@ -183,13 +213,13 @@ class SequenceData(LightningDataModule, DescribesData):
         return DataLoader(rows, sampler=sampler, **self._loader_options())
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": _FORMAT_VERSION, "split": self._split, "seed": self._shuffle_seed}
+        return {"format_version": 1, "split": self._split, "seed": self._shuffle_seed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "format_version" not in state_dict:  # from a subclass's own state_dict
             return
         what = f"The checkpoint's {type(self).__name__} state"
-        check_format_version(what, state_dict.get("format_version"), _FORMAT_VERSION)
+        check_format_version(what, state_dict.get("format_version"), FORMAT_VERSION)
         self._shuffle_seed, self._resumed = state_dict["seed"], True
         if state_dict["split"] not in (None, self._split):
             self._split = state_dict["split"]
@@ -210,19 +240,32 @@ class SequenceData(LightningDataModule, DescribesData):
             raise InputError(f"There is no {split} data. Give {split}{self._source_suffix}.")
         return self._sources[split]
 
+    def _may_fit(self) -> bool:
+        return self.trainer is None or self.trainer.state.fn in (None, "fit")
+
     def _can_read_training_rows(self) -> bool:
         """A saved configuration may name a training file that is gone, and no longer needed."""
         path = as_path(self._sources.get("train"))
-        fitting = self.trainer is None or self.trainer.state.fn in (None, "fit")
-        return "train" in self._sources and (fitting or path is None or path.exists())
+        return "train" in self._sources and (self._may_fit() or path is None or path.exists())
 
     def _examples(self, split: Split) -> Examples:
+        self._follow(self._model_spec().task)
         if split in self._rows:
             return self._rows[split]
         holding_out = split in ("train", "val") and "val" not in self._sources
         origin: Split = "train" if holding_out else split
         source = self._source(origin)
-        examples = self._read(source, str(as_path(source) or origin + self._source_suffix), origin)
+        if origin in ("val", "test") and self._task_is_open and self._can_read_training_rows():
+            self._examples("train")  # which settles the task
+        try:
+            examples = self._read(
+                source, str(as_path(source) or origin + self._source_suffix), origin
+            )
+        except SeveralLabelsError:
+            if not self._task_is_open or (origin != "train" and "train" in self._rows):
+                raise
+            self._follow("multilabel")
+            return self._examples(split)
         if origin == "train":
             self._codec.describe(DataSpec(), examples)  # to refuse bad rows before they are split
         elif examples.labels and hasattr(self._sources.get("train"), "features"):
@@ -238,12 +281,13 @@ class SequenceData(LightningDataModule, DescribesData):
         self._split = choose_split(examples, self.val_fraction, self.split_seed, self._split)
         return hold_out(examples, self._codec.strata(examples), self._split)
 
+    def _model_spec(self) -> DataSpec:
+        model = self.trainer.lightning_module if self.trainer else None
+        return model.data_spec if isinstance(model, KeepsDataSpec) else DataSpec()
+
     def _spec(self) -> DataSpec:
         """Return what to encode with: the model's own, and the training rows' where it has none."""
-        model = self.trainer.lightning_module if self.trainer else None
-        return self.complete_spec(
-            model.data_spec if isinstance(model, KeepsDataSpec) else DataSpec()
-        )
+        return replace(self.complete_spec(self._model_spec()), task=None)
 
     def _dataset(self, split: Split) -> FlatSequences:
         examples, spec = self._examples(split), self._spec()

@@ -1,6 +1,7 @@
 """Sequences of unequal length, held flat and padded a batch at a time."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,31 @@ from lightning_ext._core import IGNORED, InputError
 from lightning_ext.data._notices import shown
 
 Batch = tuple[tuple[Tensor, Tensor], Tensor] | tuple[tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class SparseTargets:
+    """A matrix that is expanded a batch at a time, as it may have thousands of columns.
+
+    Row ``i`` is ``blank``, with the entries ``offsets[i] : offsets[i + 1]`` of ``values`` put in
+    their ``columns``.
+    """
+
+    blank: NDArray[np.float32]
+    columns: NDArray[np.int32]
+    values: NDArray[np.float16]
+    offsets: NDArray[np.int64]
+
+    def __getitem__(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        starts = self.offsets[rows]
+        sizes = self.offsets[rows + 1] - starts
+        entries = np.arange(sizes.sum()) + np.repeat(starts - np.cumsum(sizes) + sizes, sizes)
+        batch = np.tile(self.blank, (len(rows), 1))
+        batch[np.repeat(np.arange(len(rows)), sizes), self.columns[entries]] = self.values[entries]
+        return batch
+
+
+Targets = NDArray[Any] | SparseTargets
 
 
 class FlatSequences(Dataset[Any]):
@@ -34,7 +60,7 @@ class FlatSequences(Dataset[Any]):
         self,
         values: NDArray[Any],
         offsets: NDArray[np.int64],
-        targets: NDArray[Any] | None = None,
+        targets: Targets | None = None,
         *,
         per_position: bool = False,
     ) -> None:
@@ -55,11 +81,12 @@ class FlatSequences(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         rows = np.asarray(indices)
         lengths = self.lengths[rows]
+        rows = rows % len(self)  # an index may count from the end
         steps = np.arange(max(lengths.max(), 1))
         real = steps < lengths[:, None]
         positions = (self.offsets[:-1][rows, None] + steps)[real]
 
-        def padded(flat: NDArray[Any], fill: int) -> Tensor:
+        def padded(flat: Any, fill: int) -> Tensor:
             dtype = np.int64 if flat.dtype.kind == "i" else flat.dtype
             batch = np.full(real.shape + flat.shape[1:], fill, dtype)
             batch[real] = flat[positions]
@@ -70,7 +97,8 @@ class FlatSequences(Dataset[Any]):
             return (inputs,)
         if self.per_position:
             return inputs, padded(self.targets, IGNORED)
-        return inputs, torch.from_numpy(self.targets[rows].astype(np.int64))
+        targets = torch.from_numpy(self.targets[rows])
+        return inputs, targets if targets.is_floating_point() else targets.long()
 
 
 def already_padded(batch: Any) -> Any:

@@ -11,7 +11,13 @@ from lightning_ext._core import InputError
 from lightning_ext.data._cells import CellError, label_name
 from lightning_ext.data._limits import MAX_CLASSES
 from lightning_ext.data._notices import Position, at, listed, shown, warn
-from lightning_ext.text import Piece
+from lightning_ext.data._values import MULTILABEL, REGRESSOR
+from lightning_ext.text import Piece, TaskName
+
+
+def unnamed_columns(count: int, task: TaskName) -> tuple[str, ...]:
+    """Return what label columns are called if their source does not say."""
+    return ("value",) if (count, task) == (1, "regression") else tuple(map(str, range(count)))
 
 
 @dataclass
@@ -21,12 +27,15 @@ class Examples:
     Attributes:
         source: What messages call it.
         unit: What positions in it are called: a line, a row, a file.
-        inputs: Texts, lists of words, or arrays.
-        labels: Beside each input its label, or a list with one for each word. Empty if unlabelled.
+        inputs: Texts, pairs of texts, lists of words, or arrays.
+        labels: Beside each input its class, a list with one for each word, a ``LabelSet``, or a
+            number for each of ``columns``. Empty if unlabelled.
         positions: Beside each input, where it starts in the source.
         word_positions: Beside each list of words, where each of them is.
         classes: Each label in the source, with the position at which it first appears.
         class_names: What the labels 0, 1, ... stand for, if the source says so.
+        columns: If each label has a column, their names. Those of a matrix are empty.
+        separator: What stands between several labels in one cell.
     """
 
     source: str
@@ -37,7 +46,19 @@ class Examples:
     word_positions: list[Sequence[int]] = field(default_factory=list)
     classes: dict[str, Position] = field(default_factory=dict)
     class_names: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    separator: str | None = None
     _names: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def are_pairs(self) -> bool:
+        """Whether each input is two texts."""
+        return bool(self.inputs) and isinstance(self.inputs[0], tuple)
+
+    def column_names(self, task: TaskName) -> tuple[str, ...]:
+        """Return ``columns``, with a name for each that has none."""
+        spare = unnamed_columns(len(self.columns), task)
+        return tuple(name or other for name, other in zip(self.columns, spare, strict=True))
 
     def label(self, cell: Any, position: Position) -> str:
         """Return a cell's label, empty if it has none, and note its class."""
@@ -57,7 +78,8 @@ class Examples:
         if len(self.classes) > MAX_CLASSES:
             raise InputError(
                 f"{self.source} has more classes than the limit of {MAX_CLASSES:,}. If its labels "
-                f"are ids or texts (one is {shown(name)}), set label_column to another column."
+                f"are ids or texts (one is {shown(name)}), set label_column to another column. "
+                f"For numbers use {REGRESSOR}, and for several labels in a cell {MULTILABEL}."
             )
         return name
 

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import IO, Any
 
 import numpy as np
@@ -15,34 +16,43 @@ from lightning_ext.data._formats._files import decode, open_bytes, peek, read_li
 from lightning_ext.data._formats._json import is_json, json_records
 from lightning_ext.data._formats._records import class_names, named_records
 from lightning_ext.data._formats._sources import Source, as_path
+from lightning_ext.data._formats._table import SAMPLE_ROWS
+from lightning_ext.data._label_cells import label_reader, summary
 from lightning_ext.data._limits import MAX_UNPACKED_BYTES
 from lightning_ext.data._notices import Position, counted, inform, progress, shown, warn
+from lightning_ext.text import TaskName
 
 _Records = Iterable[tuple[int, Any]]
 
+_LABEL_FIELDS = ("label", "labels", "target", "targets")
 
-def read_feature_sequences(source: Source, name: str, *, labelled: bool) -> Examples:
-    """Read float32 arrays ``[time, features]`` and, if ``labelled``, a label for each."""
+
+def read_feature_sequences(source: Source, name: str, task: TaskName | None) -> Examples:
+    """Read float32 arrays ``[time, features]`` and, for a ``task``, a label for each."""
     path = as_path(source)
     if path is None:
         records = named_records(source, name, ("features", "label"))
-        examples = Examples(name, "position", class_names=class_names(source, "label"))
-        return _collect(enumerate(records), examples, labelled)
+        examples = Examples(name, "position", class_names=class_names(source, *_LABEL_FIELDS))
+        return _collect(enumerate(records), examples, task)
     with open_bytes(path) as stream:
         if peek(stream, 2) == b"PK":
-            return _collect(_npz_records(stream, name), Examples(name, "position"), labelled)
+            return _collect(_npz_records(stream, name), Examples(name, "position"), task)
         text = decode(stream, name, None)
         if is_json(text, name):
-            return _collect(json_records(text, name), Examples(name), labelled)
-        return _collect(_ts_records(read_lines(text, name), name), Examples(name), labelled)
+            return _collect(json_records(text, name), Examples(name), task)
+        return _collect(_ts_records(read_lines(text, name), name), Examples(name), task)
 
 
-def _collect(records: _Records, examples: Examples, labelled: bool) -> Examples:
+def _collect(records: _Records, examples: Examples, task: TaskName | None) -> Examples:
     unlabelled: list[Position] = []
-    width = None
-    for number, record in progress(records, f"Reading {examples.source}"):
+    width, has_labels = None, task is None
+    records = iter(progress(records, f"Reading {examples.source}"))
+    first = list(islice(records, SAMPLE_ROWS))
+    sample = [_label(_fields(record)) for _, record in first]
+    read = label_reader(task, examples, sample, "") if task else None
+    for number, record in chain(first, records):
         where = f"{examples.source}, {examples.unit} {number}"
-        fields = {fold(k): v for k, v in record.items()} if isinstance(record, Mapping) else {}
+        fields = _fields(record)
         if fields.get("features") is None:
             raise InputError(
                 f"{where}: found {shown(record, 60)}, but a record needs 'features', a list with "
@@ -57,14 +67,16 @@ def _collect(records: _Records, examples: Examples, labelled: bool) -> Examples:
                     f"{counted(width, 'feature')}. Each must be [time, features]: transpose them "
                     "if time comes last."
                 )
-        if labelled:
-            if not (label := examples.label(fields.get("label"), number)):
+        if read:
+            cell = _label(fields)
+            has_labels |= cell is not None
+            if not (label := read(cell, number)):
                 unlabelled.append(number)
                 continue
             examples.labels.append(label)
         examples.inputs.append(array)
         examples.positions.append(number)
-    if width is None or not examples.inputs:
+    if width is None or not (examples.inputs and has_labels):
         lacking = "labels. Give one for each sequence" if width else "steps. Add some sequences"
         raise InputError(f"{examples.source} has no {lacking}.")
     if unlabelled:
@@ -75,9 +87,17 @@ def _collect(records: _Records, examples: Examples, labelled: bool) -> Examples:
     examples.inputs = [array.reshape(-1, width) for array in examples.inputs]  # empty ones too
     examples.report_case_twins()
     sequences = counted(len(examples.inputs), "sequence")
-    classes = f", {counted(len(examples.classes), 'class')}" * labelled
+    classes = f", {summary(task, examples)}" if task else ""
     inform(f"{examples.source}: {sequences} of {counted(width, 'feature')}{classes}.")
     return examples
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {fold(k): v for k, v in record.items()} if isinstance(record, Mapping) else {}
+
+
+def _label(fields: dict[str, Any]) -> Any:
+    return next((fields[name] for name in _LABEL_FIELDS if name in fields), None)
 
 
 def _as_steps(value: Any, where: str) -> NDArray[np.float32]:
@@ -161,7 +181,8 @@ def _ts_records(lines: Iterator[str], name: str) -> _Records:
         )
     for number, line in filled:
         series = line.split(":")
-        label = None if "@classlabel false" in settings else series.pop()
+        labelled = "@targetlabel true" in settings or "@classlabel false" not in settings
+        label = series.pop() if labelled else None
         values = [each.replace("?", "nan").split(",") for each in series]
         if len(set(map(len, values))) != 1:
             raise InputError(

@@ -1,4 +1,4 @@
-"""The DataModule for sequences of float features that have one label each."""
+"""The DataModule for sequences of float features, with a class, labels or numbers each."""
 
 from dataclasses import replace
 
@@ -10,7 +10,10 @@ from lightning_ext.data._codecs import Encoded
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._feature_arrays import read_feature_sequences
 from lightning_ext.data._formats._sources import Source
+from lightning_ext.data._guessing._doubts import report_signs
+from lightning_ext.data._guessing._other_tasks import label_signs
 from lightning_ext.data._holding_out import DEFAULT_VAL_FRACTION
+from lightning_ext.data._tasks import RowTask
 from lightning_ext.text import DataSpec
 
 
@@ -19,7 +22,8 @@ class FeatureSequenceData(SequenceData):
 
     Batches are ``((features, lengths), targets)``, with float32 ``[batch, time, features]``
     padded with 0. They are not scaled here: the model is told each feature's mean and standard
-    deviation over the training rows, and keeps them in its checkpoint.
+    deviation over the training rows, and keeps them in its checkpoint. The targets follow the
+    model's task, as ``TextClassificationData``'s do.
 
     Args:
         train: ``(arrays, labels)``, a list of ``(array, label)`` pairs, or the path of an ``.npz``,
@@ -28,6 +32,8 @@ class FeatureSequenceData(SequenceData):
         test: Likewise.
         predict: A list of arrays, or a path.
         batch_size: Sequences in a batch, on each device.
+        task: ``"multiclass"``, ``"multilabel"`` or ``"regression"``. By default the model's. With
+            a model that has none, it is multi-label if the labels are a matrix or lists.
         val_fraction: The share of each class to hold out when there is no ``val``.
         split_seed: Chooses those sequences.
         group_by_length: Whether a training batch holds sequences of like length.
@@ -51,6 +57,7 @@ class FeatureSequenceData(SequenceData):
         predict: Source | None = None,
         batch_size: int = 32,
         *,
+        task: RowTask | None = None,
         val_fraction: float = DEFAULT_VAL_FRACTION,
         split_seed: int = 0,
         group_by_length: bool = True,
@@ -63,10 +70,15 @@ class FeatureSequenceData(SequenceData):
             split_seed=split_seed,
             group_by_length=group_by_length,
             num_workers=num_workers,
+            task=task,
         )
 
     def _read(self, source: Source, name: str, split: Split) -> Examples:
-        return read_feature_sequences(source, name, labelled=split != "predict")
+        task = None if split == "predict" else self._codec.task
+        examples = read_feature_sequences(source, name, task)
+        if split == "train" and task == "multiclass" and not self._asked[0]:
+            report_signs(examples, label_signs(examples.classes))
+        return examples
 
     def _describes_inputs(self, spec: DataSpec) -> bool:
         return spec.feature_mean is not None and spec.feature_std is not None

@@ -1,17 +1,22 @@
 """Texts and their labels, from any table."""
 
 from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
 
 from lightning_ext._core import InputError
 from lightning_ext.data._cells import preview
+from lightning_ext.data._column_names import fold
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._formats._records import LateFieldError, class_names
 from lightning_ext.data._formats._sources import Source, as_path, open_table
-from lightning_ext.data._formats._table import Table
+from lightning_ext.data._formats._table import SAMPLE_ROWS, Table
 from lightning_ext.data._guessing._layout import Layout, lay_out
 from lightning_ext.data._guessing._picking import Picked, picked, report_swallowed_rows
-from lightning_ext.data._notices import Position, counted, inform, progress, warn
+from lightning_ext.data._label_cells import label_reader, summary
+from lightning_ext.data._notices import Position, counted, inform, listed, progress, shown, warn
 from lightning_ext.data._options import TableOptions
+from lightning_ext.text import TaskName
 
 
 def read_labelled_texts(
@@ -34,62 +39,103 @@ def read_labelled_texts(
         [('Good, really', '1'), ('NA', '0')]
     """
     options = TableOptions(text_column, label_column, header, delimiter, encoding, sheet, quotes)
-    examples, _ = read_texts(path, str(as_path(path) or "The data"), options, labelled=True)
+    examples, _ = read_texts(path, str(as_path(path) or "The data"), options, "multiclass")
     return list(zip(examples.inputs, examples.labels, strict=True))
 
 
 def read_texts(
-    source: Source, name: str, options: TableOptions, *, labelled: bool
+    source: Source, name: str, options: TableOptions, task: TaskName | None
 ) -> tuple[Examples, Layout]:
-    """Read the labelled rows or, to classify them, every row's text."""
+    """Read the rows that are labelled for a ``task`` or, with none, every row's text."""
     source = list(source) if isinstance(source, Iterator) else source
     late: list[str] = []
     while True:  # starting again in the rare case is cheaper than always reading twice
         try:
-            with open_table(source, name, options, labelled=labelled, late=late) as table:
-                return _read_table(table, source, options, labelled)
+            with open_table(source, name, options, labelled=bool(task), late=late) as table:
+                return _read_table(table, source, options, task)
         except LateFieldError as error:
             late += error.args
 
 
 def _read_table(
-    table: Table, source: Source, options: TableOptions, labelled: bool
+    table: Table, source: Source, options: TableOptions, task: TaskName | None
 ) -> tuple[Examples, Layout]:
     name = table.name
-    layout, rows = lay_out(table, options, labelled)
-    examples = Examples(name, table.unit)
+    layout, rows = lay_out(table, options, task)
+    texts, labels, by_column = layout.chosen
+    examples = Examples(name, table.unit, separator=options.label_separator)
     rows = iter(progress(rows, f"Reading {name}"))
-    if layout.label:
-        examples.class_names = class_names(source, layout.label.name)
-        _take_labelled(picked(rows, table, layout), examples, table, layout)
+    if task:
+        examples.class_names = class_names(source, labels[0].name)
+        examples.columns = tuple(_name(c.name, table) for c in labels) if by_column else ()
+        _take_labelled(picked(rows, table, layout), examples, table, layout, task)
     else:
         _take_all(picked(rows, table, layout), examples, table, layout.width == 1)
     report_swallowed_rows(table, examples.classes)
+    text_from = " and ".join(map(str, texts))
     if not examples.inputs:
-        wanted = f"text in {layout.text}" + f" and a label in {layout.label}" * labelled
+        wanted = f"text in {text_from}" + f" and a label in {listed(labels)}" * bool(task)
         raise InputError(f"{name} has no row with {wanted}. Add some, or choose other columns.")
+    _make_alike(examples, pairs=len(texts) == 2)
     header = f"header on {table.unit} {layout.header}" if layout.header else "no header"
     form = ", ".join(filter(None, [table.form, header * (table.columns is None)]))
-    labels = f", label from {layout.label} ({counted(len(examples.classes), 'class')})"
+    label_from = f", label from {listed(labels, 30)} ({summary(task, examples)})" if task else ""
     inform(
         f"{name}{f' ({form})' * bool(form)}: {counted(len(examples.inputs), 'row')}, "
-        f"text from {layout.text}{labels * labelled}."
+        f"text from {text_from}{label_from}."
     )
     return examples, layout
 
 
+def _name(column: str, table: Table) -> str:
+    return column if fold(column) and not (table.bare and table.columns) else ""
+
+
+def _make_alike(examples: Examples, *, pairs: bool) -> None:
+    """Refuse pairs among single texts, and report pairs that lack a side."""
+    if not pairs and tuple not in set(map(type, examples.inputs)):
+        return
+    halves = []
+    for index, (text, number) in enumerate(zip(examples.inputs, examples.positions, strict=True)):
+        if not text:
+            examples.inputs[index] = ("", "")
+        elif isinstance(text, str):
+            raise InputError(
+                f"{examples.source}, {examples.unit} {number}: found the one text {shown(text)}, "
+                "but other rows have a pair. Give every row one text, or every row two."
+            )
+        elif not all(text):
+            halves.append(number)
+    if halves:
+        warn(
+            f"{examples.source} has {counted(len(halves), 'pair')} with one text empty "
+            f"({examples.at(halves)}). Each is kept."
+        )
+
+
 def _take_labelled(
-    rows: Iterator[Picked], examples: Examples, table: Table, layout: Layout
+    rows: Iterator[Picked], examples: Examples, table: Table, layout: Layout, task: TaskName
 ) -> None:
-    header = (layout.text.name or "text", (layout.label and layout.label.name) or "label")
+    texts, labels, by_column = layout.chosen
+    text_names = tuple(column.name or "text" for column in texts)
+    header = text_names if len(texts) == 2 else text_names[0], labels[0].name or "label"
+
+    def is_header(text: object, cell: Any) -> bool:  # files that were joined repeat theirs
+        if text != header[0] or table.columns is not None:
+            return False
+        return preview(cell[0] if by_column else cell) == header[1]
+
+    first = list(islice(rows, SAMPLE_ROWS))
+    sample = [cell for _, text, cell, _ in first if text and not is_header(text, cell)]
+    read = label_reader(task, examples, sample, _name(labels[0].name, table))
     lacking: dict[str, list[Position]] = {"text": [], "label": []}
-    for number, text, cell, cells in rows:
+    for number, text, cell, cells in chain(first, rows):
         if not text:
             if any(map(preview, cells)) or table.columns is not None:
                 lacking["text"].append(number)
-        elif text == header[0] and preview(cell) == header[1] and table.columns is None:
-            continue  # files that were joined repeat their header
-        elif label := examples.label(cell, number):
+        elif is_header(text, cell):
+            continue
+        elif label := read(cell, number):
             examples.inputs.append(text)
             examples.labels.append(label)
             examples.positions.append(number)

@@ -1,10 +1,13 @@
 """What a user can say about a file, to settle what would otherwise be guessed."""
 
 import codecs
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lightning_ext._core import InputError
 from lightning_ext.data._column_names import fold
+
+Columns = str | int | Sequence[str | int]
 
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": " "}  # these are hard to type in a shell
 
@@ -14,20 +17,42 @@ class TableOptions:
     """The reading options of ``TextClassificationData``. ``None`` means find it out.
 
     ``likely_text`` and ``likely_label`` are the columns that were found in the training file.
-    They are used in another file that has them, and ignored in one that does not.
+    They are used in another file that has them, and ignored in one that does not. A tuple there
+    stands for a pair of texts, or for a column for each label.
     """
 
-    text_column: str | int | None = None
-    label_column: str | int | None = None
+    text_column: Columns | None = None
+    label_column: Columns | None = None
     header: bool | None = None
     delimiter: str | None = None
     encoding: str | None = None
     sheet: str | None = None
     quotes: bool | None = None
-    likely_text: str | None = None
-    likely_label: str | None = None
+    likely_text: str | tuple[str, ...] | None = None
+    likely_label: str | tuple[str, ...] | None = None
+    label_separator: str | None = None
 
     def __post_init__(self) -> None:
+        for name in ("text_column", "label_column", "likely_text", "likely_label"):
+            if isinstance(columns := getattr(self, name), Iterable) and not isinstance(
+                columns, str
+            ):
+                plain = (each.item() if hasattr(each, "item") else each for each in columns)
+                object.__setattr__(self, name, tuple(plain))
+        if isinstance(self.text_column, tuple) and len(self.text_column) not in (1, 2):
+            raise InputError(
+                f"text_column is {list(self.text_column)}, but must be one column, or two for "
+                "pairs of texts."
+            )
+        if self.label_column == ():
+            raise InputError("label_column is empty, but must name a column, or be left out.")
+        if not isinstance(self.label_separator, str | None) or self.label_separator == "":
+            raise InputError(
+                f"label_separator is {self.label_separator!r}, but must be a text such as ',', or "
+                "the word space."
+            )
+        if self.label_separator in _SPELLED:
+            object.__setattr__(self, "label_separator", _SPELLED[self.label_separator])
         if self.delimiter in _SPELLED:
             object.__setattr__(self, "delimiter", _SPELLED[self.delimiter])
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
@@ -41,7 +66,15 @@ class TableOptions:
     def names(self) -> set[str]:
         """The folded names that a header is expected to hold."""
         columns = (self.text_column, self.label_column, self.likely_text, self.likely_label)
-        return {fold(name) for name in columns if position(name) is None and name} - {""}
+        names = (name for each in columns for name in several(each))
+        return {fold(name) for name in names if position(name) is None and name} - {""}
+
+
+def several(columns: Columns | None) -> Sequence[str | int]:
+    """Return any number of columns as a sequence."""
+    if columns is None:
+        return ()
+    return columns if isinstance(columns, tuple | list) else (columns,)  # type: ignore[return-value]
 
 
 def position(column: str | int | None) -> int | None:

@@ -1,31 +1,38 @@
-"""The DataModule for texts that have one label each."""
+"""The DataModule for texts, or pairs of texts, with a class, several labels or numbers each."""
 
-from collections import Counter
 from dataclasses import asdict, replace
+from itertools import chain
 from typing import Any
 
 from lightning_ext._core import InputError
-from lightning_ext.data._base import SequenceData, Split
+from lightning_ext.data._base import FORMAT_VERSION, SequenceData, Split
+from lightning_ext.data._batches import FlatSequences
 from lightning_ext.data._codecs import Encoded
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._formats._sources import Source
+from lightning_ext.data._formats._sources import Source, as_path
+from lightning_ext.data._guessing._doubts import check_classes, report_second_text
+from lightning_ext.data._guessing._layout import Layout
+from lightning_ext.data._guessing._other_tasks import tagging_signs
 from lightning_ext.data._holding_out import DEFAULT_VAL_FRACTION
+from lightning_ext.data._label_cells import SeveralLabelsError
 from lightning_ext.data._labelled_texts import read_texts
-from lightning_ext.data._notices import inform, listed, shown
+from lightning_ext.data._notices import warn
 from lightning_ext.data._options import TableOptions
+from lightning_ext.data._tasks import RowTask
 from lightning_ext.data._tokenizing import TokenizerOptions
 from lightning_ext.text import DataSpec
 
 # These say what the model learnt from. The other options describe how one file was saved, so they
 # are restored for the training file alone.
-_COLUMN_CHOICES = ("text_column", "label_column", "likely_text", "likely_label")
+_COLUMN_CHOICES = ("text_column", "label_column", "likely_text", "likely_label", "label_separator")
 
 
 class TextClassificationData(SequenceData):
     """Texts and labels from CSV, TSV, xlsx, JSON or Parquet files, lists or DataFrames.
 
     Batches are ``((ids, lengths), targets)``, padded with 0 to their own longest row, and
-    ``((ids, lengths),)`` for prediction.
+    ``((ids, lengths),)`` for prediction. The targets follow the model's task: class indices
+    ``[batch]``, or float32 ``[batch, labels]`` with NaN where a label or a number is not known.
 
     Args:
         train_file: A file, a folder with a folder for each class, or the examples: a DataFrame,
@@ -34,15 +41,21 @@ class TextClassificationData(SequenceData):
         val_file: Likewise. Without it, part of the training rows is held out.
         test_file: Likewise.
         predict_file: Texts to classify. It needs no labels.
-        text_column: A name, or a position counted from 0. Found automatically if left out.
-        label_column: Likewise.
+        text_column: A name, or a position counted from 0. Found automatically if left out. Two of
+            them make each input a pair of texts.
+        label_column: Likewise. Several, or a pattern such as ``"NR-*"``, hold 0/1 or numbers.
         batch_size: Rows in a batch, on each device.
+        task: ``"multiclass"``, ``"multilabel"`` or ``"regression"``. By default the model's. With
+            a model that has none, it is multi-label if rows plainly have several labels.
+        label_separator: What stands between several labels in one cell. For a multi-label model,
+            a comma, a semicolon or a bar is found if left out.
         val_fraction: The share of each class to hold out when there is no ``val_file``.
         split_seed: Chooses those rows. The order of training follows ``seed_everything``.
         max_length: Tokens kept of each text: 256 unless the model brings its own tokenizer.
         max_vocab_size: The most tokens to learn from the training rows.
         min_frequency: How often a word or a piece must occur to become a token.
-        lowercase: Whether the tokenizer ignores case.
+        lowercase: Whether the tokenizer ignores case. By default it does, unless the texts are
+            codes or formulas that mix cases within words.
         header: Whether the files have a row of column names. Found automatically if left out.
         delimiter: The character between cells, ``tab`` or ``space``. Found if left out.
         encoding: Needed only if it is not UTF-8, UTF-16 or Windows-1252.
@@ -64,16 +77,18 @@ class TextClassificationData(SequenceData):
         val_file: Source | None = None,
         test_file: Source | None = None,
         predict_file: Source | None = None,
-        text_column: str | int | None = None,
-        label_column: str | int | None = None,
+        text_column: str | int | list[str | int] | None = None,
+        label_column: str | int | list[str | int] | None = None,
         batch_size: int = 32,
         *,
+        task: RowTask | None = None,
+        label_separator: str | None = None,
         val_fraction: float = DEFAULT_VAL_FRACTION,
         split_seed: int = 0,
         max_length: int | None = None,
         max_vocab_size: int = 30_000,
         min_frequency: int = 2,
-        lowercase: bool = True,
+        lowercase: bool | None = None,
         header: bool | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,
@@ -89,20 +104,32 @@ class TextClassificationData(SequenceData):
             split_seed=split_seed,
             group_by_length=group_by_length,
             num_workers=num_workers,
+            task=task,
         )
         self._tokenizing = TokenizerOptions(max_length, max_vocab_size, min_frequency, lowercase)
-        self._given = TableOptions(
-            text_column, label_column, header, delimiter, encoding, sheet, quotes
-        )
+        given = TableOptions(text_column, label_column, header, delimiter, encoding, sheet, quotes)
+        self._given = replace(given, label_separator=label_separator)
         self._trained_with = TableOptions()  # how the training file was read, here or earlier
+        if label_separator is not None:
+            if task not in (None, "multilabel"):
+                raise InputError(
+                    f'label_separator needs task="multilabel", but task is {task!r}. Drop one.'
+                )
+            self._asked = "multilabel", "label_separator"
+            self._follow("multilabel")
 
     @property
-    def predict_texts(self) -> list[str]:
-        """One text for each row of ``predict_file``, in order. A row with none gives ``""``."""
+    def predict_texts(self) -> list[Any]:
+        """One text or pair for each row of ``predict_file``, in order. An empty text is ``""``."""
         return self._examples("predict").inputs
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"reading": asdict(self._trained_with)}
+        reading = asdict(self._trained_with)
+        if reading["label_separator"] is None:
+            del reading["label_separator"]
+        lists = {key: list(value) for key, value in reading.items() if isinstance(value, tuple)}
+        newer = {"format_version": FORMAT_VERSION} if lists or "label_separator" in reading else {}
+        return super().state_dict() | {"reading": reading | lists} | newer
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -111,30 +138,69 @@ class TextClassificationData(SequenceData):
             self._trained_with = stored
             self._forget()
 
+    def _forget_choices(self) -> None:
+        super()._forget_choices()
+        self._trained_with = TableOptions()
+
     def _options(self, split: Split) -> TableOptions:
-        """Return the user's options, with those that the training file was read with beneath."""
-        stored = asdict(self._trained_with)
+        """Return the user's options, over the training file's, over what the model expects."""
+        stored, model = asdict(self._trained_with), self._model_spec()
         if split != "train":
             stored = {key: stored[key] for key in _COLUMN_CHOICES}
+        if stored["likely_text"] is None and _takes_pairs(model):
+            stored["likely_text"] = ("", "")
+        if stored["likely_label"] is None and self._codec.task != "multiclass":
+            stored["likely_label"] = model.labels
         given = {key: value for key, value in asdict(self._given).items() if value is not None}
         return TableOptions(**stored | given)
 
     def _read(self, source: Source, name: str, split: Split) -> Examples:
+        unread = self._trained_with.likely_text is None and self._model_spec().tokenizer is None
+        if split != "train" and unread and self._has_training_rows_at_hand(split):
+            self._examples("train")  # whose columns this source is read by
         options = self._options(split)
-        examples, layout = read_texts(source, name, options, labelled=split != "predict")
-        if split == "train" and layout.label:
-            _refuse_ids_as_labels(examples, str(layout.label))
-            _report_lone_rows(examples)
-            self._trained_with = replace(
-                options, likely_text=layout.text.name, likely_label=layout.label.name
-            )
+        if split != "train":
+            task = None if split == "predict" else self._codec.task
+            return read_texts(source, name, options, task)[0]
+        tagged = "" if self._asked[0] else tagging_signs(as_path(source), options.encoding)
+        try:
+            examples, layout = read_texts(source, name, options, self._codec.task)
+            if self._codec.task == "multiclass":
+                check_classes(examples, layout, options, sure=bool(self._asked[0] or tagged))
+        except InputError as error:
+            if not tagged or (isinstance(error, SeveralLabelsError) and self._task_is_open):
+                raise
+            raise InputError(f"{error} {tagged}") from None
+        if tagged:
+            warn(f"{name} was read with one text in each row. {tagged}")
+        report_second_text(examples, layout, options)
+        self._trained_with = _as_found(options, examples, layout)
         return examples
 
+    def _has_training_rows_at_hand(self, split: Split) -> bool:
+        """Say whether to read them first. Prediction does so only if they are in memory."""
+        path = as_path(self._sources.get("train"))
+        return "train" in self._sources and (path is None or (split != "predict" and path.exists()))
+
     def _describes_inputs(self, spec: DataSpec) -> bool:
-        return spec.tokenizer is not None
+        tokenizer = spec.tokenizer
+        if tokenizer is None or tokenizer.separator is not None or not tokenizer.is_pretrained:
+            return tokenizer is not None
+        # A pretrained tokenizer is yet to learn whether it gets pairs.
+        is_open = (self._may_fit() or spec.labels is None) and self._can_read_training_rows()
+        return not (is_open and self._examples("train").are_pairs)
 
     def _describe_inputs(self, known: DataSpec, train: Examples) -> DataSpec:
-        return replace(known, tokenizer=self._tokenizing.train(train.inputs))
+        if known.tokenizer is not None:
+            return replace(known, tokenizer=known.tokenizer.for_pairs())
+        texts = chain.from_iterable(train.inputs) if train.are_pairs else train.inputs
+        return replace(known, tokenizer=self._tokenizing.train(texts, pairs=train.are_pairs))
+
+    def _dataset(self, split: Split) -> FlatSequences:
+        rows = self._rows.get(split)
+        if split == "predict" and rows and not rows.are_pairs and _takes_pairs(self._spec()):
+            del self._rows[split]  # they were read before the model was known
+        return super()._dataset(split)
 
     def _encode(self, examples: Examples, spec: DataSpec) -> Encoded:
         if spec.tokenizer is None:
@@ -143,19 +209,17 @@ class TextClassificationData(SequenceData):
         return self._codec.with_targets(tokens.ids, tokens.offsets, examples, spec, tokens)
 
 
-def _refuse_ids_as_labels(examples: Examples, column: str) -> None:
-    classes, rows = len(examples.classes), len(examples.labels)
-    unique = classes > 0.8 * rows or classes > len(set(examples.inputs))
-    if (classes >= 8 and unique) or examples.labels == examples.inputs:
-        raise InputError(
-            f"{examples.source}: the label column, {column}, has {classes:,} different values in "
-            f"{rows:,} rows ({listed(list(map(shown, examples.classes)), most=3)}), so it looks "
-            "like an id or the text. Set label_column to the column that holds the classes."
-        )
+def _takes_pairs(spec: DataSpec) -> bool:
+    return spec.tokenizer is not None and spec.tokenizer.separator is not None
 
 
-def _report_lone_rows(examples: Examples) -> None:
-    """Name the classes that are most likely a typing slip, or a spreadsheet's row of totals."""
-    lone = [name for name, rows in Counter(examples.labels).items() if rows == 1]
-    if lone:
-        inform(f"Classes with a single row, which is kept for training: {examples.located(lone)}.")
+def _as_found(options: TableOptions, examples: Examples, layout: Layout) -> TableOptions:
+    """Return the options with what the training file has shown, for other files to be read by."""
+    texts, labels, by_column = layout.chosen
+    pair = (texts[0].name, texts[1].name) if len(texts) == 2 else ("", "")
+    return replace(
+        options,
+        likely_text=pair if examples.are_pairs else texts[0].name,
+        likely_label=tuple(column.name for column in labels) if by_column else labels[0].name,
+        label_separator=examples.separator,
+    )

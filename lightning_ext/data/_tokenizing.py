@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from lightning_ext._core import check_count
+from lightning_ext._core import InputError, check_count
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._notices import counted, progress, warn
-from lightning_ext.text import EncodedTexts, Piece, Tokenizer
+from lightning_ext.data._notices import counted, inform, progress, warn
+from lightning_ext.text import EncodedTexts, Piece, Tokenizer, case_matters
 
 DEFAULT_MAX_LENGTH = 256
 _CHARACTERS_IN_A_TOKEN = 16  # generous: what lies past this many for each token will be cut
 _TEXTS_AT_ONCE = 16_384
+_SAMPLE_CHARACTERS = 8_000_000  # more text than this hardly changes a vocabulary
+_CASE_CHARACTERS = 100_000
+_ENCODER_LENGTH = "PretrainedEncoder(max_length=...) (--model.encoder.max_length)"
 
 
 @dataclass(frozen=True)
@@ -24,27 +27,43 @@ class TokenizerOptions:
     max_length: int | None
     max_vocab_size: int
     min_frequency: int
-    lowercase: bool
+    lowercase: bool | None
 
     def __post_init__(self) -> None:
         for name in ("max_length", "max_vocab_size", "min_frequency"):
             if name != "max_length" or self.max_length is not None:
                 object.__setattr__(self, name, check_count(name, getattr(self, name)))
 
-    def train(self, texts: Iterable[str], *, whole: bool = False) -> Tokenizer:
+    def train(self, texts: Iterable[str], *, whole: bool = False, pairs: bool = False) -> Tokenizer:
         """Learn a tokenizer from as much of each text as the model will see: all, if ``whole``."""
         max_length = self.max_length or DEFAULT_MAX_LENGTH
         seen = None if whole else max_length * _CHARACTERS_IN_A_TOKEN
+        sample = _sample([text[:seen] for text in texts], _SAMPLE_CHARACTERS)
+        lowercase = self.lowercase
+        if lowercase is None:
+            lowercase = not case_matters(_sample(sample, _CASE_CHARACTERS))
+            if not lowercase:
+                inform("Keeping case, as the texts mix it within words. lowercase=True ignores it.")
         return Tokenizer.train(
-            (text[:seen] for text in progress(texts, "Learning the vocabulary")),
+            progress(sample, "Learning the vocabulary"),
             max_length=max_length,
             max_vocab_size=self.max_vocab_size,
             min_frequency=self.min_frequency,
-            lowercase=self.lowercase,
+            lowercase=lowercase,
+            pairs=pairs,
         )
 
     def encode(self, examples: Examples, tokenizer: Tokenizer) -> EncodedTexts:
         """Encode texts, and report those that lose their end."""
+        if examples.are_pairs != (tokenizer.separator is not None):
+            raise InputError(
+                f"{examples.source} has pairs of texts, but the model was trained on single texts. "
+                "Set text_column (--data.text_column) to one column, or train a new model."
+                if examples.are_pairs
+                else f"{examples.source} has one text in each row, but the model was trained on "
+                "pairs. Set text_column to two columns (--data.text_column '[first, second]'), or "
+                "give (first, second) tuples."
+            )
         self._report_ignored_length(tokenizer)
         tokens = _in_blocks(examples.inputs, tokenizer.encode)
         _report_cuts(examples, tokens, tokenizer, "text")
@@ -67,8 +86,24 @@ class TokenizerOptions:
         if self.max_length not in (None, tokenizer.max_length):
             warn(
                 f"max_length={self.max_length} is ignored: the model has a tokenizer of its own, "
-                f"which cuts at {tokenizer.max_length} tokens."
+                f"which cuts at {tokenizer.max_length} tokens. To change that, train a new model "
+                f"with {_length_setting(tokenizer)}."
             )
+
+
+def _length_setting(tokenizer: Tokenizer) -> str:
+    if tokenizer.is_pretrained:
+        return f"{_ENCODER_LENGTH}, up to the encoder's own limit"
+    return "the data's max_length (--data.max_length)"
+
+
+def _sample(texts: list[str], characters: int) -> list[str]:
+    """Return texts of about so many characters in all, and always the same ones."""
+    share = characters / max(sum(map(len, texts)), 1)
+    if share >= 1:
+        return texts
+    chosen = np.random.RandomState(0).permutation(len(texts))[: int(share * len(texts)) + 1]
+    return [texts[index] for index in chosen.tolist()]
 
 
 def in_pieces(sentences: Examples, pieces: list[Piece], size: str) -> Examples:
@@ -90,7 +125,7 @@ def _report_cuts(examples: Examples, tokens: EncodedTexts, tokenizer: Tokenizer,
             f"{examples.source}: cut {tokens.num_cut:,} of {counted(len(examples.inputs), noun)} "
             f"at {tokenizer.max_length} tokens "
             f"({examples.at([examples.positions[index] for index in tokens.cut])}). To keep more, "
-            "train with a larger max_length."
+            f"train a new model with a larger value of {_length_setting(tokenizer)}."
         )
 
 

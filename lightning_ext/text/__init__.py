@@ -1,5 +1,6 @@
 """Tokenizers and label names: made by a DataModule, kept by a model. Not public."""
 
+from lightning_ext.text._learning import case_matters
 from lightning_ext.text._pieces import Piece, cut_words
 from lightning_ext.text._spec import DataSpec, DescribesData, KeepsDataSpec, TaskName
 from lightning_ext.text._tokenizer import EncodedTexts, Tokenizer
@@ -13,6 +14,7 @@ __all__ = [
     "Piece",
     "TaskName",
     "Tokenizer",
+    "case_matters",
     "cut_words",
     "read_word_vectors",
 ]

@@ -1,21 +1,28 @@
 """Text to token ids, through Hugging Face ``tokenizers``."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
-from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
+from lightning_ext._core import InputError
+from lightning_ext.text._learning import BYTES, WORD_START, is_learnt, learn
+from lightning_ext.text._packing import ID_SIZE, WordIds, packed
 from lightning_ext.text._pieces import Piece, cut_words
+from lightning_ext.text._templates import (
+    longest_first,
+    template,
+    with_leading_spaces,
+    with_pair_form,
+)
 
-_PAD, _UNKNOWN = "[PAD]", "[UNK]"
-_WORD_START = "▁"
 _TEXTS_AT_ONCE = 4096
+_BYTE_SPELLINGS = {token: chr(0xF700 + byte) for byte, token in enumerate(BYTES)}  # private use
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,13 @@ class Tokenizer:
         backend.no_truncation()
         return backend
 
+    @cached_property
+    def _word_ids(self) -> WordIds:
+        return WordIds(self._backend)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.definition, self.max_length, self.separator)  # without the caches
+
     @classmethod
     def train(
         cls,
@@ -77,27 +91,43 @@ class Tokenizer:
         max_vocab_size: int = 30_000,
         min_frequency: int = 2,
         lowercase: bool = True,
+        pairs: bool = False,
     ) -> "Tokenizer":
-        """Learn byte pairs: frequent words are one token, and the rest split into pieces."""
-        backend = tokenizers.Tokenizer(models.BPE(unk_token=_UNKNOWN))
-        backend.normalizer = normalizers.Sequence(
-            [
-                normalizers.NFKC(),
-                normalizers.BertNormalizer(lowercase=lowercase, strip_accents=False),
-            ]
+        """Learn byte pairs: frequent words are one token, and the rest split into pieces.
+
+        A character that ``texts`` lack is encoded as its UTF-8 bytes. With ``pairs``, the tokenizer
+        takes two texts at a time, and puts a separator between them.
+        """
+        definition, separator = learn(
+            texts, max_vocab_size, min_frequency, lowercase=lowercase, pairs=pairs
         )
-        backend.pre_tokenizer = pre_tokenizers.Sequence(
-            [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Metaspace(_WORD_START)]
-        )
-        backend.decoder = decoders.Metaspace(_WORD_START)
-        trainer = trainers.BpeTrainer(
-            vocab_size=max_vocab_size,
-            min_frequency=min_frequency,
-            special_tokens=[_PAD, _UNKNOWN],
-            show_progress=False,
-        )
-        backend.train_from_iterator(texts, trainer)
-        return cls(backend.to_str(), max_length)
+        return cls(definition, max_length, separator)
+
+    def for_pairs(self) -> "Tokenizer":
+        """Return a pretrained tokenizer as one of pairs, in its own form if it has one."""
+        if self.separator is not None:
+            return self
+        definition, separator = with_pair_form(self.definition)
+        return Tokenizer(definition, self.max_length, separator)
+
+    def for_words(self) -> "Tokenizer":
+        """Return a tokenizer whose `encode_words` gives a word the tokens that it has in a text.
+
+        Only byte-level ones differ, as the space before a word is part of its first token.
+        """
+        return replace(self, definition=with_leading_spaces(self.definition))
+
+    def standalone(self) -> str:
+        """Return a ``tokenizer.json`` with which ``tokenizers`` alone gives `encode`'s ids."""
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend.no_padding()
+        backend.enable_truncation(self.max_length, strategy="longest_first", direction="right")
+        return str(backend.to_str())
+
+    @cached_property
+    def is_pretrained(self) -> bool:
+        """Whether it came with an encoder, and not from `train`."""
+        return not is_learnt(self._backend)
 
     @property
     def vocab_size(self) -> int:
@@ -105,25 +135,65 @@ class Tokenizer:
         return int(self._backend.get_vocab_size())
 
     def spellings(self) -> list[str]:
-        """Return each token's text, by id. One that starts a word starts with ``▁``."""
-        return [self._backend.id_to_token(index) or "" for index in range(self.vocab_size)]
+        """Return each token's text, by id. One that starts a word starts with ``▁``.
+
+        A byte of an unseen character has no text, and is a private-use character of its own.
+        """
+        tokens = (self._backend.id_to_token(index) or "" for index in range(self.vocab_size))
+        return [_BYTE_SPELLINGS.get(token, token) for token in tokens]
 
     def words(self) -> dict[str, int]:
         """Return the ids of the tokens that start a word, by their spelling."""
         vocabulary = self._backend.get_vocab().items()
-        return {token[1:]: i for token, i in vocabulary if token[0] == _WORD_START and token[1:]}
+        return {token[1:]: i for token, i in vocabulary if token[0] == WORD_START and token[1:]}
 
     def normalise(self, word: str) -> str:
         """Spell a word as the vocabulary would."""
         return str(self._backend.normalizer.normalize_str(word)).strip()
 
-    def encode(self, texts: Sequence[str]) -> EncodedTexts:
-        """Encode texts, cutting each at ``max_length`` tokens."""
-        return self._encode(texts, as_words=False)
+    def encode(self, texts: Sequence[str | tuple[str, str]]) -> EncodedTexts:
+        """Encode texts, or pairs if there is a separator, cutting each at ``max_length`` tokens.
+
+        A pair loses the end of its longer text first.
+        """
+        pairs = self.separator is not None
+        before, *between, after = map(packed, template(self._backend, 1 + pairs))
+        room = max(self.max_length - sum(map(len, (before, *between, after))) // ID_SIZE, 0)
+        ids, lengths, cut = bytearray(), [0], []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            rows = self._bodies(_flat(texts[start : start + _TEXTS_AT_ONCE], start, pairs))
+            for index, row in enumerate(rows, start):
+                second = next(rows) if pairs else b""
+                if len(row) + len(second) > room * ID_SIZE:
+                    cut.append(index)
+                    kept = longest_first(len(row) // ID_SIZE, len(second) // ID_SIZE, room)
+                    row, second = row[: kept[0] * ID_SIZE], second[: kept[1] * ID_SIZE]
+                ids += b"".join((before, row, *between, second, after))
+                lengths.append(len(ids) // ID_SIZE)
+        return EncodedTexts(np.frombuffer(ids, np.int32), np.array(lengths, np.int64), cut)
 
     def encode_words(self, sentences: Sequence[Sequence[str]]) -> EncodedTexts:
         """Encode sentences that are split into words already, and note where each word starts."""
-        return self._encode(sentences, as_words=True)
+        room = self._room
+        ids, words = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
+        lengths, cut = [0], []
+        for start in range(0, len(sentences), _TEXTS_AT_ONCE):
+            rows = self._backend.encode_batch(
+                list(sentences[start : start + _TEXTS_AT_ONCE]),
+                is_pretokenized=True,
+                add_special_tokens=False,
+            )
+            for index, row in enumerate(rows, start):
+                if len(row) > room:
+                    cut.append(index)
+                    row.truncate(room)
+            rows = [self._backend.post_process(row) for row in rows]
+            lengths += map(len, rows)
+            ids.append(np.fromiter(chain.from_iterable(row.ids for row in rows), np.int32))
+            starts = chain.from_iterable(_word_starts(row.word_ids) for row in rows)
+            words.append(np.fromiter(starts, np.int32))
+        offsets = np.cumsum(lengths, dtype=np.int64)
+        return EncodedTexts(np.concatenate(ids), offsets, cut, np.concatenate(words))
 
     def pieces(self, sentences: Sequence[Sequence[str]], cut: Iterable[int]) -> list[Piece]:
         """Cover all words of all sentences with pieces that are not cut, unless within one word.
@@ -142,7 +212,11 @@ class Tokenizer:
     def decode(self, ids: list[int], mark: int | None = None) -> str:
         """Return the text as the model saw it, with an arrow before the token at index ``mark``."""
         parts = [ids] if mark is None else [ids[:mark], ids[mark:]]
-        return " → ".join(self._backend.decode(part) for part in parts).strip()
+        return " → ".join(map(self._decoded, parts)).strip()
+
+    def _decoded(self, ids: list[int]) -> str:
+        runs = (list(run) for ends, run in groupby(ids, lambda i: i == self.separator) if not ends)
+        return " | ".join(self._backend.decode(run).strip() for run in runs)
 
     @property
     def _room(self) -> int:
@@ -154,32 +228,26 @@ class Tokenizer:
         sizes = np.bincount(row.word_ids, minlength=len(words))
         return cut_words(words, sizes.tolist(), self._room)
 
-    def _encode(self, texts: Sequence[Any], *, as_words: bool) -> EncodedTexts:
-        room = self._room
-        ids, words = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
-        lengths, cut = [0], []
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            rows = self._backend.encode_batch(
-                list(texts[start : start + _TEXTS_AT_ONCE]),
-                is_pretokenized=as_words,
-                add_special_tokens=False,
+    def _bodies(self, texts: list[str]) -> Iterator[bytes]:
+        """Yield each text's packed ids, uncut and without special tokens."""
+        if self.is_pretrained:
+            rows = self._backend.encode_batch(texts, add_special_tokens=False)
+            return (packed(row.ids) for row in rows)
+        return map(self._word_ids.of_text, texts)
+
+
+def _flat(rows: Sequence[Any], start: int, pairs: bool) -> list[str]:
+    """Return the rows' texts in one list. Refuse a row of the kind that the model does not read."""
+    for index, row in enumerate(rows, start):
+        is_pair = isinstance(row, tuple | list) and [isinstance(t, str) for t in row] == [True] * 2
+        if not (is_pair if pairs else isinstance(row, str)):
+            kind = (
+                "pairs of texts. Give (first, second)" if pairs else "single texts. Give a string"
             )
-            for index, row in enumerate(rows, start):
-                if len(row) > room:
-                    cut.append(index)
-                    row.truncate(room)
-            rows = [self._backend.post_process(row) for row in rows]
-            lengths += map(len, rows)
-            ids.append(np.fromiter(chain.from_iterable(row.ids for row in rows), np.int32))
-            if as_words:
-                starts = chain.from_iterable(_word_starts(row.word_ids) for row in rows)
-                words.append(np.fromiter(starts, np.int32))
-        return EncodedTexts(
-            np.concatenate(ids),
-            np.cumsum(lengths, dtype=np.int64),
-            cut,
-            np.concatenate(words) if as_words else None,
-        )
+            raise InputError(
+                f"Input {index} is {repr(row)[:80]}, but the model was trained on {kind} for each."
+            )
+    return list(chain.from_iterable(rows) if pairs else rows)
 
 
 def _word_starts(word_ids: Iterable[int | None]) -> Iterator[int]:

@@ -55,9 +55,10 @@ def test_a_batch_of_empty_texts_is_one_wide():
 def test_the_vocabulary_comes_from_the_training_rows_only():
     rows = [(f"{chr(0x4E00 + i)} " * 3, "ab"[i % 2]) for i in range(40)]
     data = TextClassificationData(rows, val_fraction=0.25)
-    unknown = tuple(data.complete_spec(DataSpec()).tokenizer.encode(["龍 龍 龍"]).ids)
-    assert rows_of(next(iter(data.val_dataloader()))) == [unknown] * 10
-    assert unknown not in rows_of(next(iter(data.train_dataloader())))
+    words = data.complete_spec(DataSpec()).tokenizer.words()
+    known = [text[0] in words for text, _ in rows]
+    assert known.count(False) == 10
+    assert not any(len(row) == 3 for row in rows_of(next(iter(data.val_dataloader()))))
 
 
 def test_accents_emoji_and_scripts_without_spaces_get_tokens_of_their_own():
@@ -215,8 +216,8 @@ def test_state_written_by_the_first_release_opens_and_a_newer_one_is_refused():
     for other in TokenClassificationData(), FeatureSequenceData():
         other.load_state_dict(stored[type(other).__name__])
         assert other.state_dict() == stored[type(other).__name__]
-    with pytest.raises(InputError, match="format version 2"):
-        data.load_state_dict({"format_version": 2})
+    with pytest.raises(InputError, match="format version 3"):
+        data.load_state_dict({"format_version": 3})
 
 
 @pytest.mark.parametrize(

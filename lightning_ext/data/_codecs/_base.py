@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_ext.data._batches import FlatSequences
+from lightning_ext.data._batches import FlatSequences, Targets
 from lightning_ext.data._examples import Examples
-from lightning_ext.text import DataSpec, EncodedTexts
+from lightning_ext.text import DataSpec, EncodedTexts, TaskName
 
 
 class Encoded(NamedTuple):
@@ -24,9 +24,11 @@ class Codec(ABC):
     """Describes a kind of target to the model, and encodes it as the model's task takes it.
 
     Attributes:
+        task: The models' name for this kind of target.
         per_position: Whether there is a target for each position, and not for each sequence.
     """
 
+    task: TaskName
     per_position = False
 
     @abstractmethod
@@ -46,9 +48,7 @@ class Codec(ABC):
         """Return for each example the group that the validation split keeps in proportion."""
 
     @abstractmethod
-    def encode(
-        self, examples: Examples, spec: DataSpec, tokens: EncodedTexts | None
-    ) -> NDArray[Any]:
+    def encode(self, examples: Examples, spec: DataSpec, tokens: EncodedTexts | None) -> Targets:
         """Return the targets of labelled examples. ``tokens`` are their inputs, if text."""
 
     def with_targets(

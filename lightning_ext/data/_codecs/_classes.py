@@ -13,11 +13,13 @@ from lightning_ext._core import InputError
 from lightning_ext.data._codecs._base import Codec
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._notices import counted, listed, shown
-from lightning_ext.text import DataSpec, EncodedTexts
+from lightning_ext.text import DataSpec, EncodedTexts, TaskName
 
 
 class ClassCodec(Codec):
     """Turns a class's name into its index."""
+
+    task: TaskName = "multiclass"
 
     def is_described(self, spec: DataSpec) -> bool:
         return spec.labels is not None
@@ -39,7 +41,6 @@ class ClassCodec(Codec):
 
 
 def _class_names(examples: Examples) -> tuple[str, ...]:
-    """Return the classes in a fixed order: the source's own, or whole numbers by their value."""
     if len(examples.classes) < 2:
         found = (
             f"only one class, {shown(min(examples.classes))}" if examples.classes else "no labels"
@@ -48,6 +49,11 @@ def _class_names(examples: Examples) -> tuple[str, ...]:
             f"{examples.source} has {found}, but training needs at least two classes. Add examples "
             "of another, or check that the labels come from the right column."
         )
+    return in_order(examples)
+
+
+def in_order(examples: Examples) -> tuple[str, ...]:
+    """Return the classes in a fixed order: the source's own, or whole numbers by their value."""
     if examples.classes.keys() <= set(examples.class_names):
         return tuple(dict.fromkeys(n for n in examples.class_names if n in examples.classes))
     if all(re.fullmatch(r"[-+]?\d{1,18}", name) for name in examples.classes):

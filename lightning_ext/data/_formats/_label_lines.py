@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from statistics import mean
 
-from lightning_ext._core import InputError
 from lightning_ext.data._column_names import ANY_LABEL_NAME, ANY_TEXT_NAME, fold
 from lightning_ext.data._formats._table import Row, Table
-from lightning_ext.data._notices import listed, shown, warn
+from lightning_ext.data._notices import listed, warn
 
-_PREFIX = "__label__"  # fastText's
+PREFIX = "__label__"  # fastText's
 _CODE = re.compile(r"[-+]?\d+(\.0)?|\w+[_:]\w+")  # no sentence starts like this on every line
 
 
@@ -32,7 +31,7 @@ def start_with_labels(sample: list[str]) -> bool:
 
 def _is_code(first: str, rest: str) -> bool:
     in_capitals = len(first) > 1 and first.isupper() and not rest.isupper()
-    return in_capitals or first.startswith(_PREFIX) or bool(_CODE.fullmatch(first))
+    return in_capitals or first.startswith(PREFIX) or bool(_CODE.fullmatch(first))
 
 
 def report_ordinary_words(sample: list[str], name: str) -> None:
@@ -47,7 +46,7 @@ def report_ordinary_words(sample: list[str], name: str) -> None:
 
 
 def label_line_table(lines: Iterable[str], name: str, header: bool | None) -> Table:
-    """Read each line's first word as its label."""
+    """Read each line's first word as its label, and any more that fastText's prefix marks."""
     return Table(
         name, _rows(lines, name, header), columns=["label", "text"], form="label, space, text"
     )
@@ -59,12 +58,11 @@ def _rows(lines: Iterable[str], name: str, header: bool | None) -> Iterator[Row]
         if header is not False and (_is_header(pair) or (header and index == 0)):
             continue
         label, text = pair if len(pair) == 2 else (pair[0], "")
-        if text.startswith(_PREFIX):
-            raise InputError(
-                f"{name}, line {number}: {shown(f'{label} {text}', 80)} has several labels, but "
-                "one was expected. Keep one."
-            )
-        yield number, (label.removeprefix(_PREFIX), text)
+        labels = [label.removeprefix(PREFIX)]
+        while text.startswith(PREFIX):
+            label, text, *_ = (*text.split(maxsplit=1), "")
+            labels.append(label.removeprefix(PREFIX))
+        yield number, (labels if len(labels) > 1 else labels[0], text)
 
 
 def _is_header(pair: list[str]) -> bool:

@@ -1,6 +1,7 @@
 """Tables that arrive as objects: parsed JSON, Python lists and DataFrames."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -34,7 +35,8 @@ def python_table(source: Any, name: str, fields: Fields) -> Table:
         rows = source.itertuples(index=False, name=None)
         return Table(name, enumerate(rows), "position", list(map(str, source.columns)))
     if _is_two_columns(source):
-        source = dict(zip(("text", "label"), source, strict=True))
+        columns = dict(zip(("text", "label"), source, strict=True))
+        return replace(_column_table(columns, name, "position", first=0), bare=True)
     if isinstance(source, Mapping):
         return _column_table(source, name, "position", first=0)
     return _record_table(enumerate(source), name, "position", fields, pairs=True)
@@ -83,6 +85,17 @@ def _with_none_for_missing(values: Any) -> Any:
     return values.astype(object).where(values.notna(), None) if hasattr(values, "notna") else values
 
 
+def _cells(column: Any) -> Any:
+    """Return a column's cells. Those of a DataFrame or a sparse matrix are its rows."""
+    if hasattr(column, "toarray"):
+        return column.toarray()
+    column = _with_none_for_missing(column)
+    if hasattr(column, "itertuples"):
+        rows = column.itertuples(index=False, name=None)
+        return [dict(zip(column.columns, row, strict=True)) for row in rows]
+    return column
+
+
 def json_table(records: Iterator[tuple[int, Any]], name: str, fields: Fields) -> Table:
     """Read records, which a file's only object may wrap or hold column by column."""
     head = list(islice(records, 2))
@@ -113,7 +126,7 @@ def _column_table(columns: Mapping[Any, Any], name: str, unit: str, first: int) 
     """Read columns that are lists, or mappings in which a row's cells share a key."""
     keys = dict.fromkeys(k for each in columns.values() if isinstance(each, Mapping) for k in each)
     columns = {
-        column: list(map(cells.get, keys)) if isinstance(cells, Mapping) else cells
+        column: list(map(cells.get, keys)) if isinstance(cells, Mapping) else _cells(cells)
         for column, cells in columns.items()
     }
     sizes = {key: len(value) if is_list(value) else None for key, value in columns.items()}
@@ -122,8 +135,7 @@ def _column_table(columns: Mapping[Any, Any], name: str, unit: str, first: int) 
             f"{name} has columns of lengths {shown(sizes, 200)}, but each must be a list with one "
             "value for each example."
         )
-    cells = map(_with_none_for_missing, columns.values())
-    rows = enumerate(zip(*cells, strict=True), first)
+    rows = enumerate(zip(*columns.values(), strict=True), first)
     return Table(name, rows, unit, list(map(str, columns)))
 
 
@@ -143,7 +155,7 @@ def _record_table(
     width = max((len(record) if is_list(record) else 1 for _, record in sample), default=1)
     columns = ["text", "label"][:width] if width == 1 or (pairs and width == 2) else None
     rows = ((number, list(each) if is_list(each) else [each]) for number, each in records)
-    return Table(name, rows, unit, columns)
+    return Table(name, rows, unit, columns, bare=pairs)
 
 
 def _keyed_rows(

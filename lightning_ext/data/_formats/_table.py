@@ -26,6 +26,7 @@ class Table:
         form: How it was read, for the user.
         plain: Whether nothing says that these lines are a table, so that each may be a text.
         spanning: The rows so far that span lines, and may be several joined by stray quotes.
+        bare: Whether the rows are Python's own, with no names but those made up in ``columns``.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Table:
     form: str = ""
     plain: bool = False
     spanning: list[Row] = field(default_factory=list)
+    bare: bool = False
 
 
 @contextmanager

@@ -1,66 +1,93 @@
 """Which column holds the text and which the label: as told, by name, or by what is in them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import mean
+from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from lightning_ext._core import InputError
-from lightning_ext.data._column_names import LABEL_NAMES, TEXT_NAMES, fold
+from lightning_ext.data._column_names import ANY_LABEL_NAME, LABEL_NAMES, TEXT_NAMES, fold
+from lightning_ext.data._formats._table import Table
+from lightning_ext.data._guessing._column import Column, flag_of, mostly_filled
+from lightning_ext.data._label_cells import SeveralLabelsError
 from lightning_ext.data._notices import listed, shown
-from lightning_ext.data._options import TableOptions, position
+from lightning_ext.data._options import Columns, TableOptions, position, several
+from lightning_ext.data._values import MULTILABEL, REGRESSOR
+from lightning_ext.text import TaskName
 
-_CODE = re.compile(r"[\W\d_TZ]*|[!-~]*\d[!-~]*|https?://\S+")  # a number, date, id or address
 
+class Chosen(NamedTuple):
+    """One text column or two, the label columns, and whether each is a label of its own."""
 
-@dataclass(frozen=True)
-class Column:
-    """A column's position, its name (empty if it has none) and its first non-empty values."""
-
-    index: int
-    name: str
-    values: list[str]
-
-    def __str__(self) -> str:
-        return shown(self.name) if fold(self.name) else f"column {self.index}"
-
-    @property
-    def variety(self) -> float:
-        """The share of the values that are distinct."""
-        return len(set(self.values)) / len(self.values)
-
-    @property
-    def length(self) -> float:
-        """The values' mean length."""
-        return mean(map(len, self.values))
-
-    @property
-    def holds_words(self) -> bool:
-        """Whether most values are something other than numbers, dates and ids."""
-        return mean(not _CODE.fullmatch(value) for value in self.values) >= 0.5
+    texts: list[Column]
+    labels: list[Column]
+    by_column: bool = False
 
 
 def choose_columns(
-    columns: list[Column], source: str, options: TableOptions, *, labelled: bool
-) -> tuple[Column, Column | None]:
-    """Return the text's column, and the label's if the table is ``labelled``."""
+    columns: list[Column], table: Table, options: TableOptions, task: TaskName | None
+) -> Chosen:
+    """Choose the columns for a ``task``. With none, the table is to be classified."""
     used = [column for column in columns if column.values or fold(column.name)]
-    if not labelled and len(used) == 1:
-        return used[0], None
-    choice = _Choice(columns, used, source)
-    text = choice.given("text_column", options.text_column)
-    label = choice.given("label_column", options.label_column) if labelled else None
-    if text is label is not None:
+    choice = _Choice(columns, used, table.name)
+    wanted = len(several(options.text_column) or several(options.likely_text)) or 1
+    if task is None and (len(used) == 1 or len(used) == wanted > len(choice.having(options.names))):
+        return Chosen(used, [])
+    texts = choice.given("text_column", options.text_column)
+    labels = choice.given("label_column", options.label_column, texts) if task else []
+    if both := [column for column in labels if column in texts]:
         raise InputError(
-            f"{source}: text_column and label_column are both {text}, but must be two columns. "
-            f"{choice.found}"
+            f"{table.name}: text_column and label_column are both {both[0]}, but must be two "
+            f"columns. {choice.found}"
         )
-    text = text or choice.named("text_column", options.likely_text, TEXT_NAMES, label)
-    if labelled:
-        label = label or choice.named("label_column", options.likely_label, LABEL_NAMES, text)
-    text = text or choice.only("text_column", _could_be_text(choice.rest(label), len(used) == 2))
-    if labelled:
-        label = label or choice.only("label_column", _could_be_label(choice.rest(text)))
-    return text, label
+    if not texts and wanted == 2:
+        texts = choice.pair(several(options.likely_text), labels, bare=table.bare)
+    elif not texts and task and table.bare and len(used) == 3 and used[0].pairs_with(used[1]):
+        texts = used[:2]  # (first, second, label)
+    texts = texts or choice.named("text_column", options.likely_text, TEXT_NAMES, labels)
+    if task and not labels:
+        labels = _plain_labels(choice, texts, options.likely_label, task)
+    alone = len(used) - max(len(labels), 1) == 1 or task in ("multilabel", "regression")
+    texts = texts or [choice.only("text_column", _could_be_text(choice.rest(labels), alone))]
+    if task is None:
+        return Chosen(texts, [])
+    labels = labels or [choice.only("label_column", _could_be_label(choice.rest(texts), task))]
+    if task == "multiclass" and len(labels) > 1:
+        raise SeveralLabelsError(
+            f"{table.name}: label_column gives {len(labels)} columns ({listed(labels)}), "
+            f"but the model predicts one class. Name one, or use {MULTILABEL}, or for numbers "
+            f"{REGRESSOR}."
+        )
+    by_column = len(labels) > 1 or (task == "multilabel" and _is_one_label(labels[0], options))
+    return Chosen(texts, labels, by_column)
+
+
+def _plain_labels(
+    choice: "_Choice", texts: list[Column], likely: str | tuple[str, ...] | None, task: TaskName
+) -> list[Column]:
+    """Return the label columns that are known without knowing the text's."""
+    if isinstance(likely, tuple):
+        earlier = [c for c in choice.having({*map(fold, likely)}) if c not in texts]
+        if task != "multiclass" and len(earlier) >= len(likely) / 2:
+            return earlier
+    named = choice.named("label_column", likely, LABEL_NAMES, texts)
+    rest = [column for column in choice.used if column not in texts]
+    if task == "multilabel" and not isinstance(likely, str) and all(c.holds_flags for c in named):
+        flags = [column for column in rest if column.holds_flags]
+        return flags if len(flags) > 1 else named
+    is_words = named and named[0].values and named[0].holds_words and not named[0].holds_numbers
+    if task == "regression" and is_words and any(column.holds_numbers for column in rest):
+        return []
+    return named
+
+
+def _is_one_label(column: Column, options: TableOptions) -> bool:
+    """Tell a label's own column from one that lists labels, which may be called 0 and 1."""
+    if options.likely_label is None:
+        return column.holds_flags
+    names = options.likely_label if isinstance(options.likely_label, tuple) else ()
+    return fold(column.name) in map(fold, names) or (len(names) == 1 and column.holds_flags)
 
 
 @dataclass(frozen=True)
@@ -79,9 +106,27 @@ class _Choice:
         ]
         return f"Its columns are {listed(described, most=30)}."
 
-    def given(self, option: str, wanted: str | int | None) -> Column | None:
-        if wanted is None:
-            return None
+    def having(self, names: set[str]) -> list[Column]:
+        return [column for column in self.used if fold(column.name) in names - {""}]
+
+    def given(
+        self, option: str, wanted: Columns | None, taken: list[Column] | None = None
+    ) -> list[Column]:
+        """Return the columns that the user chose. With ``taken``, patterns match the others."""
+        found = [column for each in several(wanted) for column in self._match(option, each, taken)]
+        if taken is None and len(set(found)) < len(found):
+            raise InputError(f"{self.source}: {option} names {found[0]} twice. Name two columns.")
+        return list(dict.fromkeys(found))
+
+    def _match(self, option: str, wanted: str | int, taken: list[Column] | None) -> list[Column]:
+        is_pattern = taken is not None and not set("*?[").isdisjoint(str(wanted))
+        if is_pattern and all(column.name != wanted for column in self.columns):
+            free = [c for c in self.columns if fold(c.name) and c not in (taken or ())]
+            pattern = str(wanted).strip().casefold()
+            if matches := [c for c in free if fnmatchcase(c.name.strip().casefold(), pattern)]:
+                return [
+                    self.only(option, [c for c in matches if c.name == m.name]) for m in matches
+                ]
         matches = [c for c in self.columns if c.name == wanted]
         matches = matches or [c for c in self.columns if fold(c.name) == fold(wanted) != ""]
         index = position(wanted)
@@ -93,24 +138,36 @@ class _Choice:
             raise InputError(
                 f"{self.source} has no column {wanted!r}. {self.found} Set {option} to one of them."
             )
-        return self.only(option, matches)
+        return [self.only(option, matches)]
+
+    def pair(self, likely: Sequence[str | int], taken: list[Column], *, bare: bool) -> list[Column]:
+        """Find the two texts of a model of pairs. A table with one text gives none."""
+        earlier = [column for name in likely for column in self.having({fold(name)})]
+        if len(earlier) == 2:
+            return earlier
+        if bare and len(self.used) == 3:
+            return self.used[:2]
+        rest = [
+            c for c in self.rest(taken) if c.holds_sentences and fold(c.name) not in ANY_LABEL_NAME
+        ]
+        return rest if len(rest) == 2 else []
 
     def named(
-        self, option: str, likely: str | None, usual: tuple[set[str], ...], taken: Column | None
-    ) -> Column | None:
+        self, option: str, likely: object, usual: tuple[set[str], ...], taken: list[Column]
+    ) -> list[Column]:
         own, others = usual
         # A mostly empty column named "comment" holds someone's notes, not the texts.
         full = mostly_filled(self.used)
-        earlier = {fold(likely or "")} - {""}
+        earlier = {fold(likely)} - {""} if isinstance(likely, str) else set()
         for names, among in (earlier, self.used), (own, self.used), (others, full):
-            matches = [c for c in among if c is not taken and fold(c.name) in names]
+            matches = [c for c in among if c not in taken and fold(c.name) in names]
             if matches:
-                return self.only(option, [c for c in matches if c.values] or matches[:1])
-        return None
+                return [self.only(option, [c for c in matches if c.values] or matches[:1])]
+        return []
 
-    def rest(self, taken: Column | None) -> list[Column]:
+    def rest(self, taken: list[Column]) -> list[Column]:
         """Return the other columns, without stray ones: unnamed among named, or mostly empty."""
-        rest = [column for column in self.used if column is not taken and column.values]
+        rest = [column for column in self.used if column not in taken and column.values]
         named = [column for column in rest if fold(column.name)]
         return mostly_filled(named or rest)
 
@@ -128,29 +185,41 @@ class _Choice:
             raise InputError(
                 f"{self.source} has several columns that could be the {role}: "
                 f"{listed(described, most=30)}. Set {option} to the right one's name or position."
+                f"{_other_reading(option, candidates)}"
             )
         return candidates[0]
 
 
-def mostly_filled(columns: list[Column]) -> list[Column]:
-    """Keep the columns that have at least half as many values as the fullest."""
-    most = max((len(column.values) for column in columns), default=0)
-    return [column for column in columns if len(column.values) >= most / 2]
+def _other_reading(option: str, candidates: list[Column]) -> str:
+    """Say how to use all the columns that could have a role, if that would make sense."""
+    flags = [column for column in candidates if column.holds_flags]
+    if option == "text_column":
+        return f" For pairs of texts, set {flag_of(option, candidates)}." * (len(candidates) == 2)
+    if len(flags) > 1:
+        return f" For a label in each 0/1 column, use {MULTILABEL}."
+    if all(column.holds_numbers for column in candidates):
+        return f" To predict them all, set {flag_of(option, candidates)} for {REGRESSOR}."
+    return ""
 
 
-def _could_be_text(columns: list[Column], only_pair: bool) -> list[Column]:
+def _could_be_text(columns: list[Column], alone: bool) -> list[Column]:
     """Keep the columns of words that no other clearly outdoes in variety or length.
 
-    Codes and numbers are taken for the text only in a table of two columns, where nothing else is.
+    Codes and numbers are taken for the text only if it is ``alone`` in not being a label.
     """
-    columns = [column for column in columns if column.holds_words] or (columns if only_pair else [])
+    columns = [column for column in columns if column.holds_words] or (columns if alone else [])
     most = max((column.variety for column in columns), default=0)
     columns = [column for column in columns if column.variety > 0.7 * most]
     longest = max((column.length for column in columns), default=0)
     return [c for c in columns if c.length > 0.7 * longest or c.length > 25]
 
 
-def _could_be_label(columns: list[Column]) -> list[Column]:
-    """Keep the columns whose values repeat. In a very short table, none may."""
+def _could_be_label(columns: list[Column], task: TaskName) -> list[Column]:
+    """Keep the columns of numbers, or those whose values repeat. In a short table, none may."""
     columns = [column for column in columns if fold(column.name) not in ("id", "index")]
-    return [column for column in columns if column.variety <= 0.8] or columns
+    numbers = [column for column in columns if column.holds_numbers]
+    if task == "regression" and numbers:
+        return numbers
+    columns = [column for column in columns if column.variety <= 0.8] or columns
+    real = [c for c in numbers if any(re.search(r"\.\d*[1-9]", value) for value in c.values)]
+    return [column for column in columns if column not in real] or columns

@@ -10,11 +10,13 @@ from lightning_ext._core import InputError
 from lightning_ext.data._cells import preview
 from lightning_ext.data._column_names import ANY_LABEL_NAME, fold, known_names
 from lightning_ext.data._formats._table import SAMPLE_ROWS, Row, Table
-from lightning_ext.data._guessing._columns import Column, choose_columns, mostly_filled
+from lightning_ext.data._guessing._column import Column, mostly_filled
+from lightning_ext.data._guessing._columns import Chosen, choose_columns
 from lightning_ext.data._guessing._header import find_header, omits_row_names
 from lightning_ext.data._limits import MAX_COLUMNS
-from lightning_ext.data._notices import Position, at, counted, shown, warn
+from lightning_ext.data._notices import Position, at, counted, listed, shown, warn
 from lightning_ext.data._options import TableOptions
+from lightning_ext.text import TaskName
 
 _Previews = list[tuple[int, list[str]]]  # for each row that is not empty: its index, and its cells
 
@@ -24,23 +26,35 @@ class Layout:
     """Where a table's examples are.
 
     Attributes:
-        text: The text's column.
-        label: The label's, unless the table is to be classified.
+        chosen: The columns of the texts and, unless the table is to be classified, the labels.
+        columns: All of them.
         width: How many cells a row may fill.
         used: How many of them are in use. Those after have no name, and are for notes if anything.
         labels: The label column's usual values.
         header: The number of the row that names the columns, if one does.
     """
 
-    text: Column
-    label: Column | None
+    chosen: Chosen
+    columns: list[Column]
     width: int
     used: int
     labels: frozenset[str]
     header: Position | None
 
+    @property
+    def text(self) -> Column:
+        """The text's column, or the later one of a pair."""
+        return max(self.chosen.texts, key=lambda column: column.index)
 
-def lay_out(table: Table, options: TableOptions, labelled: bool) -> tuple[Layout, Iterator[Row]]:
+    @property
+    def label(self) -> Column | None:
+        """The last of the label columns."""
+        return max(self.chosen.labels, key=lambda column: column.index, default=None)
+
+
+def lay_out(
+    table: Table, options: TableOptions, task: TaskName | None
+) -> tuple[Layout, Iterator[Row]]:
     """Judge a table by its first rows. Return its layout, and the rows below its header."""
     first, filled = _first_rows(table)
     width = max(len(table.columns or ()), *(len(row) for _, row in filled))
@@ -64,7 +78,7 @@ def lay_out(table: Table, options: TableOptions, labelled: bool) -> tuple[Layout
         for index, name in enumerate(names)
     ]
     try:
-        text, label = choose_columns(columns, table.name, options, labelled=labelled)
+        chosen = choose_columns(columns, table, options, task)
     except InputError:
         if table.columns is not None:
             deque(table.rows, maxlen=0)  # a later record may bring the field that is missing
@@ -73,17 +87,18 @@ def lay_out(table: Table, options: TableOptions, labelled: bool) -> tuple[Layout
                 raise too_wide(row, table, allowed) from None
         raise
     in_use = [column for column in columns if fold(column.name)] or mostly_filled(columns[:allowed])
-    used = 1 + max(column.index for column in (*in_use, text, label or text))
+    used = 1 + max(column.index for column in (*in_use, *chosen.texts, *chosen.labels))
+    label = max(chosen.labels, key=lambda column: column.index, default=None)
     labels = set()
     if label:
         labels = {value for value, rows in Counter(label.values).items() if rows > 1}
         labels |= {row[label.index] for row in sample if not any(row[used:])}
-    layout = Layout(text, label, allowed, used, frozenset(labels - {""}), header_number)
+    layout = Layout(chosen, columns, allowed, used, frozenset(labels - {""}), header_number)
     _report_examples_above(above, table, layout)
     if label is None:
         _report_split_lines(columns, table, layout, options)
     elif len(filled) == SAMPLE_ROWS and options.label_column is None:
-        _report_late_labels(columns, table, label)
+        _report_late_labels(columns, table, chosen)
     return layout, chain(first, table.rows)
 
 
@@ -157,7 +172,7 @@ def _report_split_lines(
     columns: list[Column], table: Table, layout: Layout, options: TableOptions
 ) -> None:
     """Warn if lines with no header were split, although each may be one text to classify."""
-    others = [c for c in columns[: layout.used] if c is not layout.text and c.values]
+    others = [c for c in columns[: layout.used] if c not in layout.chosen.texts and c.values]
     if layout.header or not table.delimiter or options.delimiter or options.text_column is not None:
         return
     by_punctuation = table.plain and table.delimiter != "\t"
@@ -171,13 +186,15 @@ def _report_split_lines(
         )
 
 
-def _report_late_labels(columns: list[Column], table: Table, label: Column) -> None:
+def _report_late_labels(columns: list[Column], table: Table, chosen: Chosen) -> None:
     """Warn of a column that is named as labels are, and lost for being empty in the first rows."""
-    late = [c for c in columns if fold(c.name) in ANY_LABEL_NAME and not c.values]
+    label = chosen.labels[0]
+    empty = [c for c in columns if fold(c.name) and not c.values and c not in chosen.labels]
+    late = [c for c in empty if chosen.by_column or fold(c.name) in ANY_LABEL_NAME]
     if late and fold(label.name) not in ANY_LABEL_NAME:
         warn(
-            f"{table.name}: the labels are taken from {label}, as {late[0]} is empty in the first "
-            f"{SAMPLE_ROWS:,} rows. Set label_column to the right one."
+            f"{table.name}: the labels are taken from {listed(chosen.labels)}, as {late[0]} is "
+            f"empty in the first {SAMPLE_ROWS:,} rows. Set label_column to the right one."
         )
 
 

@@ -3,30 +3,42 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from lightning_ext.data._cells import CellError, cell_text, preview
+from lightning_ext.data._formats._records import is_list
 from lightning_ext.data._formats._table import Row, Table
 from lightning_ext.data._guessing._layout import Layout, too_wide
 from lightning_ext.data._notices import Position, at, counted, warn
 
-Picked = tuple[Position, str, Any, Sequence[Any]]
+Picked = tuple[Position, Any, Any, Sequence[Any]]
 
 
 def picked(rows: Iterator[Row], table: Table, layout: Layout) -> Iterator[Picked]:
-    """Yield each row's number, its text, its label's cell, and all of its cells."""
-    text_at, used = layout.text.index, layout.used
-    label_at = layout.label.index if layout.label else text_at
+    """Yield each row's number, its text or pair, its label's cell or cells, and all of its cells.
+
+    A pair of two empty texts is one empty text.
+    """
+    chosen, used = layout.chosen, layout.used
+    text_of = itemgetter(*(column.index for column in chosen.texts))
+    labels_at = [column.index for column in chosen.labels or chosen.texts]
     spilled = []
     for number, cells in rows:
         size = len(cells)
         if size > used and any(cells[used:]) and _spills((number, cells), table, layout):
             spilled.append(number)
+        full = cells if size >= used else [*cells, *[None] * (used - size)]
+        text = text_of(full)
         try:
-            text = cell_text(cells[text_at]) if text_at < size else ""
+            if type(text) is not str and is_list(text) and len(text) == 2:
+                text = pair if any(pair := tuple(map(cell_text, text))) else ""
+            else:
+                text = cell_text(text)
         except CellError as error:
             raise error.at(table.name, table.unit, number) from None
-        yield number, text, cells[label_at] if label_at < size else None, cells
+        label = [full[index] for index in labels_at] if chosen.by_column else full[labels_at[0]]
+        yield number, text, label, cells
     if spilled:
         warn(
             f"{table.name}: left out what unnamed columns hold in {counted(len(spilled), 'row')} "
