@@ -1,11 +1,13 @@
-"""Time and peak memory from a file to its first training batch, at 100,000 and 1,000,000 rows.
+"""CPU time and peak memory from a file to its first training batch, at 100,000 and 1,000,000 rows.
 
-The rows are synthetic. Each size runs in a process of its own, so that its peak is its own. The
-memory is what the process gains after its imports, and is measured on Linux and macOS only.
+The rows are synthetic. Each size runs in a process of its own, on one thread, so that its
+peak is its own. The memory is what the process gains after its imports, and is
+measured on Linux and macOS only.
 """
 
 import csv
 import json
+import os
 import resource
 import sys
 import tempfile
@@ -54,16 +56,17 @@ def peak_mib():
 
 
 def measure(path):
-    before, start = peak_mib(), time.perf_counter()
+    before, start = peak_mib(), time.process_time()
     data = TextClassificationData(path)
     data.setup("fit")
-    read = time.perf_counter()
+    read = time.process_time()
     next(iter(data.train_dataloader()))
-    result = read - start, time.perf_counter() - read, peak_mib() - before
+    result = read - start, time.process_time() - read, peak_mib() - before
     return *result, checksum(read_labelled_texts(path))
 
 
 def main():
+    os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # for the children
     sizes = (1000, 10_000) if options(__doc__).quick else (100_000, 1_000_000)
     print("| File | Rows | Size | Read and split | Vocabulary and encoding | Peak memory |")
     print("|---|---|---|---|---|---|")

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ext._core import (
     InputError,
-    check_choice,
     check_count,
     check_format_version,
     check_fraction,
@@ -20,7 +19,7 @@ from lightning_ext._core import (
 )
 from lightning_ext._lightning import explain_in_twin_trainer
 from lightning_ext.data._batches import FlatSequences, already_padded
-from lightning_ext.data._codecs import ClassCodec, Codec, Encoded
+from lightning_ext.data._codecs import Encoded
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._formats._files import check_exists
 from lightning_ext.data._formats._sources import Source, as_path
@@ -28,8 +27,8 @@ from lightning_ext.data._holding_out import choose_split, hold_out
 from lightning_ext.data._label_cells import SeveralLabelsError
 from lightning_ext.data._notices import shown
 from lightning_ext.data._sampling import BatchOrder, TrainingLoader
-from lightning_ext.data._tasks import CODECS, RowTask, check_task
-from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec, TaskName
+from lightning_ext.data._tasks import FollowsTask, RowTask
+from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec
 
 Split = Literal["train", "val", "test", "predict"]
 
@@ -43,14 +42,13 @@ _LOADERS: dict[str | None, str] = {
 FORMAT_VERSION = 2  # 1 is written unless there are pairs, several labels or several numbers
 
 
-class SequenceData(LightningDataModule, DescribesData):
+class SequenceData(LightningDataModule, DescribesData, FollowsTask):
     """A DataModule of labelled sequences. A subclass reads and encodes inputs, its codec targets.
 
     Under a Trainer, rows are read when they are first needed, and encoded when a loader is made.
     Only then has a checkpoint restored the column choices and the model's tokenizer and labels.
     """
 
-    _codec: Codec = ClassCodec()
     _source_suffix = "_file"  # of the arguments that name the four sources
 
     def __init__(
@@ -87,31 +85,13 @@ class SequenceData(LightningDataModule, DescribesData):
         self._split: dict[str, Any] | None = None  # how validation rows were held out
         self._shuffle_seed: int | None = None
         self._resumed = False
-        check_choice("task", task, (None, *CODECS))
-        # The task that the arguments or the class insist on, and which of them does.
-        self._asked: tuple[TaskName | None, str] = task, f"the data's task={task!r}"
-        if task is None:
-            self._asked = "tagging" if self._codec.per_position else None, type(self).__name__
-        else:
-            self._codec = CODECS[task]
-        self._task_is_open = self._asked[0] is None
+        self._ask_for(task)
         self._forget()
 
-    def _follow(self, task: TaskName | None) -> None:
-        """Read the labels as a model of this task takes them, or refuse the model."""
-        if task is None:
-            return
-        check_task(task, *self._asked)
-        self._task_is_open = False
-        if CODECS.get(task, self._codec).task != self._codec.task:
-            self._codec = CODECS[task]
-            self._forget()
-            if not self._resumed:
-                self._forget_choices()
-
-    def _forget_choices(self) -> None:
-        """Drop what was chosen for another task, which a checkpoint would keep."""
-        self._split = None
+    def _start_over(self) -> None:
+        self._forget()
+        if not self._resumed:
+            self._split = None
 
     def _forget(self) -> None:
         """Drop everything that was derived from the sources."""
@@ -255,12 +235,11 @@ class SequenceData(LightningDataModule, DescribesData):
         holding_out = split in ("train", "val") and "val" not in self._sources
         origin: Split = "train" if holding_out else split
         source = self._source(origin)
+        name = str(as_path(source) or origin + self._source_suffix)
         if origin in ("val", "test") and self._task_is_open and self._can_read_training_rows():
             self._examples("train")  # which settles the task
         try:
-            examples = self._read(
-                source, str(as_path(source) or origin + self._source_suffix), origin
-            )
+            examples = self._read(source, name, origin)
         except SeveralLabelsError:
             if not self._task_is_open or (origin != "train" and "train" in self._rows):
                 raise

@@ -1,15 +1,16 @@
 """Which codec serves a model's task, and what to say when the data cannot serve it."""
 
+from abc import ABC, abstractmethod
 from typing import Literal
 
-from lightning_ext._core import InputError
+from lightning_ext._core import InputError, check_choice
 from lightning_ext.data._codecs import ClassCodec, Codec, LabelSetCodec, NumberCodec
 from lightning_ext.data._values import MULTILABEL, REGRESSOR, TAGGER
 from lightning_ext.text import TaskName
 
 RowTask = Literal["multiclass", "multilabel", "regression"]
 
-CODECS: dict[str, Codec] = {c.task: c for c in (ClassCodec(), LabelSetCodec(), NumberCodec())}
+_CODECS: dict[str, Codec] = {c.task: c for c in (ClassCodec(), LabelSetCodec(), NumberCodec())}
 
 _PREDICTS = {
     "multiclass": "one class for each row",
@@ -25,7 +26,38 @@ _MODELS = {
 }
 
 
-def check_task(model: TaskName, data: TaskName | None, reason: str) -> None:
+class FollowsTask(ABC):
+    """The part of a DataModule that keeps its codec in step with the model's task."""
+
+    _codec: Codec = ClassCodec()
+    _asked: tuple[TaskName | None, str]  # the task that the data insists on, and what in it does
+    _task_is_open: bool  # whether the rows may still decide
+
+    def _ask_for(self, task: RowTask | None) -> None:
+        """Take the constructor's argument."""
+        check_choice("task", task, (None, *_CODECS))
+        if task is None:
+            self._asked = "tagging" if self._codec.per_position else None, type(self).__name__
+        else:
+            self._asked, self._codec = (task, f"the data's task={task!r}"), _CODECS[task]
+        self._task_is_open = self._asked[0] is None
+
+    def _follow(self, task: TaskName | None) -> None:
+        """Read the labels as a model of this task takes them, or refuse the model."""
+        if task is None:
+            return
+        _check_task(task, *self._asked)
+        self._task_is_open = False
+        if _CODECS.get(task, self._codec).task != self._codec.task:
+            self._codec = _CODECS[task]
+            self._start_over()
+
+    @abstractmethod
+    def _start_over(self) -> None:
+        """Drop what was read and chosen for another task."""
+
+
+def _check_task(model: TaskName, data: TaskName | None, reason: str) -> None:
     """Refuse a model whose task is not the data's, which ``reason`` has settled if anything has."""
     if data is None and model == "tagging":
         raise InputError(

@@ -138,9 +138,10 @@ class TextClassificationData(SequenceData):
             self._trained_with = stored
             self._forget()
 
-    def _forget_choices(self) -> None:
-        super()._forget_choices()
-        self._trained_with = TableOptions()
+    def _start_over(self) -> None:
+        super()._start_over()
+        if not self._resumed:
+            self._trained_with = TableOptions()
 
     def _options(self, split: Split) -> TableOptions:
         """Return the user's options, over the training file's, over what the model expects."""

@@ -48,13 +48,12 @@ def with_pair_form(definition: str) -> tuple[str, int]:
         separator = parts[1][0]
     else:
         separator = _add_pair_form(backend)
-    spelling = backend.id_to_token(separator)
+    spelling: Any = backend.id_to_token(separator)
     stored = json.loads(backend.to_str())
     if backend.model.token_to_id(spelling) == separator:  # so that no text can spell it
         stored["added_tokens"] = [t for t in stored["added_tokens"] if t["id"] != separator]
         apart = {"type": "Replace", "pattern": {"String": spelling}, "content": " ".join(spelling)}
-        steps = [step for step in (stored["normalizer"], apart) if step]
-        stored["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        stored["normalizer"] = _followed_by(stored["normalizer"], apart)
     return json.dumps(stored, ensure_ascii=False), separator
 
 
@@ -95,8 +94,12 @@ def with_leading_spaces(definition: str) -> str:
         return definition
     # The step's own add_prefix_space would also act after each earlier split within a word.
     space = {"type": "Prepend", "prepend": " "}
-    steps = [step for step in (stored["normalizer"], space) if step]
-    if len(steps) == 1 or space not in steps[0].get("normalizers", ()):
-        stored["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        return json.dumps(stored, ensure_ascii=False)
-    return definition
+    normalizer = stored["normalizer"] or {}
+    if space in normalizer.get("normalizers", ()):
+        return definition
+    stored["normalizer"] = _followed_by(normalizer, space)
+    return json.dumps(stored, ensure_ascii=False)
+
+
+def _followed_by(normalizer: dict[str, Any] | None, step: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "Sequence", "normalizers": [normalizer, step] if normalizer else [step]}

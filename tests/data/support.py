@@ -129,3 +129,18 @@ class Keeper(Recorder, KeepsDataSpec):
 
     def configure_model(self):
         self.spec = self.trainer.datamodule.complete_spec(self.spec)
+
+
+def table_of(data, split="test", spec=None):
+    """Return the label names, and one split's targets as lists, with None where one is unknown."""
+    targets = torch.cat([batch[1] for batch in getattr(data, f"{split}_dataloader")()])
+    assert (targets.dtype, targets.ndim) == (torch.float32, 2)
+    rows = [[None if value != value else value for value in row] for row in targets.tolist()]
+    return data.complete_spec(spec or DataSpec()).labels, rows
+
+
+def read_as(task, source, /, **options):
+    """Train and test on one source, with a model's task or with none."""
+    data = TextClassificationData(source, test_file=source, val_fraction=0, **options)
+    data._follow(task)
+    return table_of(data)

@@ -7,7 +7,14 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from lightning_ext._core import InputError
-from lightning_ext.data._column_names import ANY_LABEL_NAME, LABEL_NAMES, TEXT_NAMES, fold
+from lightning_ext.data._column_names import (
+    ANY_LABEL_NAME,
+    ANY_TEXT_NAME,
+    LABEL_NAMES,
+    TEXT_NAMES,
+    fold,
+    is_id,
+)
 from lightning_ext.data._formats._table import Table
 from lightning_ext.data._guessing._column import Column, flag_of, mostly_filled
 from lightning_ext.data._label_cells import SeveralLabelsError
@@ -32,7 +39,8 @@ def choose_columns(
     used = [column for column in columns if column.values or fold(column.name)]
     choice = _Choice(columns, used, table.name)
     wanted = len(several(options.text_column) or several(options.likely_text)) or 1
-    if task is None and (len(used) == 1 or len(used) == wanted > len(choice.having(options.names))):
+    unnamed_pair = wanted == 2 > len(choice.having(options.names)) and _could_be_pair(used, table)
+    if task is None and (len(used) == 1 or unnamed_pair):
         return Chosen(used, [])
     texts = choice.given("text_column", options.text_column)
     labels = choice.given("label_column", options.label_column, texts) if task else []
@@ -48,11 +56,16 @@ def choose_columns(
     texts = texts or choice.named("text_column", options.likely_text, TEXT_NAMES, labels)
     if task and not labels:
         labels = _plain_labels(choice, texts, options.likely_label, task)
-    alone = len(used) - max(len(labels), 1) == 1 or task in ("multilabel", "regression")
-    texts = texts or [choice.only("text_column", _could_be_text(choice.rest(labels), alone))]
+    if not texts:
+        rest = choice.rest(labels)
+        alone = len(used) - max(len(labels), 1) == 1
+        if task in ("multilabel", "regression") and not alone:  # a text may be a code, as SMILES is
+            rest, alone = [column for column in rest if not column.holds_numbers], True
+            rest = [column for column in rest if not is_id(column.name)]
+        texts = [choice.only("text_column", _could_be_text(rest, alone))]
     if task is None:
         return Chosen(texts, [])
-    labels = labels or [choice.only("label_column", _could_be_label(choice.rest(texts), task))]
+    labels = labels or [choice.only("label_column", _could_be_label(choice, texts, task))]
     if task == "multiclass" and len(labels) > 1:
         raise SeveralLabelsError(
             f"{table.name}: label_column gives {len(labels)} columns ({listed(labels)}), "
@@ -122,6 +135,7 @@ class _Choice:
         is_pattern = taken is not None and not set("*?[").isdisjoint(str(wanted))
         if is_pattern and all(column.name != wanted for column in self.columns):
             free = [c for c in self.columns if fold(c.name) and c not in (taken or ())]
+            free = [c for c in free if fold(c.name) not in ANY_TEXT_NAME and not c.holds_sentences]
             pattern = str(wanted).strip().casefold()
             if matches := [c for c in free if fnmatchcase(c.name.strip().casefold(), pattern)]:
                 return [
@@ -202,6 +216,15 @@ def _other_reading(option: str, candidates: list[Column]) -> str:
     return ""
 
 
+def _could_be_pair(columns: list[Column], table: Table) -> bool:
+    """Tell a table of two texts from one of a text and its label or id."""
+    if len(columns) != 2 or table.bare:
+        return len(columns) == 2
+    if any(not c.values or fold(c.name) in ANY_LABEL_NAME or is_id(c.name) for c in columns):
+        return False
+    return len({(column.holds_words, column.holds_sentences) for column in columns}) == 1
+
+
 def _could_be_text(columns: list[Column], alone: bool) -> list[Column]:
     """Keep the columns of words that no other clearly outdoes in variety or length.
 
@@ -214,12 +237,12 @@ def _could_be_text(columns: list[Column], alone: bool) -> list[Column]:
     return [c for c in columns if c.length > 0.7 * longest or c.length > 25]
 
 
-def _could_be_label(columns: list[Column], task: TaskName) -> list[Column]:
+def _could_be_label(choice: _Choice, texts: list[Column], task: TaskName) -> list[Column]:
     """Keep the columns of numbers, or those whose values repeat. In a short table, none may."""
-    columns = [column for column in columns if fold(column.name) not in ("id", "index")]
+    columns = [column for column in choice.rest(texts) if fold(column.name) not in ("id", "index")]
     numbers = [column for column in columns if column.holds_numbers]
     if task == "regression" and numbers:
         return numbers
     columns = [column for column in columns if column.variety <= 0.8] or columns
     real = [c for c in numbers if any(re.search(r"\.\d*[1-9]", value) for value in c.values)]
-    return [column for column in columns if column not in real] or columns
+    return [c for c in columns if c not in real and not c.pairs_with(texts[0])] or columns

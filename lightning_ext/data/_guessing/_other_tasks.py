@@ -58,8 +58,12 @@ def tagging_signs(path: Path | None, encoding: str | None) -> str:
     """Say that a file holds a word and its tag on each line, if it does."""
     lines: list[str] = []
     if path is not None and path.is_file():
-        with suppress(InputError), open_bytes(path) as stream:
-            lines = list(islice(read_lines(decode(stream, str(path), encoding), str(path)), 300))
+        with (
+            suppress(InputError),
+            open_bytes(path) as stream,
+            decode(stream, str(path), encoding) as text,
+        ):
+            lines = list(islice(read_lines(text, str(path)), 300))
     rows = [line.split() for line in lines if not line.startswith("# ")]
     words = [row for row in rows if row]
     even = bool(words) and sum(len(row) == len(words[-1]) > 1 for row in words) >= 0.95 * len(words)
