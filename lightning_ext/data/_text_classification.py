@@ -10,7 +10,7 @@ from lightning_ext.data._batches import FlatSequences
 from lightning_ext.data._codecs import Encoded
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._formats._sources import Source, as_path
-from lightning_ext.data._guessing._doubts import check_classes, report_second_text
+from lightning_ext.data._guessing._doubts import check_classes, report_second_text, report_totals
 from lightning_ext.data._guessing._layout import Layout
 from lightning_ext.data._guessing._other_tasks import tagging_signs
 from lightning_ext.data._holding_out import DEFAULT_VAL_FRACTION
@@ -174,6 +174,8 @@ class TextClassificationData(SequenceData):
             raise InputError(f"{error} {tagged}") from None
         if tagged:
             warn(f"{name} was read with one text in each row. {tagged}")
+        if self._codec.task == "regression":
+            report_totals(examples)
         report_second_text(examples, layout, options)
         self._trained_with = _as_found(options, examples, layout)
         return examples

@@ -98,6 +98,8 @@ def with_leading_spaces(definition: str) -> str:
     if space in normalizer.get("normalizers", ()):
         return definition
     stored["normalizer"] = _followed_by(normalizer, space)
+    for token in stored["added_tokens"]:
+        token["normalized"] = False  # or it would get the space too
     return json.dumps(stored, ensure_ascii=False)
 
 

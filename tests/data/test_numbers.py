@@ -72,6 +72,11 @@ def test_a_column_with_no_number_is_refused_and_a_constant_one_is_not_scaled():
     assert data.complete_spec(DataSpec()).target_std == (1,)
 
 
+def test_a_row_of_totals_is_reported():
+    with pytest.warns(UserWarning, match="line 7: .* row of totals"):
+        read_as("regression", rated(1, 2, "", 4, 5.5, 12.5))
+
+
 def test_feature_sequences_take_numbers_from_every_source():
     features, targets = np.ones((3, 4, 2)), [[1.5, 2], [None, 3], [0, 1]]
     np.savez("a.npz", features=features, labels=np.array(targets, float))

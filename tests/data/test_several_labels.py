@@ -138,6 +138,13 @@ def test_a_cell_that_is_not_a_flag_is_refused_with_its_line_and_column():
     name = in_columns(matrix=[*MATRIX[:3], [0, 2.5, 0]])
     with pytest.raises(InputError, match=r"line 5: in 'joy', '2.5' is not 0, 1.*SequenceRegressor"):
         read_as(None, name, label_column=list(NAMES))
+    with pytest.raises(InputError, match="line 5: in 'joy'"):
+        read_as("multilabel", name)
+
+
+def test_two_label_columns_of_one_name_are_refused():
+    with pytest.raises(InputError, match="several columns named 'joy'"):
+        read_as("multilabel", in_columns(("calm", "joy", "joy")))
 
 
 def test_the_split_keeps_rare_labels_in_proportion():

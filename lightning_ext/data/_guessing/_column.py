@@ -39,7 +39,7 @@ class Column:
         """Whether most values are something other than numbers, dates and ids."""
         return fmean(not _CODE.fullmatch(value) for value in self.values) >= 0.5
 
-    @property
+    @cached_property
     def holds_sentences(self) -> bool:
         """Whether the values vary, and are several words long."""
         if not self.values or not self.holds_words or len(set(self.values)) < 2:
@@ -47,9 +47,15 @@ class Column:
         return fmean(v.count(" ") + sum(c >= "\u2e80" for c in v) / 2 for v in self.values) >= 2
 
     @cached_property
+    def flag_share(self) -> float:
+        """The share of the values that say yes, no or not known."""
+        flags = set(filter(is_flag, set(self.values)))
+        return sum(value in flags for value in self.values) / max(len(self.values), 1)
+
+    @property
     def holds_flags(self) -> bool:
-        """Whether there are values, and each says yes, no or not known."""
-        return bool(self.values) and all(map(is_flag, set(self.values)))
+        """Whether all of them do."""
+        return self.flag_share == 1
 
     @property
     def holds_numbers(self) -> bool:

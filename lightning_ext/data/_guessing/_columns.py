@@ -1,6 +1,7 @@
 """Which column holds the text and which the label: as told, by name, or by what is in them."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -59,9 +60,9 @@ def choose_columns(
     if not texts:
         rest = choice.rest(labels)
         alone = len(used) - max(len(labels), 1) == 1
-        if task in ("multilabel", "regression") and not alone:  # a text may be a code, as SMILES is
-            rest, alone = [column for column in rest if not column.holds_numbers], True
-            rest = [column for column in rest if not is_id(column.name)]
+        if task in ("multilabel", "regression"):  # a text may be a code, as SMILES is
+            rest = [c for c in rest if not is_id(c.name) and (alone or not c.holds_numbers)]
+            alone = True
         texts = [choice.only("text_column", _could_be_text(rest, alone))]
     if task is None:
         return Chosen(texts, [])
@@ -72,6 +73,9 @@ def choose_columns(
             f"but the model predicts one class. Name one, or use {MULTILABEL}, or for numbers "
             f"{REGRESSOR}."
         )
+    names = Counter(column.name for column in labels if fold(column.name))
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise InputError(f"{table.name} has several columns named {twice[0]!r}. Rename them.")
     by_column = len(labels) > 1 or (task == "multilabel" and _is_one_label(labels[0], options))
     return Chosen(texts, labels, by_column)
 
@@ -87,7 +91,8 @@ def _plain_labels(
     named = choice.named("label_column", likely, LABEL_NAMES, texts)
     rest = [column for column in choice.used if column not in texts]
     if task == "multilabel" and not isinstance(likely, str) and all(c.holds_flags for c in named):
-        flags = [column for column in rest if column.holds_flags]
+        # A column with a few bad cells is taken too, so that those are refused and it is not lost.
+        flags = [column for column in rest if column.flag_share > 0.7]
         return flags if len(flags) > 1 else named
     is_words = named and named[0].values and named[0].holds_words and not named[0].holds_numbers
     if task == "regression" and is_words and any(column.holds_numbers for column in rest):
@@ -138,9 +143,7 @@ class _Choice:
             free = [c for c in free if fold(c.name) not in ANY_TEXT_NAME and not c.holds_sentences]
             pattern = str(wanted).strip().casefold()
             if matches := [c for c in free if fnmatchcase(c.name.strip().casefold(), pattern)]:
-                return [
-                    self.only(option, [c for c in matches if c.name == m.name]) for m in matches
-                ]
+                return matches
         matches = [c for c in self.columns if c.name == wanted]
         matches = matches or [c for c in self.columns if fold(c.name) == fold(wanted) != ""]
         index = position(wanted)

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import numpy as np
+
 from lightning_ext._core import InputError
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._guessing._column import flag_of
@@ -34,6 +36,16 @@ def check_classes(examples: Examples, layout: Layout, options: TableOptions, *, 
     # These are most likely a typing slip, or a spreadsheet's row of totals.
     if lone := [name for name, rows in Counter(examples.labels).items() if rows == 1]:
         inform(f"Classes with a single row, which is kept for training: {examples.located(lone)}.")
+
+
+def report_totals(examples: Examples) -> None:
+    """Warn if the last row's numbers are the sums of the others, as in a spreadsheet."""
+    *rows, last = examples.labels
+    if len(rows) >= 5 and np.any(last) and np.allclose(np.nansum(rows, 0), last, rtol=1e-6):
+        warn(
+            f"{examples.source}, {examples.at(examples.positions[-1:])}: the numbers are the sums "
+            "of the rows above. If that is a row of totals, remove it."
+        )
 
 
 def report_signs(examples: Examples, signs: str) -> None:
