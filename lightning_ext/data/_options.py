@@ -74,7 +74,7 @@ def several(columns: Columns | None) -> Sequence[str | int]:
     """Return any number of columns as a sequence."""
     if columns is None:
         return ()
-    return tuple(columns) if isinstance(columns, tuple | list) else (columns,)
+    return columns if isinstance(columns, Sequence) and not isinstance(columns, str) else (columns,)
 
 
 def position(column: str | int | None) -> int | None:
