@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         MaskedLossModule,
         PerColumn,
         SequenceClassifier,
+        SequenceRegressor,
         TokenClassifier,
     )
     from lightning_ext.writers import JSONLogger, SafeCheckpointIO, writer_for
@@ -60,6 +61,7 @@ _PACKAGE_OF = {
     "ScalarHistory": "callbacks",
     "ScalarPrinter": "callbacks",
     "SequenceClassifier": "modules",
+    "SequenceRegressor": "modules",
     "StepGuard": "callbacks",
     "SummaryCollector": "callbacks",
     "TextClassificationData": "data",
@@ -89,6 +91,7 @@ __all__ = [
     "ScalarHistory",
     "ScalarPrinter",
     "SequenceClassifier",
+    "SequenceRegressor",
     "StepGuard",
     "SummaryCollector",
     "TextClassificationData",

@@ -11,7 +11,7 @@ CONSTANT_PREFIX = "constant_"
 """Before a score's name: what the best constant answer gets on the same rows."""
 
 PER_CLASS, PER_ENTITY, PER_COLUMN, MISTAKES = "per_class", "per_entity", "per_column", "mistakes"
-RELIABILITY, COVERAGE = "reliability", "coverage"
+CLASS_MISTAKES, RELIABILITY, COVERAGE = "mistakes_by_class", "reliability", "coverage"
 CONFUSION, CONFUSION_PICTURE = "confusion", "confusion_matrix"
 
 WEIGHTS, GRADIENTS, ACTIVATIONS, UPDATES = "weights", "gradients", "activations", "updates"

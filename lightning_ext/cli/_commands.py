@@ -21,16 +21,18 @@ from lightning_ext.cli._defaults import (
     TRAINER_DEFAULTS,
     callbacks_for_fit,
     default_epochs,
+    score_to_follow,
     tensorboard_beside,
     with_file_logger,
 )
-from lightning_ext.cli._outcome import print_outcome, print_report
+from lightning_ext.cli._outcome import print_outcome, print_report, warn_if_no_better
 from lightning_ext.cli._predict import PredictionFile
 from lightning_ext.cli._record import RunRecord
 from lightning_ext.cli._restore import DEFAULT_MODEL, data_class, peek, restore_model
 from lightning_ext.cli._resume import Resumable, data_to_keep, earlier_settings, warn_of_dropped
 from lightning_ext.data import SequenceData
 from lightning_ext.modules import MaskedLossModule, is_run_folder, read_checkpoint
+from lightning_ext.text import KeepsDataSpec
 from lightning_ext.writers import SafeCheckpointIO
 
 _ALL_OPTIONS = "lightning-ext fit --print_config"
@@ -57,7 +59,7 @@ class _Commands(LightningCLI):
         self._arguments, path = arguments, peek(arguments)
         self._stored = read_checkpoint(path) if path else {}
         self._earlier = earlier_settings(self._stored, path) if "fit" in arguments else {}
-        self._data = data_to_keep(self._earlier, arguments, data_class(self._stored))
+        self._data = data_to_keep(self._earlier, arguments, data_class(self._stored, arguments))
         self._restored: MaskedLossModule | None = None
         super().__init__(
             MaskedLossModule,
@@ -127,12 +129,8 @@ class _Commands(LightningCLI):
             raise InputError(f"{command} needs a trained model. Pass --ckpt_path.")
 
     def after_instantiate_classes(self) -> None:
-        if self._restored is not None:
-            self.model = self._restored
-        data, stored, self._stored = self.datamodule, self._stored, {}
-        if state := stored.get(type(data).__qualname__):
-            data.load_state_dict(state)
-        if isinstance(data, SequenceData):
+        self._stored = {}
+        if isinstance(data := self.datamodule, SequenceData):
             # Read now, so that a bad file is refused before any rank starts or any folder is made.
             data.setup(self.config.subcommand)
         if self.config.subcommand != "predict" and not is_trial(self.trainer):
@@ -142,10 +140,21 @@ class _Commands(LightningCLI):
                 self.trainer.loggers = loggers + tensorboard_beside(loggers)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        self._join_model_and_data()
         trainer = self._make_trainer()
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # and not the user's choice
             trainer.strategy.checkpoint_io = SafeCheckpointIO()
         return trainer
+
+    def _join_model_and_data(self) -> None:
+        """Restore both, and tell the data the task. The Trainer's defaults depend on the rows."""
+        if self._restored is not None:
+            self.model = self._restored
+        data = self.datamodule
+        if isinstance(data, SequenceData) and isinstance(self.model, KeepsDataSpec):
+            data._follow(self.model.data_spec.task)
+        if state := self._stored.get(type(data).__qualname__):
+            data.load_state_dict(state)
 
     def _make_trainer(self) -> Trainer:
         command = self.config.subcommand
@@ -162,6 +171,7 @@ class _Commands(LightningCLI):
             if self._settings.default_callbacks:
                 callbacks = callbacks + callbacks_for_fit(
                     callbacks,
+                    monitor=score_to_follow(self.model, self.datamodule, self._stored),
                     epochs=options.max_epochs or 0,
                     checkpointing=options.enable_checkpointing is not False,
                 )
@@ -196,6 +206,7 @@ class _Commands(LightningCLI):
             raise InputError("StepGuard has stopped the fit before its end, as it says above.")
 
     def after_validate(self) -> None:
+        warn_if_no_better(self.trainer, self.trainer.callback_metrics)
         print_report(self.trainer)
 
     after_test = after_validate

@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,10 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from lightning_ext._core import can_append, local_path, logged_keys
-from lightning_ext.callbacks import (
-    default_callbacks,
-)
+from lightning_ext.callbacks import default_callbacks
 from lightning_ext.cli._resume import exists, folder_above
 from lightning_ext.data import SequenceData
+from lightning_ext.modules import TokenClassifier
 from lightning_ext.writers import METRICS_FILE, JSONLogger
 
 TRAINER_DEFAULTS = {
@@ -69,13 +69,29 @@ def tensorboard_beside(loggers: list[Any]) -> list[Logger]:
     return [TensorBoardLogger(first.save_dir, first.name, first.version, default_hp_metric=False)]
 
 
-def callbacks_for_fit(given: list[Callback], *, epochs: int, checkpointing: bool) -> list[Callback]:
+def score_to_follow(model: Any, data: object, resumed: dict[str, Any]) -> tuple[str, str]:
+    """Return the key that decides the best checkpoint and early stopping, and its mode."""
+    by_loss = logged_keys.VAL_LOSS, "min"
+    if any(f"'monitor': '{by_loss[0]}'" in key for key in resumed.get("callbacks", ())):
+        return by_loss  # a run keeps what it began with, so that its best checkpoint stays
+    if not isinstance(model, TokenClassifier) or not isinstance(data, SequenceData):
+        return by_loss
+    labels = model.data_spec.labels
+    if labels is None and "train" in data._sources:
+        labels = tuple(data._examples("train").classes)
+    return replace(model._task, labels=labels or ()).monitor()
+
+
+def callbacks_for_fit(
+    given: list[Callback], *, monitor: tuple[str, str], epochs: int, checkpointing: bool
+) -> list[Callback]:
     """Return the callbacks for ``fit``, less those of a class that the user has given."""
+    score, mode = monitor
     defaults: list[Callback] = [
         *default_callbacks(),
         # Both act after validation only, so a run without any needs no other set-up.
         EarlyStopping(
-            logged_keys.VAL_LOSS, patience=max(5, epochs // 4), check_on_train_epoch_end=False
+            score, mode=mode, patience=max(5, epochs // 4), check_on_train_epoch_end=False
         ),
     ]
     if checkpointing:
@@ -83,7 +99,8 @@ def callbacks_for_fit(given: list[Callback], *, epochs: int, checkpointing: bool
         defaults += [
             ModelCheckpoint(
                 filename="best",
-                monitor=logged_keys.VAL_LOSS,
+                monitor=score,
+                mode=mode,
                 save_on_train_epoch_end=False,
                 **named,
             ),

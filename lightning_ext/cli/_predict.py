@@ -77,7 +77,10 @@ def write_predictions(
     """
     cells = (
         [
-            inert_cell(cell, numbers_too=name == "text")
+            inert_cell(
+                ", ".join(cell) if isinstance(cell, list) else cell,
+                numbers_too=name.endswith("text"),
+            )
             for name, cell in zip(columns, row, strict=False)
         ]
         for row in rows

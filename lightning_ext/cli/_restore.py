@@ -1,6 +1,8 @@
 """With ``--ckpt_path``, the model and the kind of data come from the checkpoint."""
 
 import argparse
+import contextlib
+import pkgutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from lightning_ext import data
 from lightning_ext._core import InputError
-from lightning_ext.modules import SECTION, MaskedLossModule, find_class
+from lightning_ext.modules import SECTION, MaskedLossModule, TokenClassifier, find_class
 
 DEFAULT_MODEL = {"class_path": "lightning_ext.SequenceClassifier"}
 
@@ -25,10 +27,36 @@ def peek(arguments: list[str]) -> str | None:
     return None if path == "null" else path
 
 
-def data_class(checkpoint: dict[str, Any]) -> str:
-    """Return the DataModule to assume: the one that the checkpoint was trained with, if ours."""
-    name = next((name for name in data.__all__ if name in checkpoint), "TextClassificationData")
-    return f"lightning_ext.data.{name}"
+def data_class(checkpoint: dict[str, Any], arguments: list[str]) -> str:
+    """Return the DataModule to assume: the checkpoint's if it is ours, or else the model's."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--model", "--model.class_path", nargs="?")
+    parser.add_argument("--config", "-c", nargs="?", action="append", default=[])
+    parser.add_argument("--data.train", dest="features", nargs="?")
+    given = parser.parse_known_args(arguments)[0]
+    stored = checkpoint.get(SECTION, {}).get("class_path")
+    name = "FeatureSequenceData" if given.features else "TextClassificationData"
+    if _is_tagger(stored or given.model or _model_in(given.config), imports=not stored):
+        name = "TokenClassificationData"
+    return f"lightning_ext.data.{next((own for own in data.__all__ if own in checkpoint), name)}"
+
+
+def _model_in(configs: list[str]) -> Any:
+    """Return the model that the last of some YAML files names. The real parser reports faults."""
+    for path in reversed(configs):
+        with contextlib.suppress(OSError, ValueError, TypeError, LookupError, yaml.YAMLError):
+            model = yaml.safe_load(Path(path).read_bytes())["model"]
+            return model if isinstance(model, str) else model["class_path"]
+    return None
+
+
+def _is_tagger(class_path: object, *, imports: bool) -> bool:
+    if _class_name(class_path) == TokenClassifier.__name__:
+        return True
+    if imports:  # what the user has named, which the real parser imports anyway
+        with contextlib.suppress(ImportError, ValueError, AttributeError, TypeError):
+            return issubclass(pkgutil.resolve_name(str(class_path)), TokenClassifier)
+    return False
 
 
 def restore_model(

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningDataModule
+from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ext._core import (
@@ -149,6 +150,10 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
             spec = key if self._codec.is_described(key) else self._codec.describe(key, train)
             self._specs[key] = spec if knows_inputs else self._describe_inputs(spec, train)
         return replace(self._specs[key], task=known.task)
+
+    def training_rows(self, most: int | None) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        if "train" in self._sources:
+            yield from self._dataset("train").sample(most)
 
     def train_dataloader(self) -> DataLoader[Any]:
         rows = self._dataset("train")

@@ -1,6 +1,6 @@
 """Sequences of unequal length, held flat and padded a batch at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,8 @@ class SparseTargets:
 
 
 Targets = NDArray[Any] | SparseTargets
+
+_ROWS_AT_ONCE = 256
 
 
 class FlatSequences(Dataset[Any]):
@@ -99,6 +101,16 @@ class FlatSequences(Dataset[Any]):
             return inputs, padded(self.targets, IGNORED)
         targets = torch.from_numpy(self.targets[rows])
         return inputs, targets if targets.is_floating_point() else targets.long()
+
+    def sample(self, most: int | None) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield inputs, lengths and targets of all rows, or of a fixed ``most`` positions."""
+        rows = np.random.default_rng(0).permutation(len(self))
+        if most is not None:
+            rows = rows[: self.lengths[rows].cumsum().searchsorted(most) + 1]
+        rows = rows[self.lengths[rows].argsort(kind="stable")]
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            inputs, *targets = self.__getitems__(rows[start : start + _ROWS_AT_ONCE].tolist())
+            yield *inputs, targets[0]
 
 
 def already_padded(batch: Any) -> Any:

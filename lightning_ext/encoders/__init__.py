@@ -18,9 +18,11 @@ from lightning_ext.encoders._padding import (
     check_lengths as check_lengths,
     clear_padding as clear_padding,
 )
+from lightning_ext.encoders._pairs import PairComparison as PairComparison, in_second as in_second
 from lightning_ext.encoders._pooling import Pooler as Pooler
 from lightning_ext.encoders._pretrained import PretrainedEncoder
 from lightning_ext.encoders._rnn import RNNEncoder
+from lightning_ext.encoders._tfidf import TfIdfScores as TfIdfScores
 from lightning_ext.encoders._transformer import TransformerEncoder
 
 __all__ = [

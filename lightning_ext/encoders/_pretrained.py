@@ -87,14 +87,16 @@ class PretrainedEncoder(Encoder):
     def build(self, input_size: int) -> None:
         """Do nothing: the layers are made already."""
 
-    def forward(self, x: Tensor, lengths: Lengths) -> Tensor:
-        """Encode token ids, ``[batch, time]``."""
+    def forward(self, x: Tensor, lengths: Lengths, segments: Tensor | None = None) -> Tensor:
+        """Encode token ids, ``[batch, time]``. In a pair, ``segments`` marks the second text."""
         lengths = as_lengths(lengths)
         ids = torch.where(length_mask(lengths, x), x, self._pad_id)
         mask = attended(lengths, x)
         if self._takes_full_mask and not x.is_cpu:
             # transformers would wait for the device to learn if a 2D mask hides anything.
             mask = mask[:, None, None].expand(-1, 1, x.shape[1], -1)
-        outputs = self.model(input_ids=ids, attention_mask=mask if mask.ndim > 2 else mask.long())
-        features: Tensor = outputs[0]
+        inputs = {"input_ids": ids, "attention_mask": mask if mask.ndim > 2 else mask.long()}
+        if segments is not None and getattr(self.model.config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = segments.long()
+        features: Tensor = self.model(**inputs)[0]
         return features

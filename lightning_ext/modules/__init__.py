@@ -2,6 +2,7 @@
 
 from lightning_ext.modules._checkpoint import SECTION as SECTION, read_checkpoint as read_checkpoint
 from lightning_ext.modules._classifier._base import Classifier
+from lightning_ext.modules._classifier._regressor import SequenceRegressor
 from lightning_ext.modules._classifier._sequence import Prediction, SequenceClassifier
 from lightning_ext.modules._classifier._token import TokenClassifier
 from lightning_ext.modules._module import MaskedLossModule
@@ -14,5 +15,6 @@ __all__ = [
     "PerColumn",
     "Prediction",
     "SequenceClassifier",
+    "SequenceRegressor",
     "TokenClassifier",
 ]

@@ -37,7 +37,7 @@ from lightning_ext.modules._trust import find_class
 SECTION = "lightning_ext"
 """The key of our part of a checkpoint."""
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # it added to the sequence models alone, so other modules still write 1
 _NOT_FOR_PREDICTION = {"metrics", "optimizer", "lr_scheduler"}
 
 Model = TypeVar("Model", bound="Restorable")
@@ -99,6 +99,7 @@ class Restorable(HookedModule, RecordsArguments):
 
     _stored_arguments: dict[str, Any]
     _left_out: list[str]
+    _format_version = 1
 
     def _record_arguments(self, arguments: dict[str, Any]) -> None:
         """Describe them at once: a constructor may change them, and they may not pickle."""
@@ -145,7 +146,7 @@ class Restorable(HookedModule, RecordsArguments):
         # Where LightningCLI looks. The class is kept apart: a CLI made for one class refuses it.
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = stored
         checkpoint[SECTION] = {
-            "format_version": _FORMAT_VERSION,
+            "format_version": self._format_version,
             "class_path": class_path(type(self)),
             "left_out": self._left_out,
             **self._run_state(),

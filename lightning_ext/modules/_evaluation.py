@@ -13,12 +13,15 @@ from lightning_ext.modules._metrics import MetricInputs, MetricSet
 from lightning_ext.modules._step_result import source_of
 from lightning_ext.stats import Gather
 
+Table = tuple[Sequence[str], Sequence[Sequence[Any]]]
+"""Column names, and rows."""
+
 
 @dataclass
 class Breakdown:
     """What an evaluation has to show besides numbers: columns and rows, and ways to draw."""
 
-    tables: dict[str, tuple[Sequence[str], Sequence[Sequence[Any]]]] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict)
     pictures: dict[str, Callable[[], Any]] = field(default_factory=dict)
 
 
@@ -58,6 +61,9 @@ class Evaluation:
         numbers = read_numbers(self._sums)
         local = [sum(numbers[0::2]), sum(numbers[1::2])]
         return torch.tensor(gather(local), dtype=torch.float64).sum(0)
+
+    def calibrate(self, gather: Gather) -> None:
+        """Let these rows decide how the model's outputs are read from now on."""
 
     def scores(self, gather: Gather) -> dict[str, Tensor]:
         """Return the metrics, one number a name."""

@@ -20,6 +20,11 @@ Evaluations = dict[str, Evaluation]
 """One loader's, by the name of the loss."""
 
 
+def is_fitting(trainer: Trainer) -> bool:
+    """Say whether a validation run is part of a fit, and not its sanity check."""
+    return trainer.state.fn == "fit" and not trainer.sanity_checking
+
+
 class EvaluationLog:
     """Holds each loader's evaluations until the run ends.
 
@@ -63,6 +68,8 @@ class EvaluationLog:
             scores |= losses_by_key(stage, keys.LOSS, names, sums, weights, loader)
             for (of, evaluation), count in zip(evaluations.items(), sums[:, 1], strict=True):
                 key = partial(keys.key, stage, loader=loader, of=of)
+                if count and index == 0 and is_fitting(trainer):
+                    evaluation.calibrate(gather)
                 if count:
                     scores |= {key(name): v for name, v in evaluation.scores(gather).items()}
                 if trainer.sanity_checking:

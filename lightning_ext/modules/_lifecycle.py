@@ -20,7 +20,7 @@ from lightning_ext._lightning import (
     watch_fetches,
 )
 from lightning_ext.losses import at_least_float32
-from lightning_ext.modules._evaluation_log import EvaluationLog, Evaluations
+from lightning_ext.modules._evaluation_log import EvaluationLog, Evaluations, is_fitting
 from lightning_ext.modules._objective import Weight, weights_at
 from lightning_ext.modules._schedulers import check_plateau_has_validation, step_on_plateau
 from lightning_ext.modules._step_result import ONLY, StepResult, source_of
@@ -214,11 +214,11 @@ class Bookkeeping(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         scores = self._finish(keys.VAL, pl_module)
-        if _is_fitting(trainer):
+        if is_fitting(trainer):
             self._validation_scores = {name: score.cpu() for name, score in scores.items()}
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if _is_fitting(trainer):  # by now, whatever the module's own hooks log is known
+        if is_fitting(trainer):  # by now, whatever the module's own hooks log is known
             step_on_plateau(trainer, self._validation_scores)
             self._training.throughput.resume()
             self.resumption.end_validation()
@@ -241,10 +241,6 @@ class Bookkeeping(Callback):
         remove_callbacks(trainer, Bookkeeping)
 
     on_exception = teardown
-
-
-def _is_fitting(trainer: Trainer) -> bool:
-    return trainer.state.fn == "fit" and not trainer.sanity_checking
 
 
 def _splits_steps(trainer: Trainer) -> bool:

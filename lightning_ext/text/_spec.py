@@ -1,8 +1,11 @@
 """What a DataModule and a model tell each other."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
+
+from torch import Tensor
 
 from lightning_ext.text._tokenizer import Tokenizer
 
@@ -54,6 +57,13 @@ class DescribesData(ABC):
     @abstractmethod
     def complete_spec(self, known: DataSpec) -> DataSpec:
         """Fill in from the training rows what ``known`` lacks, or return it if there are none."""
+
+    @abstractmethod
+    def training_rows(self, most: int | None) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield inputs, lengths and targets: of all training rows, or of about ``most`` positions.
+
+        They are the same on every rank and in every run, and use no random state.
+        """
 
 
 class KeepsDataSpec(ABC):

@@ -1,1 +1,1 @@
-"""The classifiers: embedding, encoder and head, and how they come to be built."""
+"""The sequence models: embedding, encoder and head, and how they come to be built."""

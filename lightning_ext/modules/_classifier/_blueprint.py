@@ -1,11 +1,14 @@
-"""What a classifier is built from, and the one place where that is decided."""
+"""What a sequence model is built from, and the one place where that is decided."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from lightning_ext._core import InputError, check_count
 from lightning_ext.text import DataSpec
+
+_LEARNT = ("class_counts", "calibration")
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Sizes:
 
     ``revision`` says which layers the defaults stand for, so that weights keep their model: 1 for
     those that know tokens by id alone, and 2 for those that also know how each is spelt.
+    ``num_features`` is of the linear model, once the training rows have decided it.
     """
 
     num_classes: int | None = None
@@ -21,6 +25,7 @@ class Sizes:
     input_size: int | None = None
     embedding_dim: int | None = None
     revision: int | None = None
+    num_features: int | None = None
 
     def __post_init__(self) -> None:
         for name, size in vars(self).items():
@@ -40,10 +45,19 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A classifier's sizes, and its tokenizer, labels and feature statistics."""
+    """All that a sequence model has besides its arguments and weights.
+
+    Attributes:
+        sizes: Of its layers.
+        spec: Its tokenizer, labels and statistics.
+        class_counts: For balanced weights, how often each class was present, and was known.
+        calibration: Its temperature or thresholds.
+    """
 
     sizes: Sizes = field(default_factory=Sizes)
     spec: DataSpec = field(default_factory=DataSpec)
+    class_counts: Sequence[Sequence[int]] = ()
+    calibration: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -54,14 +68,16 @@ class Blueprint:
         """Return the form that is stored with the weights."""
         sizes = asdict(self.sizes)
         if self.sizes.revision == 1:
-            del sizes["revision"]
-        return json.dumps({"sizes": sizes, "data": self.spec.to_dict()})
+            del sizes["revision"], sizes["num_features"]
+        learnt = {name: value for name in _LEARNT if (value := getattr(self, name))}
+        return json.dumps({"sizes": sizes, "data": self.spec.to_dict(), **learnt})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Blueprint":
-        """Undo `to_json`."""
+        """Undo `to_json`. What format version 1 lacks has the value that it then meant."""
         stored = json.loads(text)
-        return cls(Sizes(**{"revision": 1} | stored["sizes"]), DataSpec.from_dict(stored["data"]))
+        sizes, spec = Sizes(**{"revision": 1} | stored["sizes"]), DataSpec.from_dict(stored["data"])
+        return cls(sizes, spec, **{name: stored[name] for name in _LEARNT if name in stored})
 
 
 def settle(
@@ -85,6 +101,8 @@ def settle(
                 "a part of them, load it into a new model: new.encoder.load_state_dict(...)."
             )
     spec = DataSpec(**_first_known(trained.spec, given.spec, data or DataSpec()))
+    if data is not None and data.tokenizer is not None:  # the model's, perhaps made one of pairs
+        spec = replace(spec, tokenizer=data.tokenizer)
     sizes = Sizes(**_first_known(trained.sizes, given.sizes))
 
     for name, needed in (
@@ -97,7 +115,7 @@ def settle(
             sizes = replace(sizes, **{name: needed})
         elif needed and known != needed and not (name == "vocab_size" and known > needed):
             raise InputError(f"{name} is {known}, but the data needs {needed}. Leave {name} out.")
-    return Blueprint(sizes, spec)
+    return replace(trained, sizes=sizes, spec=spec)
 
 
 def _first_known(*sources: object) -> dict[str, Any]:

@@ -27,8 +27,15 @@ from lightning_ext.losses import (
 from lightning_ext.modules._batches import Parts
 from lightning_ext.modules._evaluation import Breakdown, Evaluation
 from lightning_ext.modules._metrics import MetricInputs, MetricSet, Warn
-from lightning_ext.modules._tasks._base import Table
-from lightning_ext.modules._tasks._classes import ClassEvaluation, ClassTask, f1_scores
+from lightning_ext.modules._tasks._base import Table, TaskEvaluation, constant
+from lightning_ext.modules._tasks._calibration import (
+    FEWEST_ROWS,
+    LogitSample,
+    best_temperature,
+    calibration_error,
+    confidence_tables,
+)
+from lightning_ext.modules._tasks._classes import MISTAKE_COLUMNS, ClassTask, class_table, f1_scores
 from lightning_ext.modules._tasks._confusion_picture import draw_confusion
 from lightning_ext.stats import Gather
 from lightning_ext.text import TaskName
@@ -42,10 +49,23 @@ class Multiclass(ClassTask):
     name: ClassVar[TaskName] = "multiclass"
 
     def default_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
-        return MaskedCrossEntropyLoss(weight, label_smoothing=smoothing)
+        loss = _WeighedByLabel if weight is not None and smoothing else MaskedCrossEntropyLoss
+        return loss(weight, label_smoothing=smoothing)
+
+    def balanced_loss(self, counts: Tensor, smoothing: float) -> MaskedLossBase:
+        present, known = counts
+        weights = known / (present.count_nonzero() * present)
+        return self.default_loss(weights.where(present > 0, 1).tolist(), smoothing)
+
+    def count(self, target: Tensor) -> Tensor:
+        present = torch.bincount(target[target >= 0], minlength=len(self.labels))
+        return torch.stack([present, present.sum().expand_as(present)])
+
+    def as_columns(self, target: Tensor) -> Tensor:
+        return (target[:, None] == torch.arange(len(self.labels))).float()
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        return logits.softmax(-1)
+        return (logits / self.calibration.temperature).softmax(-1)
 
     def prepare(self, parts: Parts, loss: Any, padding: Callable[[], Tensor | None]) -> Parts:
         is_soft = parts.target.shape[1:] == (len(self.labels),)
@@ -64,11 +84,30 @@ class Multiclass(ClassTask):
         return list(zip(classes.tolist(), probabilities.tolist(), strict=True))
 
     def prediction_table(self, decoded: list[Any], inputs: Sequence[Any] | None) -> Table:
-        texts = [f"row {index}" for index in range(len(decoded))] if inputs is None else inputs
-        return PREDICTION_COLUMNS, [
-            (text, self.labels[label], round(probability, 6))
+        columns, texts = self.input_table(inputs, len(decoded))
+        return [*columns, *PREDICTION_COLUMNS[1:]], [
+            (*text, self.labels[label], round(probability, 6))
             for text, (label, probability) in zip(texts, decoded, strict=False)
         ]
+
+
+class _WeighedByLabel(MaskedCrossEntropyLoss):
+    """Gives a row's whole loss the weight of its label.
+
+    torch weighs the smoothed share by the classes that it goes to. A rare class's large weight then
+    pulls on every row, until the model gives that class to all.
+    """
+
+    def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
+        assert self.weight is not None
+        weight, log_probabilities = self.weight.to(input), input.log_softmax(-1)
+        if target.is_floating_point():
+            of_label, of_row = (target * weight * log_probabilities).sum(-1), target @ weight
+        else:
+            labels = target.where(target != self.ignore_index, 0).unsqueeze(-1)
+            of_row = weight[labels].squeeze(-1)
+            of_label = of_row * log_probabilities.gather(-1, labels).squeeze(-1)
+        return -of_label.lerp(of_row * log_probabilities.mean(-1), self.label_smoothing)
 
 
 def _check_sums(target: Tensor, mask: Tensor | None) -> None:
@@ -93,12 +132,15 @@ def without_ignored(parts: Parts, loss: Any) -> Parts:
     return Parts(inputs, target, derived(lambda t, m: within(t != IGNORED, m), target, mask))
 
 
-class MulticlassEvaluation(ClassEvaluation):
+class MulticlassEvaluation(TaskEvaluation):
     """Counts the pairs of label and prediction that occur. A matrix of all would be quadratic."""
 
     def __init__(self, task: ClassTask, loss: MaskedLossBase, metrics: MetricSet) -> None:
         super().__init__(task, loss, metrics)
+        self._task = task
         self._pairs: Counter[tuple[int, int]] = Counter()
+        self._sample = LogitSample()
+        self._gathered: tuple[Tensor, Tensor] | None = None
 
     def _update(self, batch: Any, output: Tensor, target: Tensor, counted: Tensor) -> None:
         labels = self._task.labels
@@ -113,42 +155,81 @@ class MulticlassEvaluation(ClassEvaluation):
                 f"forward gave {output.shape[-1]} logits, but the model has {len(labels)} classes."
             )
         target = target.float().argmax(-1) if target.ndim > counted.ndim else target.long()
-        to_probabilities = self._task.probabilities
-        self._metrics.update(
-            MetricInputs(output, target, counted, to_probabilities, positions=True)
-        )
+        # Metrics get the plain softmax: during a fit, the temperature is that of earlier weights.
+        softmax = partial(torch.softmax, dim=-1)
+        self._metrics.update(MetricInputs(output, target, counted, softmax, positions=True))
         wide = at_least_float32(output.dtype)
-        answers = *to_probabilities(output.to(wide)).max(-1), target, counted
-        on_host = torch.stack([part.to(wide) for part in answers]).cpu()  # the batch's one wait
-        counted = on_host[-1].bool()
+        parts = output, target.unsqueeze(-1), counted.unsqueeze(-1)
+        on_host = torch.cat([part.to(wide) for part in parts], -1).cpu()  # the batch's one wait
+        counted = on_host[..., -1].bool()
         if not counted.any():
             return
-        confidence, predicted, label, _ = on_host[:, counted]
-        pairs = list(zip(label.long().tolist(), predicted.long().tolist(), strict=True))
-        if not 0 <= min(pairs)[0] <= max(pairs)[0] < len(labels):
+        rows = on_host[counted]
+        logits, label = rows[:, :-2], rows[:, -2].long()
+        if not 0 <= label.min() <= label.max() < len(labels):
             raise InputError(f"targets holds a label that is not from 0 to {len(labels) - 1}.")
-        self._pairs.update(pairs)
-        self._keep_mistakes(
+        confidence, predicted = self._task.probabilities(logits).max(-1)
+        self._pairs.update(zip(label.tolist(), predicted.tolist(), strict=True))
+        self._sample.add(logits, label)
+        self._mistakes.add(
             batch,
             confidence.where(predicted != label, 0),
             counted.nonzero(),
-            lambda index: (labels[pairs[index][0]], labels[pairs[index][1]]),
+            lambda index: (int(label[index]), logits[index].numpy().copy()),
+            groups=label,
         )
+
+    def calibrate(self, gather: Gather) -> None:
+        logits, label = self._logits(gather)
+        if self._task.calibration.enabled and len(label) >= FEWEST_ROWS:
+            self._task.calibration.temperature = best_temperature(logits, label)
 
     def scores(self, gather: Gather) -> dict[str, Tensor]:
         hits, predicted, support = self._by_class(self._all_pairs(gather))
-        return {
-            keys.ACCURACY: hits.sum() / support.sum(),
+        total, most = support.sum(), support.max()
+        own = {
+            keys.ACCURACY: hits.sum() / total,
             keys.MACRO_F1: f1_scores(hits, predicted, support).nanmean(),
-        } | super().scores(gather)
+            keys.CALIBRATION_ERROR: calibration_error(*self._confidence(gather)),
+            constant(keys.ACCURACY): most / total,
+            constant(keys.MACRO_F1): f1_scores(most, total, most) / support.count_nonzero(),
+        }
+        return own | super().scores(gather)
 
     def breakdown(self, gather: Gather) -> Breakdown:
         pairs, labels = self._all_pairs(gather), self._task.labels
-        breakdown = self._tables(*self._by_class(pairs), gather)
         rows = [(labels[label], labels[answer], count) for (label, answer), count in pairs.items()]
-        breakdown.tables[keys.CONFUSION] = ("label", "predicted", "count"), rows
-        breakdown.pictures[keys.CONFUSION_PICTURE] = partial(draw_confusion, pairs, labels)
-        return breakdown
+        overall = self._described(self._mistakes.overall(gather))
+        tables = {
+            keys.PER_CLASS: class_table(labels, *self._by_class(pairs)),
+            keys.MISTAKES: (MISTAKE_COLUMNS, sorted(overall, key=lambda row: -row[3])),
+            keys.CLASS_MISTAKES: (
+                MISTAKE_COLUMNS,
+                self._described(self._mistakes.by_group(gather)),
+            ),
+            keys.CONFUSION: (("label", "predicted", "count"), rows),
+        }
+        return Breakdown(
+            tables | confidence_tables(*self._confidence(gather)),
+            {keys.CONFUSION_PICTURE: partial(draw_confusion, pairs, labels)},
+        )
+
+    def _described(self, mistakes: list[tuple[str, Any]]) -> list[tuple[str, str, str, float]]:
+        rows, labels = [], self._task.labels
+        for text, (label, logits) in mistakes:
+            probability, answer = self._task.probabilities(torch.from_numpy(logits)).max(-1)
+            rows.append((text, labels[label], labels[answer], round(float(probability), 4)))
+        return rows
+
+    def _logits(self, gather: Gather) -> tuple[Tensor, Tensor]:
+        self._gathered = self._gathered or self._sample.of_all_ranks(gather)
+        return self._gathered
+
+    def _confidence(self, gather: Gather) -> tuple[Tensor, Tensor]:
+        """Return each answer's probability, and whether it is right."""
+        logits, label = self._logits(gather)
+        confidence, predicted = self._task.probabilities(logits).max(-1)
+        return confidence, predicted == label
 
     def _all_pairs(self, gather: Gather) -> dict[tuple[int, int], int]:
         return dict(sorted(sum(gather(self._pairs), Counter()).items()))

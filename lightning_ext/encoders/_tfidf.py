@@ -1,0 +1,174 @@
+"""A linear model of TF-IDF features, which are a function of the token ids."""
+
+import math
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_ext._core import length_mask
+from lightning_ext.encoders._pairs import NUM_ROLES, token_roles
+
+_CHARACTER_SIZES, _MOST_PER_TOKEN = (1, 2, 3, 4, 5), 32
+_MAX_WEIGHTS, _MIN_FEATURES = 1_500_000, 2_000  # the optimizer visits every weight on every step
+_NO_FEATURE = -1
+
+# These were chosen by cross-validation on the training files of TREC, Banking77 and reviews.
+_GAIN = 3.5  # on the scores, and so on how fast they learn
+_CHARACTER_WEIGHT = 0.5
+_TELLING_WEIGHT = 5.0
+
+
+class TfIdfScores(nn.Module):
+    """Scores tokens, pairs of tokens up to two apart, and the character n-grams within tokens.
+
+    A feature's value is its IDF, raised where it tells the targets apart, as naive Bayes weights
+    do. Each row's values have unit length. In a pair of texts, a token that both have is another
+    feature than the same token in one alone, so the model sees their difference and their product.
+
+    Args:
+        vocab_size: The number of token ids.
+        num_features: As `fitted` found it.
+        num_outputs: The number of scores.
+        separator: For pairs of texts, the id that ends the first.
+    """
+
+    keys: Tensor  # each feature's, sorted. The first stands for no feature, and has the value 0.
+    values: Tensor
+    within: Tensor  # for each token, the indices of its own feature and its character n-grams
+
+    def __init__(
+        self, vocab_size: int, num_features: int, num_outputs: int, separator: int | None
+    ) -> None:
+        super().__init__()
+        self.vocab_size, self.separator = vocab_size, separator
+        tokens = vocab_size * (1 if separator is None else NUM_ROLES)
+        self.weight = nn.Parameter(torch.zeros(num_features, num_outputs))
+        self.bias = nn.Parameter(torch.zeros(num_outputs))
+        self.register_buffer("keys", torch.full((num_features,), _NO_FEATURE))
+        self.register_buffer("values", torch.zeros(num_features))
+        self.register_buffer("within", torch.zeros(tokens, _MOST_PER_TOKEN, dtype=torch.int32))
+
+    def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        tokens, real = self._tokens(ids, lengths)
+        found = torch.cat([self.within[tokens].long(), self._find(self._pair_keys(tokens))], dim=2)
+        features = (found * real.unsqueeze(2)).flatten(1)
+        values = F.normalize(self.values[features].float(), dim=1) * _GAIN
+        return _weighted_sum(self.weight, features, values.to(self.weight.dtype)) + self.bias
+
+    def _tokens(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the ids, which in a pair differ by role, and the real positions."""
+        real = length_mask(lengths, ids)
+        tokens = ids.long().where(real, 0)
+        if self.separator is not None:
+            tokens = tokens + self.vocab_size * token_roles(ids, lengths, self.separator)
+        return tokens, real
+
+    def _pair_keys(self, tokens: Tensor) -> Tensor:
+        """Return ``[batch, time, 2]``. They lie above the tokens' and the character n-grams'."""
+        size, padded = len(self.within), F.pad(tokens, (2, 0))
+        before = torch.stack([padded[:, 1:-1], padded[:, :-2] + size], dim=2)
+        return (2 << 32) + before * size + tokens.unsqueeze(2)
+
+    def _find(self, keys: Tensor) -> Tensor:
+        """Return each key's index, or 0."""
+        if torch.onnx.is_in_onnx_export():  # which has no searchsorted
+            at = torch.zeros_like(keys)
+            for bit in reversed(range(len(self.keys).bit_length())):
+                further = (at + 2**bit).clamp(max=len(self.keys) - 1)
+                at = further.where(self.keys[further] <= keys, at)
+        else:
+            at = torch.searchsorted(self.keys, keys, right=True) - 1
+        return at.where(self.keys[at] == keys, 0)
+
+    @torch.no_grad()
+    def fitted(
+        self, spellings: Sequence[str], batches: Sequence[tuple[Tensor, ...]]
+    ) -> "TfIdfScores":
+        """Return an untrained model of the features that some training rows have most often.
+
+        Args:
+            spellings: Each token's text.
+            batches: Ids, lengths and targets ``[batch, num_outputs]``, with NaN where unknown.
+        """
+        tokens, pairs, rows, first = [], [], [], 0
+        for ids, lengths, _ in batches:
+            own, real = self._tokens(ids, lengths)
+            tokens.append(own[real])
+            pairs.append(self._pair_keys(own)[real])
+            rows.append(real.nonzero()[:, 0] + first)
+            first += len(ids)
+        token, pair, row = torch.cat(tokens), torch.cat(pairs), torch.cat(rows)
+        within = _keys_within(spellings, self.vocab_size, len(self.within))
+
+        uses = torch.bincount(token, minlength=len(within)).unsqueeze(1) * (within != _NO_FEATURE)
+        keys, index = torch.cat([within.flatten(), pair.flatten()]).unique(return_inverse=True)
+        counts = torch.bincount(index, torch.cat([uses.flatten(), torch.ones(pair.numel())]))
+        num_outputs = self.weight.shape[1]
+        most = max(_MAX_WEIGHTS // num_outputs, _MIN_FEATURES)
+        common = counts.argsort(descending=True, stable=True)[
+            : min(most, int(counts.count_nonzero()))
+        ]
+        kept = common.sort().values
+
+        model = TfIdfScores(self.vocab_size, len(kept) + 1, num_outputs, self.separator)
+        model.keys[1:] = keys[kept]
+        model.within.copy_(model._find(within))
+        targets = torch.cat([batch[2] for batch in batches]).float()
+        shift = model._target_shift(token, model._find(pair), row, targets)[1:] / (counts[kept] + 2)
+        idf = (1 + math.e * len(targets) / counts[kept]).log()
+        is_characters = model.keys[1:] >> 32 == 1
+        model.values[1:] = idf * (1 + _TELLING_WEIGHT * shift.clamp(max=1))
+        model.values[1:][is_characters] *= _CHARACTER_WEIGHT
+        return model
+
+    def _target_shift(self, token: Tensor, pair: Tensor, row: Tensor, targets: Tensor) -> Tensor:
+        """Return how far the targets add up from their mean over each feature's occurrences."""
+        centred = (targets - targets.nanmean(0)).nan_to_num(0)
+        centred /= centred.square().sum(1).mean().sqrt().clamp(min=1e-12)
+        by_token = _add_up(token, row, centred, len(self.within))
+        owners = torch.arange(len(self.within)).repeat_interleave(_MOST_PER_TOKEN)
+        sums = _add_up(self.within.flatten().long(), owners, by_token, len(self.keys))
+        sums += _add_up(pair.flatten(), row.repeat_interleave(2), centred, len(self.keys))
+        return torch.linalg.vector_norm(sums, dim=1)  # type: ignore[no-any-return]
+
+
+def _weighted_sum(weight: Tensor, features: Tensor, values: Tensor) -> Tensor:
+    if torch.onnx.is_in_onnx_export():  # where embedding_bag is a slow loop
+        return (values.unsqueeze(1) @ F.embedding(features, weight)).squeeze(1)
+    return F.embedding_bag(features, weight, mode="sum", per_sample_weights=values, padding_idx=0)
+
+
+def _add_up(into: Tensor, taken: Tensor, vectors: Tensor, size: int) -> Tensor:
+    """Return ``size`` sums: each ``vectors[taken[i]]`` is added to the one at ``into[i]``."""
+    counts = torch.bincount(into, minlength=size)
+    in_order = taken[into.argsort(stable=True)]
+    return F.embedding_bag(in_order, vectors, counts.cumsum(0) - counts, mode="sum")
+
+
+def _keys_within(spellings: Sequence[str], vocab_size: int, num_tokens: int) -> Tensor:
+    """Return for each token its own key, which is its id, then those of its character n-grams."""
+    keys = np.full((num_tokens, _MOST_PER_TOKEN), _NO_FEATURE)
+    keys[:, 0] = np.arange(num_tokens)
+    for index, spelling in enumerate(spellings):
+        grams = [gram.encode() for gram in _character_ngrams(spelling)]
+        for role in range(num_tokens // vocab_size):
+            hashes = [(1 << 32) + zlib.crc32(gram, role) for gram in grams]
+            keys[role * vocab_size + index, 1 : 1 + len(grams)] = hashes
+    return torch.from_numpy(keys)
+
+
+def _character_ngrams(spelling: str) -> list[str]:
+    """Return a token's n-grams, or as many as there is room for, from all over it.
+
+    Example:
+        >>> _character_ngrams("ab")
+        ['a', 'b', ' ', 'ab', 'b ', 'ab ']
+    """
+    text = f"{spelling} "
+    grams = [text[at : at + n] for n in _CHARACTER_SIZES for at in range(len(text) - n + 1)]
+    room = min(len(grams), _MOST_PER_TOKEN - 1)
+    return [grams[index * len(grams) // room] for index in range(room)]
