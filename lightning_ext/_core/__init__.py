@@ -91,6 +91,7 @@ from lightning_ext._core._torch import (
     registries,
     set_registries,
     uncompiled,
+    version_of,
     viewed_tensor,
 )
 
@@ -172,6 +173,7 @@ __all__ = [
     "to_host",
     "uncompiled",
     "uses_private_names",
+    "version_of",
     "viewed_tensor",
     "write_file",
 ]

@@ -27,6 +27,7 @@ from lightning_ext.cli._defaults import (
 )
 from lightning_ext.cli._outcome import print_outcome, print_report, warn_if_no_better
 from lightning_ext.cli._predict import PredictionFile
+from lightning_ext.cli._pretrained import spelled_out
 from lightning_ext.cli._record import RunRecord
 from lightning_ext.cli._restore import DEFAULT_MODEL, data_class, peek, restore_model
 from lightning_ext.cli._resume import Resumable, data_to_keep, earlier_settings, warn_of_dropped
@@ -49,7 +50,7 @@ def run(arguments: list[str]) -> None:
     if (here := str(Path.cwd())) not in sys.path and not is_run_folder(Path.cwd()):
         sys.path.append(here)  # for --model my.Subclass, as `python -m` would have it
     try:
-        _Commands(arguments)
+        _Commands(spelled_out(arguments))
     except SIGTERMException:  # whose own exit status is 0, as if the run had finished
         sys.exit(128 + signal.SIGTERM)
 
@@ -167,7 +168,7 @@ class _Commands(LightningCLI):
         if command == "fit":
             callbacks = [*callbacks, Resumable(self._saved_settings)]
             if options.max_epochs is None and options.max_steps == -1:
-                options.max_epochs = default_epochs(self.datamodule)
+                options.max_epochs = default_epochs(self.model, self.datamodule)
             if self._settings.default_callbacks:
                 callbacks = callbacks + callbacks_for_fit(
                     callbacks,

@@ -15,6 +15,7 @@ from lightning_ext._core import can_append, local_path, logged_keys
 from lightning_ext.callbacks import default_callbacks
 from lightning_ext.cli._resume import exists, folder_above
 from lightning_ext.data import SequenceData
+from lightning_ext.encoders import PretrainedEncoder
 from lightning_ext.modules import TokenClassifier
 from lightning_ext.writers import METRICS_FILE, JSONLogger
 
@@ -24,14 +25,19 @@ TRAINER_DEFAULTS = {
     "enable_autolog_hparams": False,
 }
 _MIN_EPOCHS, _MAX_EPOCHS, _ENOUGH_STEPS = 10, 50, 1000
+_FINE_TUNING = 4, 500  # the fewest epochs, and enough steps
 
 
-def default_epochs(data: object) -> int:
+def default_epochs(model: object, data: object) -> int:
     """Return how long to train: a small data set needs more passes to get enough steps."""
     if not isinstance(data, SequenceData) or "train" not in data._sources:
         return _MIN_EPOCHS
     steps_per_epoch = math.ceil(len(data._examples("train").inputs) / data.batch_size)
-    return min(max(math.ceil(_ENOUGH_STEPS / steps_per_epoch), _MIN_EPOCHS), _MAX_EPOCHS)
+    fewest, enough = _MIN_EPOCHS, _ENOUGH_STEPS
+    encoder = getattr(model, "encoder", None)
+    if isinstance(encoder, PretrainedEncoder) and encoder._chose_rate and not encoder._is_frozen:
+        fewest, enough = _FINE_TUNING
+    return min(max(math.ceil(enough / steps_per_epoch), fewest), _MAX_EPOCHS)
 
 
 def with_file_logger(given: Any, root: str | None, resumed: str | None) -> list[Logger]:

@@ -43,11 +43,12 @@ def print_outcome(trainer: Trainer) -> None:
         return
     checkpoint = read_checkpoint(paths[0])
     scores = checkpoint[SECTION]["validation_scores"]
-    for name, score in scores.items():
-        if not name.partition("/")[2].startswith(keys.CONSTANT_PREFIX):
-            constant = _constant_score(name, scores)
-            beside = "" if constant is None else f" (a constant answer: {_shown(constant)})"
-            say(name, _shown(score) + beside)
+    own = {name: s for name, s in scores.items() if f"/{keys.CONSTANT_PREFIX}" not in name}
+    constants = {name: _constant_score(name, scores) for name in own}
+    if known := [f"{name} {_shown(s)}" for name, s in constants.items() if s is not None]:
+        say("A constant answer", ", ".join(known))
+    for name, score in own.items():
+        say(name, _shown(score))
     warn_if_no_better(trainer, scores)
     say("Checkpoint", f"{short(paths[0])} (epoch {checkpoint['epoch']})")
     print_report(trainer)

@@ -151,7 +151,7 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
             self._specs[key] = spec if knows_inputs else self._describe_inputs(spec, train)
         return replace(self._specs[key], task=known.task)
 
-    def training_rows(self, most: int | None) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _training_rows(self, most: int | None) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         if "train" in self._sources:
             yield from self._dataset("train").sample(most)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, replace
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 from lightning_ext._core import InputError
 from lightning_ext.data._base import FORMAT_VERSION, SequenceData, Split
@@ -54,8 +54,8 @@ class TextClassificationData(SequenceData):
         max_length: Tokens kept of each text: 256 unless the model brings its own tokenizer.
         max_vocab_size: The most tokens to learn from the training rows.
         min_frequency: How often a word or a piece must occur to become a token.
-        lowercase: Whether the tokenizer ignores case. By default it does, unless the texts are
-            codes or formulas that mix cases within words.
+        lowercase: Whether the tokenizer ignores case. ``True`` keeps it for codes and formulas,
+            which mix cases within words, and ``"always"`` does not.
         header: Whether the files have a row of column names. Found automatically if left out.
         delimiter: The character between cells, ``tab`` or ``space``. Found if left out.
         encoding: Needed only if it is not UTF-8, UTF-16 or Windows-1252.
@@ -88,7 +88,7 @@ class TextClassificationData(SequenceData):
         max_length: int | None = None,
         max_vocab_size: int = 30_000,
         min_frequency: int = 2,
-        lowercase: bool | None = None,
+        lowercase: bool | Literal["always"] = True,
         header: bool | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,

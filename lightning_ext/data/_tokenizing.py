@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class TokenizerOptions:
     max_length: int | None
     max_vocab_size: int
     min_frequency: int
-    lowercase: bool | None
+    lowercase: bool | Literal["always"]
 
     def __post_init__(self) -> None:
         for name in ("max_length", "max_vocab_size", "min_frequency"):
@@ -39,11 +39,10 @@ class TokenizerOptions:
         max_length = self.max_length or DEFAULT_MAX_LENGTH
         seen = None if whole else max_length * _CHARACTERS_IN_A_TOKEN
         sample = _sample([text[:seen] for text in texts], _SAMPLE_CHARACTERS)
-        lowercase = self.lowercase
-        if lowercase is None:
-            lowercase = not case_matters(_sample(sample, _CASE_CHARACTERS))
-            if not lowercase:
-                inform("Keeping case, as the texts mix it within words. lowercase=True ignores it.")
+        lowercase = bool(self.lowercase)
+        if self.lowercase is True and not whole and case_matters(_sample(sample, _CASE_CHARACTERS)):
+            lowercase = False
+            inform('Keeping case, as the texts mix it within words. lowercase="always" ignores it.')
         return Tokenizer.train(
             progress(sample, "Learning the vocabulary"),
             max_length=max_length,

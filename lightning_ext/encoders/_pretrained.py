@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_ext._core import InputError, check_count, length_mask, require
 from lightning_ext.encoders._base import Encoder
@@ -19,9 +19,12 @@ class PretrainedEncoder(Encoder):
 
     Args:
         name: A model's name on the Hub, or a folder.
-        learning_rate: For the pretrained weights, which want a lower one than the head's.
+        learning_rate: For the pretrained weights, which want a lower one than the head's. With
+            ``None`` it follows the model's width: 0.0001 at 384, 0.00004 at 768.
         max_length: Texts are cut at this many tokens, or at the model's own limit.
-        freeze: Train the head alone.
+        freeze: Train the head alone. A fit then encodes each row once, without dropout.
+        lora_rank: Leave the pretrained weights as they are, and train LoRA adapters of this rank
+            on all linear layers, at the head's rate. It needs the extra ``lora``.
         architecture: Set by checkpoints: the model's configuration as JSON. With it nothing is
             downloaded, and the weights and the tokenizer come from the checkpoint.
 
@@ -35,15 +38,17 @@ class PretrainedEncoder(Encoder):
         self,
         name: str,
         *,
-        learning_rate: float = 1e-4,
+        learning_rate: float | None = 1e-4,
         max_length: int = 256,
         freeze: bool = False,
         architecture: str | None = None,
+        lora_rank: int | None = None,
     ) -> None:
         super().__init__()
         max_length = check_count("max_length", max_length)
         transformers = require("transformers", extra="transformers", purpose="PretrainedEncoder")
-        self.learning_rate = learning_rate
+        if lora_rank is not None and freeze:
+            raise InputError("freeze trains no part of the encoder, but lora_rank does. Drop one.")
         self.max_length = max_length
         self._tokenizer_definition: str | None = None
         if architecture is None:
@@ -60,6 +65,11 @@ class PretrainedEncoder(Encoder):
         # transformers hands models over in eval mode, and Lightning leaves modes as they are.
         self.model = model.train().requires_grad_(not freeze)
         self.output_size = model.config.hidden_size
+        by_width = 1e-4 * min(384 / self.output_size, 1) ** 1.3
+        self._chose_rate = learning_rate is None
+        self.learning_rate = by_width if learning_rate is None else learning_rate
+        if lora_rank is not None:
+            _add_adapters(self.model, check_count("lora_rank", lora_rank))
         self._vocab_size: int = model.get_input_embeddings().num_embeddings
         self._pad_id: int = getattr(model.config, "pad_token_id", None) or 0
         self._takes_full_mask = (
@@ -84,6 +94,13 @@ class PretrainedEncoder(Encoder):
         self.max_length = min(self.max_length, tokenizer.model_max_length, positions)
         return model.float()
 
+    @property
+    def _is_frozen(self) -> bool:
+        return not any(parameter.requires_grad for parameter in self.parameters())
+
+    def _pretrained_parameters(self) -> list[nn.Parameter]:
+        return [parameter for name, parameter in self.named_parameters() if ".lora_" not in name]
+
     def build(self, input_size: int) -> None:
         """Do nothing: the layers are made already."""
 
@@ -100,3 +117,13 @@ class PretrainedEncoder(Encoder):
             inputs["token_type_ids"] = segments.long()
         features: Tensor = self.model(**inputs)[0]
         return features
+
+
+def _add_adapters(model: Any, rank: int) -> None:
+    """Put LoRA layers into a model, and freeze the rest of it."""
+    peft = require("peft", extra="lora", purpose="lora_rank")
+    transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())  # GPT-2's
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed
+    )
+    peft.inject_adapter_in_model(config, model)

@@ -53,6 +53,8 @@ class TfIdfScores(nn.Module):
         self.register_buffer("within", torch.zeros(tokens, _MOST_PER_TOKEN, dtype=torch.int32))
 
     def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        if ids.shape[1] == 0:
+            ids = F.pad(ids, (0, 1))
         tokens, real = self._tokens(ids, lengths)
         found = torch.cat([self.within[tokens].long(), self._find(self._pair_keys(tokens))], dim=2)
         features = (found * real.unsqueeze(2)).flatten(1)

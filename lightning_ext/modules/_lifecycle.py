@@ -239,6 +239,7 @@ class Bookkeeping(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         remove_callbacks(trainer, Bookkeeping)
+        pl_module._on_detach()
 
     on_exception = teardown
 

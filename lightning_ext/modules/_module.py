@@ -291,6 +291,9 @@ class MaskedLossModule(Restorable, KnowsPadding):
     def _on_attach(self, trainer: Trainer) -> None:
         put_first(trainer, self._bookkeeping)
 
+    def _on_detach(self) -> None:
+        """Let go of what served one run alone."""
+
     def _before_save(self, checkpoint: dict[str, Any]) -> None:
         if SECTION not in checkpoint and checkpoint.get("optimizer_states"):
             self._bookkeeping.resumption.save(checkpoint, self._accumulation, self.trainer)

@@ -59,7 +59,7 @@ class DescribesData(ABC):
         """Fill in from the training rows what ``known`` lacks, or return it if there are none."""
 
     @abstractmethod
-    def training_rows(self, most: int | None) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _training_rows(self, most: int | None) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield inputs, lengths and targets: of all training rows, or of about ``most`` positions.
 
         They are the same on every rank and in every run, and use no random state.

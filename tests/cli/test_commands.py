@@ -37,6 +37,11 @@ def fit(*arguments):
     main(["fit", "--data.train_file", write_csv("train.csv", labelled_texts()), *QUICK, *arguments])
 
 
+def complaints(capsys):
+    """Return what went to stderr, but for what is rightly said of a model after a few steps."""
+    return [line for line in capsys.readouterr().err.splitlines() if "constant answer" not in line]
+
+
 def new_texts(texts=TEXTS):
     return write_csv("new.csv", [(i, text) for i, text in enumerate(texts)], ("id", "text"))
 
@@ -97,7 +102,7 @@ def test_settings_that_python_could_not_store_come_back_from_the_command_line(ca
     fit("--ckpt_path", last, "--trainer.max_epochs=2")  # and a resumed run passes them on
     main(["test", "--ckpt_path", last, "--data.test_file=train.csv", ON_CPU])
     assert "test/recall" in {name for name, *_ in logged(RUN.with_name("version_1"))}
-    assert capsys.readouterr().err == ""
+    assert complaints(capsys) == []
 
 
 def test_columns_and_the_split_come_back_and_an_ignored_override_is_named(capsys):
@@ -131,7 +136,7 @@ def test_a_saved_configuration_repeats_the_run_and_a_resumed_one_goes_on_in_its_
     )
     assert [step for name, step, _ in logged() if name == "val/loss"] == [3, 7, 11]
     assert "RNNEncoder" in (RUN / "config.yaml").read_text()
-    assert capsys.readouterr().err == ""
+    assert complaints(capsys) == []
 
 
 def test_a_callback_replaces_the_default_of_its_class_and_a_flag_drops_them_all():

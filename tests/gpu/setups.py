@@ -9,11 +9,13 @@ from lightning_ext import (
     MaskedLossModule,
     PerColumn,
     SequenceClassifier,
+    SequenceRegressor,
     TextClassificationData,
     TokenClassificationData,
     TokenClassifier,
 )
 from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedHuberLoss
+from tests.support.jobs import pair_rows
 from tests.support.models import ENCODERS, Regressor, labelled_texts, make_encoder, sgd
 
 STEADY = {"dropout": 0.0, "token_dropout": 0.0, "optimizer": sgd()}
@@ -76,6 +78,11 @@ def _multilabel(count=12):
     return model, *loaders(rows)
 
 
+def _estimator(count=12):
+    rows = [(*row[:2], 900.0 + i % 3) for i, row in enumerate(pair_rows(count))]
+    return SequenceRegressor(**STEADY), TextClassificationData(rows, rows, batch_size=4)
+
+
 def _regressor(count=12):
     metrics = {"mae": MeanAbsoluteError(), "each": PerColumn(MeanAbsoluteError())}
     return Regressor(metrics=metrics, optimizer=sgd()), *loaders(numbers(count))
@@ -96,6 +103,7 @@ SETUPS = {
     "tagger": _tagger,
     "features": _features,
     "multilabel": _multilabel,
+    "numbers for pairs": _estimator,
     "regressor": _regressor,
     "two heads": _two_heads,
 }

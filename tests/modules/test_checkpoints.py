@@ -155,7 +155,7 @@ def test_a_missing_cut_foreign_or_newer_checkpoint_is_explained():
     Path("text.ckpt").write_text("text,label")
     torch.save({"state_dict": {}}, "foreign.ckpt")
     torch.save({"path": Path()}, "unsafe.ckpt")
-    torch.save(torch.load(path) | {"lightning_ext": {"format_version": 2}}, "newer.ckpt")
+    torch.save(torch.load(path) | {"lightning_ext": {"format_version": 3}}, "newer.ckpt")
     messages = {
         "missing": "cannot be opened",
         "cut": "cut short",

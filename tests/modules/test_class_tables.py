@@ -75,4 +75,4 @@ def test_validation_makes_nothing_of_the_size_of_classes_times_classes():
     batch = (torch.randint(9, (32, 8)), torch.full((32,), 8)), torch.randint(classes, (32,))
     with Sizes():
         quiet_trainer().validate(model, DataLoader([batch] * 3, None), verbose=False)
-    assert max(largest) == 32 * classes
+    assert max(largest) == 3 * 32 * classes  # the logits that calibration is judged on

@@ -155,7 +155,9 @@ def test_multilabel_loss_and_scores_leave_missing_labels_out(classes):
     scores = quiet_trainer().test(model, loader, verbose=False)[0]
     columns = [(target[known[:, c], c], logits[known[:, c], c] > 0) for c in range(classes)]
     smoothed = target[known] * 0.8 + 0.1
-    assert scores == pytest.approx(
+    assert {
+        name: scores[name] for name in ("test/loss", "test/accuracy", "test/macro_f1")
+    } == pytest.approx(
         {
             "test/loss": F.binary_cross_entropy_with_logits(logits[known], smoothed).item(),
             "test/accuracy": sk.accuracy_score(target[known], logits[known] > 0),

@@ -168,7 +168,7 @@ def test_hooks_run_as_in_plain_lightning_and_lose_nothing(base, calls_super):
 @pytest.mark.usefixtures("unwarned")
 @pytest.mark.parametrize("base", BASES)
 def test_methods_that_only_call_super_change_nothing(base):
-    calls, names = [], own_methods(base) - {"classify", "tag"}
+    calls, names = [], own_methods(base) - {"classify", "tag", "entities", "to_probabilities"}
     assert_same(
         outcome(make(overriding(base, names, calls)), loader_for(base)),
         outcome(Plain(make(base)), loader_for(base)),
@@ -271,7 +271,7 @@ def test_a_classifier_is_built_and_restored_though_no_override_calls_super():
 
 def test_no_method_of_the_bases_is_left_out_above():
     written_anew = {*WRITTEN_ANEW, *HOOKS, *vars(OwnState), "forward", "encode"}
-    nothing_calls = {"classify", "tag"}
+    nothing_calls = {"classify", "tag", "entities", "to_probabilities"}
     for base in (MaskedLossModule, *BASES):
         assert own_methods(base) - written_anew - nothing_calls == set()
 

@@ -57,6 +57,7 @@ class Classifier(SequenceModel):
     """
 
     _task: ClassTask = Multiclass()
+    _default_smoothing = 0.0
 
     def __init__(
         self,
@@ -92,13 +93,14 @@ class Classifier(SequenceModel):
             )
         self._task = replace(self._task, calibration=Calibration(enabled=calibrate))
         self._is_unweighted = loss is None and class_weights is None
-        self._smoothing = label_smoothing or 0.0
+        self._smoothing = self._default_smoothing if label_smoothing is None else label_smoothing
         # Weights that wait for the labels, or for their counts.
         self._later_weights = class_weights if isinstance(class_weights, str | Mapping) else None
         listed: Any = class_weights if self._later_weights is None else None
+        make_loss = self._task.stated_loss if label_smoothing else self._task.default_loss
         super().__init__(
             encoder,
-            loss or self._task.default_loss(listed, self._smoothing),
+            loss or make_loss(listed, self._smoothing),
             num_classes,
             DataSpec(None if labels is None else tuple(map(str, labels))),
             vocab_size=vocab_size,
@@ -163,7 +165,7 @@ class Classifier(SequenceModel):
 
     def _count_classes(self, data: DescribesData, most: int | None) -> Tensor:
         counts = torch.zeros(2, len(self._task.labels), dtype=torch.int64)
-        for *_, target in data.training_rows(most):
+        for *_, target in data._training_rows(most):
             counts += self._task.count(target)
         return counts
 

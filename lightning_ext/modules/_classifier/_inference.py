@@ -1,11 +1,13 @@
 """Run a model on encoded texts, outside a Trainer."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_ext._core import check_count
@@ -20,18 +22,25 @@ def logits_by_row(model: LightningModule, texts: EncodedTexts, batch_size: int) 
     if not len(lengths):
         return []
     if texts.num_cut:
-        warnings.warn(f"{texts.num_cut:,} texts were cut at the model's max_length.", stacklevel=4)
+        warnings.warn(f"{texts.num_cut:,} texts were cut at the model's max_length.", stacklevel=5)
     rows = torch.from_numpy(texts.ids).long().split(lengths.tolist())
     logits: dict[int, Tensor] = {}
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
+    with in_eval_mode(model):
         for batch in lengths.argsort().split(batch_size):  # by length, to save padding
             indices = batch.tolist()
             ids = pad_sequence([rows[index] for index in indices], batch_first=True)
             output = model(ids.to(model.device), lengths[batch].to(model.device))
             logits.update(zip(indices, output.float().cpu(), strict=True))
+    return [logits[index] for index in range(len(rows))]
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put a model in eval mode, and afterwards each of its modules back in its own."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
     finally:
         for module, training in modes.items():
             module.training = training
-    return [logits[index] for index in range(len(rows))]

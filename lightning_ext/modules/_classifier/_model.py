@@ -25,6 +25,7 @@ from lightning_ext.encoders import (
 from lightning_ext.losses import MaskedLossBase
 from lightning_ext.modules._batches import padded_sequences
 from lightning_ext.modules._classifier._blueprint import Blueprint, Sizes, settle
+from lightning_ext.modules._classifier._frozen import RowCache
 from lightning_ext.modules._classifier._inputs import check_inputs
 from lightning_ext.modules._module import MaskedLossModule
 from lightning_ext.modules._schedulers import warm_up_and_decay
@@ -49,6 +50,7 @@ READERS = (
 """The methods whose overrides may give a batch's values another meaning."""
 
 _EMBEDDING_DIM = 128
+_RATE_ON_FROZEN = 0.01  # at which ten epochs matched logistic regression on MiniLM's features
 
 
 class SequenceModel(MaskedLossModule, KeepsDataSpec):
@@ -104,6 +106,7 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
         self._word_vectors = word_vectors
         self._freeze_embedding = freeze_embedding
         self._token_dropout = token_dropout
+        self._cache = RowCache()
 
         tokenizer = None
         if isinstance(encoder, PretrainedEncoder):
@@ -162,14 +165,21 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
         return features
 
     def _features(self, inputs: Tensor, lengths: Tensor) -> Tensor:
-        features: Tensor
         if self.embedding is not None:
-            features = self.encoder(self._embed(inputs, lengths), lengths)
-        elif self._separator is None:
-            features = self.encoder(inputs, lengths)
-        else:
-            features = self.encoder(inputs, lengths, in_second(inputs, self._separator))
-        return features
+            return self.encoder(self._embed(inputs, lengths), lengths)  # type: ignore[no-any-return]
+        if self._fits_on_frozen():
+            return self._cache.run(self._pretrained_features, self.encoder, inputs, lengths)
+        return self._pretrained_features(inputs, lengths)
+
+    def _pretrained_features(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        segments = () if self._separator is None else (in_second(ids, self._separator),)
+        return self.encoder(ids, lengths, *segments)  # type: ignore[no-any-return]
+
+    def _fits_on_frozen(self) -> bool:
+        if not isinstance(self.encoder, PretrainedEncoder) or torch.compiler.is_compiling():
+            return False
+        state = (trainer := attached_trainer(self)) and trainer.state
+        return bool(state and state.fn == "fit" and not state.stopped) and self.encoder._is_frozen
 
     def _embed(self, inputs: Tensor, lengths: Tensor) -> Tensor:
         return self.embedding(inputs, lengths)  # type: ignore[misc, no-any-return]
@@ -229,6 +239,9 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
         if trainer.state.fn == "fit" and self.head is not None:
             self._study(data)
 
+    def _on_detach(self) -> None:
+        self._cache = RowCache()
+
     def _study(self, data: DescribesData) -> None:
         """Take from the training rows what is counted and not trained. It may be called again."""
 
@@ -259,8 +272,8 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
     def _build(self, word_vectors: str | os.PathLike[str] | None) -> None:
         sizes, vectors = self._blueprint.sizes, None
         if sizes.revision is None:
-            spelt = self._uses_spelling() and self.data_spec.tokenizer is not None
-            sizes = replace(sizes, revision=2 if spelt else 1)
+            newer = self._takes_revision_2() and self.data_spec.tokenizer is not None
+            sizes = replace(sizes, revision=2 if newer else 1)
             self._blueprint = replace(self._blueprint, sizes=sizes)
         assert sizes.num_classes is not None
         width = (
@@ -286,7 +299,7 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
         self._build_head(self.encoder.output_size, sizes.num_classes)
         self.to(self.device).train(self.training)
 
-    def _uses_spelling(self) -> bool:
+    def _takes_revision_2(self) -> bool:
         return self._has_default_encoder
 
     def _make_embedding(self, vocab_size: int, width: int) -> TokenEmbedding:
@@ -330,7 +343,10 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
     def _parameter_groups(self) -> list[dict[str, Any]]:
         if not isinstance(self.encoder, PretrainedEncoder):
             return super()._parameter_groups()
-        pretrained = list(self.encoder.parameters())
+        pretrained = self.encoder._pretrained_parameters()
         known = set(pretrained)
         new = [parameter for parameter in self.parameters() if parameter not in known]
-        return [{"params": new}, {"params": pretrained, "lr": self.encoder.learning_rate}]
+        head: dict[str, Any] = {"params": new}
+        if self.encoder._is_frozen and self.learning_rate is None and not self._make_optimizer:
+            head["lr"] = _RATE_ON_FROZEN
+        return [head, {"params": pretrained, "lr": self.encoder.learning_rate}]

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any, Literal, get_args
 
 import torch
+import torch.nn.functional as F
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from lightning_ext._core import InputError, check_choice
+from lightning_ext._core import InputError, check_choice, overrides
 from lightning_ext._lightning import attached_trainer
 from lightning_ext.encoders import (
     Encoder,
@@ -25,6 +26,7 @@ from lightning_ext.encoders import (
 )
 from lightning_ext.losses import LossTerms
 from lightning_ext.modules._classifier._inference import logits_by_row
+from lightning_ext.modules._classifier._inputs import check_inputs
 from lightning_ext.modules._classifier._model import SequenceModel
 from lightning_ext.modules._optimizers import table_group
 from lightning_ext.modules._step_result import scored
@@ -54,7 +56,7 @@ class PooledModel(SequenceModel):
         """Return logits, ``[batch, num_classes]``. The arguments are `encode`'s."""
         lengths, members = as_lengths(lengths), []
         if self._member != "ngrams":
-            pooled = self._pool(self.encode(inputs, lengths), inputs, lengths)
+            pooled = self._pooled(inputs, lengths)
             members.append(self._check_built()(self.dropout(pooled)))
         if self._member != "network" and self.ngrams is not None:
             members.append(self.ngrams(inputs, lengths))
@@ -97,10 +99,21 @@ class PooledModel(SequenceModel):
         vectors = super()._embed(inputs, lengths)
         return vectors if self.pairs is None else self.pairs.mark(vectors, inputs, lengths)
 
-    def _pool(self, features: Tensor, inputs: Tensor, lengths: Tensor) -> Tensor:
+    def _pooled(self, inputs: Tensor, lengths: Tensor) -> Tensor:
+        """Return one vector for each row. Of a frozen encoder that is all that need be kept."""
+        if isinstance(inputs, Tensor) and inputs.ndim == 2 and inputs.shape[1] == 0:
+            inputs = F.pad(inputs, (0, 1))
+        is_fixed = self._fits_on_frozen() and self.pool.kind != "attention"
+        if is_fixed and not overrides(self, PooledModel, "encode"):
+            check_inputs(inputs, lengths, self._blueprint.sizes)
+            return self._cache.run(self._pool_pretrained, self.encoder, inputs, lengths)
+        features = self.encode(inputs, lengths)
         if self.pairs is None:
             return self.pool(features, lengths)  # type: ignore[no-any-return]
         return self.pairs(features, inputs, lengths, self.pool)  # type: ignore[no-any-return]
+
+    def _pool_pretrained(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        return self.pool(self._pretrained_features(ids, lengths), lengths)  # type: ignore[no-any-return]
 
     def _outputs_for(self, texts: Iterable[Text], batch_size: int) -> list[Tensor]:
         """Return ``forward``'s output for each text or pair, on the CPU."""
@@ -115,7 +128,7 @@ class PooledModel(SequenceModel):
     def _data_task(self) -> TaskName | None:
         return self._task.name
 
-    def _uses_spelling(self) -> bool:
+    def _takes_revision_2(self) -> bool:
         is_own = not isinstance(self.encoder, PretrainedEncoder)
         return self._has_default_encoder or (self._wants_ngrams and is_own)
 
@@ -141,7 +154,7 @@ class PooledModel(SequenceModel):
         sizes = self._blueprint.sizes
         if not isinstance(self.ngrams, TfIdfScores) or sizes.num_features is not None:
             return
-        rows = data.training_rows(_SAMPLED_TOKENS)
+        rows = data._training_rows(_SAMPLED_TOKENS)
         if batches := [(*inputs, self._task.as_columns(target)) for *inputs, target in rows]:
             like = self.ngrams.weight
             fitted = self.ngrams.fitted(self._tokenizer().spellings(), batches)

@@ -66,9 +66,8 @@ class SequenceClassifier(PooledModel, Classifier):
         self._choose_parts(encoder, pooling, ngrams)
         check_choice("task", task, _TASKS)
         self.task, self._task = task, _TASKS[task]()
-        choices = encoder, kwargs.get("loss"), kwargs.get("label_smoothing")
-        if task == "multiclass" and choices == (None, None, None):
-            kwargs["label_smoothing"] = _DEFAULT_SMOOTHING
+        if task == "multiclass" and encoder is None:
+            self._default_smoothing = _DEFAULT_SMOOTHING
         super().__init__(encoder, **kwargs)
 
     @property

@@ -29,6 +29,10 @@ class ClassTask(NamedTask, ABC):
     def default_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
         """Return the loss for a model that is given none."""
 
+    def stated_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
+        """Return the loss for a model that is given its smoothing too."""
+        return self.default_loss(weight, smoothing)
+
     @abstractmethod
     def balanced_loss(self, counts: Tensor, smoothing: float) -> MaskedLossBase:
         """Return the loss that weighs rare classes up, from the training rows' `count`."""

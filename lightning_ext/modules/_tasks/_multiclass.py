@@ -52,6 +52,15 @@ class Multiclass(ClassTask):
         loss = _WeighedByLabel if weight is not None and smoothing else MaskedCrossEntropyLoss
         return loss(weight, label_smoothing=smoothing)
 
+    def stated_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
+        """Return torch's, unless it is lowest when the lightest class is taken for the heaviest."""
+        loss = MaskedCrossEntropyLoss(weight, label_smoothing=smoothing)
+        if loss.weight is None or not loss.weight.any():
+            return loss
+        used, spread = loss.weight[loss.weight > 0], smoothing / len(loss.weight)
+        is_sound = (1 - smoothing + spread) * used.min() > spread * used.max()
+        return loss if is_sound else self.default_loss(weight, smoothing)
+
     def balanced_loss(self, counts: Tensor, smoothing: float) -> MaskedLossBase:
         present, known = counts
         weights = known / (present.count_nonzero() * present)
@@ -188,9 +197,9 @@ class MulticlassEvaluation(TaskEvaluation):
         hits, predicted, support = self._by_class(self._all_pairs(gather))
         total, most = support.sum(), support.max()
         own = {
+            keys.CALIBRATION_ERROR: calibration_error(*self._confidence(gather)),
             keys.ACCURACY: hits.sum() / total,
             keys.MACRO_F1: f1_scores(hits, predicted, support).nanmean(),
-            keys.CALIBRATION_ERROR: calibration_error(*self._confidence(gather)),
             constant(keys.ACCURACY): most / total,
             constant(keys.MACRO_F1): f1_scores(most, total, most) / support.count_nonzero(),
         }
