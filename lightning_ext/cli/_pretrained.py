@@ -1,5 +1,6 @@
 """``--model.encoder NAME``, as short for a pretrained encoder and the settings that suit one."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -9,19 +10,14 @@ _CLASS = "lightning_ext.encoders.PretrainedEncoder"
 
 
 def spelled_out(arguments: list[str]) -> list[str]:
-    """Return the arguments with an encoder's name in its long form. Later flags still override it.
-
-    Example:
-        >>> spelled_out(["fit", "--model.encoder", "org/model"])[2:]
-        ['--model.encoder.name=org/model', '--model.encoder.learning_rate=null']
-    """
+    """Return the arguments with an encoder's name in its long form, which later flags amend."""
     for at, argument in enumerate(arguments):
         flag, joined, value = argument.partition("=")
         stop = at + 1 if joined else at + 2
         name = value if joined else "".join(arguments[at + 1 : stop])
         if _FLAG.fullmatch(flag) and _is_a_model(name):
-            long = [f"{flag}={_CLASS}", f"{flag}.name={name}", f"{flag}.learning_rate=null"]
-            return [*arguments[:at], *long, *arguments[stop:]]
+            long = {"class_path": _CLASS, "init_args": {"name": name, "learning_rate": None}}
+            return [*arguments[:at], f"{flag}={json.dumps(long)}", *arguments[stop:]]
     return arguments
 
 

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from lightning_ext._core import length_mask
 from lightning_ext.encoders._pairs import NUM_ROLES, token_roles
 
-_CHARACTER_SIZES, _MOST_PER_TOKEN = (1, 2, 3, 4, 5), 32
+_CHARACTER_SIZES, _MOST_PER_TOKEN = (1, 2, 3, 4, 5), 24
 _MAX_WEIGHTS, _MIN_FEATURES = 1_500_000, 2_000  # the optimizer visits every weight on every step
 _NO_FEATURE = -1
 
 # These were chosen by cross-validation on the training files of TREC, Banking77 and reviews.
 _GAIN = 3.5  # on the scores, and so on how fast they learn
 _CHARACTER_WEIGHT = 0.5
-_TELLING_WEIGHT = 5.0
+_TELLING_WEIGHT = 2.5
 
 
 class TfIdfScores(nn.Module):

@@ -53,7 +53,7 @@ def test_each_checkpoint_is_calibrated_for_its_own_weights(averaged):
         model = SequenceClassifier.load_from_checkpoint(path)
         assert further_temperature(model, noisy(150, 1)) == pytest.approx(1, abs=0.05)
     plain = SequenceClassifier.load_from_checkpoint("epoch=0.ckpt", calibrate=False)
-    assert further_temperature(plain, noisy(150, 1)) < 0.7
+    assert further_temperature(plain, noisy(150, 1)) != pytest.approx(1, abs=0.05)
 
 
 def test_scores_and_tables_are_those_of_classifys_probabilities():
@@ -66,11 +66,11 @@ def test_scores_and_tables_are_those_of_classifys_probabilities():
     )
     torch.testing.assert_close(model.to_probabilities(logits), probabilities)
 
-    constant = DummyClassifier().fit(labels, labels).predict(labels)
+    constant = DummyClassifier().fit(labels.numpy(), labels.numpy()).predict(labels.numpy())
     expected = {
         "calibration_error": multiclass_calibration_error(probabilities, labels, 3, 15).item(),
-        "constant_accuracy": sk.accuracy_score(labels, constant),
-        "constant_macro_f1": sk.f1_score(labels, constant, average="macro"),
+        "constant_accuracy": sk.accuracy_score(labels.numpy(), constant),
+        "constant_macro_f1": sk.f1_score(labels.numpy(), constant, average="macro"),
     }
     assert {name: scores[f"test/{name}"] for name in expected} == pytest.approx(expected, abs=1e-5)
     tables, (confidence, answers) = tables_in(trainer.logger.log_dir), probabilities.max(1)

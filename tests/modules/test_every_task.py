@@ -38,7 +38,9 @@ def flags_of(name, count=200):
 @each_job
 def test_the_command_fits_tests_and_predicts(name, capsys):
     main(["fit", *flags_of(name), "--trainer.max_epochs=6", *QUIET])
-    assert re.search(r"A constant answer: val/\w+ \d", capsys.readouterr().out)
+    out, err = capsys.readouterr()
+    assert re.search(r"A constant answer: val/\w+ \d", out)
+    assert err == ""
     assert "mistakes" in (RUN / "report.html").read_text().lower()
     new = JOBS[name][0]("new.csv", 20, seed=1)
     main(["test", BEST, f"--data.test_file={new}", *QUIET])
@@ -62,7 +64,7 @@ def test_the_command_fits_tests_and_predicts(name, capsys):
 
 
 @pytest.mark.parametrize("task", ["multiclass", "multilabel", "regression"])
-def test_a_model_that_has_learnt_nothing_is_said_to_be_no_better_than_a_constant(task):
+def test_a_model_that_has_learnt_nothing_is_said_to_be_no_better_than_a_constant(task, capsys):
     rng = random.Random(0)
     target = rng.random if task == "regression" else lambda: rng.choice("aaaab")
     train, val = ([(text, target()) for text, _ in labelled_texts(n, n)] for n in (200, 400))
@@ -71,8 +73,8 @@ def test_a_model_that_has_learnt_nothing_is_said_to_be_no_better_than_a_constant
         f"--data.val_file={write_csv('v.csv', val)}",
     )
     model = "--model=SequenceRegressor" if task == "regression" else f"--model.task={task}"
-    with pytest.warns(UserWarning, match="(no|hardly) better than a constant answer"):
-        main(["fit", model, *files, "--trainer.max_epochs=2", *QUIET])
+    main(["fit", model, *files, "--trainer.max_epochs=2", *QUIET])
+    assert re.search("(no|hardly) better than a constant answer", capsys.readouterr().err)
 
 
 def fit(name, *, batch_size=8, ckpt_path=None, steady=False, **options):

@@ -20,7 +20,7 @@ def fitted(model, epochs=1):
 
 @pytest.mark.parametrize("encoder", [lambda: None, lambda: RNNEncoder(hidden_size=16)])
 def test_the_two_sides_are_compared_alike_in_any_batch(encoder):
-    model = fitted(SequenceClassifier(encoder()), epochs=10)
+    model = fitted(SequenceClassifier(encoder(), learning_rate=0.005), epochs=12)
     answers = model.classify(PAIRS)
     assert [answer.label for answer in answers[:30]] == [row[2] for row in pair_rows(30, seed=1)]
     for answer, alone in zip(answers, model.classify(PAIRS, batch_size=1), strict=True):

@@ -107,4 +107,4 @@ def test_a_models_name_is_enough_on_the_command_line():
     ],
 )
 def test_a_class_is_not_taken_for_a_models_name(value, is_name):
-    assert (f"--model.encoder.name={value}" in spelled_out([f"--model.encoder={value}"])) == is_name
+    assert ("PretrainedEncoder" in spelled_out([f"--model.encoder={value}"])[0]) == is_name

@@ -24,20 +24,24 @@ class Level:
         """The median."""
         return self._sorted[len(self._sorted) // 2]
 
+    @property
+    def _high(self) -> float:
+        return self._sorted[len(self._sorted) * 19 // 20]
+
     def add(self, value: float) -> None:
         """Take a step's value, unless it was a spike."""
         if len(self._recent) == _RECENT:
             del self._sorted[bisect_left(self._sorted, self._recent.popleft())]
         self._recent.append(value)
         insort(self._sorted, value)
-        if len(self._recent) >= _FEWEST and (self._highest is None or self.typical > self._highest):
-            self._highest = self.typical
+        if len(self._recent) >= _FEWEST and (self._highest is None or self._high > self._highest):
+            self._highest = self._high
 
     def is_spike(self, value: float, threshold: float) -> bool:
         """Say whether a value lies ``threshold`` spreads above the median.
 
         The spread reaches up to the 95th percentile, so batches may differ widely. It is at least
-        a fifth of the way back to the highest median so far: once a run has converged, any hard
+        a fifth of the way back to the highest that this was: once a run has converged, any hard
         batch is many times the median, and does no harm. That allowance is capped, for a run that
         started absurdly high. And the spread is at least a fifth of the median.
 
@@ -50,7 +54,7 @@ class Level:
         """
         if self._highest is None or len(self._sorted) < _FEWEST:
             return False
-        high, typical = self._sorted[len(self._sorted) * 19 // 20], self.typical
+        high, typical = self._high, self.typical
         descent = min((self._highest - typical) / 5, max(20 * abs(high), 1))
         spread = max(high - typical, descent, abs(typical) / 5)
         return spread > 0 and value - typical > threshold * spread

@@ -17,6 +17,10 @@ class RowCache:
     """What a function of token ids gave for the rows so far, up to 2 GiB on their device."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget all rows."""
         self._rows: dict[bytes, Tensor] = {}
         self._bytes = 0
         self._made_with: object = None

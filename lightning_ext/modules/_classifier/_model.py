@@ -178,8 +178,11 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
     def _fits_on_frozen(self) -> bool:
         if not isinstance(self.encoder, PretrainedEncoder) or torch.compiler.is_compiling():
             return False
-        state = (trainer := attached_trainer(self)) and trainer.state
-        return bool(state and state.fn == "fit" and not state.stopped) and self.encoder._is_frozen
+        if not self.encoder._is_frozen:
+            self._cache.clear()  # it may be frozen again, with other weights
+            return False
+        trainer = attached_trainer(self)
+        return trainer is not None and trainer.state.fn == "fit" and not trainer.state.stopped
 
     def _embed(self, inputs: Tensor, lengths: Tensor) -> Tensor:
         return self.embedding(inputs, lengths)  # type: ignore[misc, no-any-return]
@@ -240,7 +243,7 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
             self._study(data)
 
     def _on_detach(self) -> None:
-        self._cache = RowCache()
+        self._cache.clear()
 
     def _study(self, data: DescribesData) -> None:
         """Take from the training rows what is counted and not trained. It may be called again."""
