@@ -55,6 +55,7 @@ from lightning_ext._core._masks import (
     align_mask,
     length_mask,
 )
+from lightning_ext._core._onnx import in_onnx_export, tracing_for_onnx
 from lightning_ext._core._random import RandomState
 from lightning_ext._core._reading import (
     norms,
@@ -133,6 +134,7 @@ __all__ = [
     "holders_in",
     "holds_secret",
     "host_copies",
+    "in_onnx_export",
     "inert_cell",
     "inside_backward",
     "inside_transform",
@@ -170,6 +172,7 @@ __all__ = [
     "squared_norm",
     "take_rows",
     "to_host",
+    "tracing_for_onnx",
     "uncompiled",
     "uses_private_names",
     "viewed_tensor",

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_ext._core import length_mask
+from lightning_ext._core import in_onnx_export, length_mask
 from lightning_ext.encoders._pairs import NUM_ROLES, token_roles
 
 _CHARACTER_SIZES, _MOST_PER_TOKEN = (1, 2, 3, 4, 5), 32
@@ -75,7 +75,7 @@ class TfIdfScores(nn.Module):
 
     def _find(self, keys: Tensor) -> Tensor:
         """Return each key's index, or 0."""
-        if torch.onnx.is_in_onnx_export():  # which has no searchsorted
+        if in_onnx_export():  # which has no searchsorted
             at = torch.zeros_like(keys)
             for bit in reversed(range(len(self.keys).bit_length())):
                 further = (at + 2**bit).clamp(max=len(self.keys) - 1)
@@ -137,7 +137,7 @@ class TfIdfScores(nn.Module):
 
 
 def _weighted_sum(weight: Tensor, features: Tensor, values: Tensor) -> Tensor:
-    if torch.onnx.is_in_onnx_export():  # where embedding_bag is a slow loop
+    if in_onnx_export():  # where embedding_bag is a slow loop
         return (values.unsqueeze(1) @ F.embedding(features, weight)).squeeze(1)
     return F.embedding_bag(features, weight, mode="sum", per_sample_weights=values, padding_idx=0)
 
