@@ -16,6 +16,7 @@ PACKAGES = ["callbacks", "callbacks.gradient_flow", "cli", "data", "encoders", "
 PACKAGES += [
     "callbacks.loss_check",
     "callbacks.step_guard",
+    "export",
     "report",
     "stats",
     "summary",
@@ -125,6 +126,7 @@ print(*{{name.split(".")[0] for name in sys.modules.keys() - loaded}})
     done = run_python("-c", program)
     assert done.returncode == 0, done.stderr
     extras = "comet_ml mlflow openpyxl pandas pyarrow tensorboard transformers wandb"
+    extras += " onnx onnxruntime onnxscript"
     assert set(done.stdout.split()).isdisjoint(extras.split())
 
 

@@ -44,7 +44,12 @@ def _run(arguments: list[str]) -> None:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        from lightning_ext.cli._commands import run
+        if arguments[:1] == ["export"]:
+            from lightning_ext.cli._export import run
+
+            arguments = arguments[1:]
+        else:
+            from lightning_ext.cli._commands import run
     finally:
         if collecting:
             gc.enable()

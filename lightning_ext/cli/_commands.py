@@ -44,10 +44,15 @@ _DESCRIPTIONS = {
 }
 
 
+def import_from_here() -> None:
+    """Let ``--model my.Subclass`` be found in the current folder, as ``python -m`` would."""
+    if (here := str(Path.cwd())) not in sys.path and not is_run_folder(Path.cwd()):
+        sys.path.append(here)
+
+
 def run(arguments: list[str]) -> None:
     """Parse the arguments and run their subcommand."""
-    if (here := str(Path.cwd())) not in sys.path and not is_run_folder(Path.cwd()):
-        sys.path.append(here)  # for --model my.Subclass, as `python -m` would have it
+    import_from_here()
     try:
         _Commands(arguments)
     except SIGTERMException:  # whose own exit status is 0, as if the run had finished
@@ -71,7 +76,8 @@ class _Commands(LightningCLI):
             parser_kwargs={
                 "prog": "lightning-ext",
                 "description": "Train, evaluate and run sequence models.",
-                "epilog": "To show a run as one HTML page: lightning-ext report RUN_FOLDER",
+                "epilog": "To show a run as one HTML page: lightning-ext report RUN_FOLDER. "
+                "To serve a model without torch: lightning-ext export --ckpt_path FILE",
                 "exit_on_error": False,
                 **{
                     command: {"exit_on_error": False, "description": description}
@@ -107,7 +113,7 @@ class _Commands(LightningCLI):
         try:
             super().parse_arguments(parser, args)
         except ArgumentError as error:
-            raise InputError(f"{_essence(error)}\nFor all options: {_ALL_OPTIONS}") from None
+            raise InputError(f"{essence(error)}\nFor all options: {_ALL_OPTIONS}") from None
         # Hidden for now, or LightningCLI would build whatever classes the checkpoint names.
         self._checkpoint, self._settings.ckpt_path = self._settings.ckpt_path, None
 
@@ -222,7 +228,7 @@ def _is_part_of(source: object, output: Path) -> bool:
         return False
 
 
-def _essence(error: ArgumentError) -> str:
+def essence(error: ArgumentError) -> str:
     """Return a parser's message without its list of the types that it tried."""
     noise = re.compile(
         r"Does not validate|Subtypes:|Errors:|Given value|.*'NoneType'>$|Problem with"

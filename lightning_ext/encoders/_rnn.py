@@ -67,7 +67,9 @@ class RNNEncoder(Encoder):
         on_host = to_host(lengths)
         check_lengths(on_host, x)
         # An empty row runs for one step, on zeros.
-        x, steps = clear_padding(x, lengths), on_host.long().clamp(min=1)
+        return self._run(clear_padding(x, lengths), on_host.long().clamp(min=1))
+
+    def _run(self, x: Tensor, steps: Tensor) -> Tensor:
         if not x.is_cpu:  # cuDNN is at its best on packed sequences
             return run_packed(self.rnn, x, steps)
         # A CPU has a fast kernel for padded ones only, which fails under autocast on processors

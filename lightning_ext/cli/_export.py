@@ -1,0 +1,42 @@
+"""The ``export`` command."""
+
+from jsonargparse import ArgumentError, ArgumentParser
+
+from lightning_ext._core import InputError, for_terminal
+from lightning_ext.cli._commands import essence, import_from_here
+from lightning_ext.cli._restore import DEFAULT_MODEL, peek, restore_model
+from lightning_ext.export import export_onnx
+from lightning_ext.modules import MaskedLossModule, read_checkpoint
+
+
+def run(arguments: list[str]) -> None:
+    """Parse the arguments and write the folder."""
+    import_from_here()
+    parser = ArgumentParser(
+        prog="lightning-ext export",
+        description="Write a folder that runs on onnxruntime and tokenizers alone.",
+        exit_on_error=False,
+    )
+    parser.add_argument("--ckpt_path", type=str, help="The trained model.")
+    parser.add_argument("--output", type=str, default="model", help="The folder to write.")
+    parser.add_argument(
+        "--trust_checkpoint",
+        type=bool,
+        default=True,
+        help="With false, nothing that --ckpt_path names is imported or downloaded.",
+    )
+    parser.add_argument(
+        "--model",
+        type=MaskedLossModule,
+        default=DEFAULT_MODEL,
+        help="Only for the arguments that the checkpoint could not store.",
+    )
+    try:
+        options = parser.parse_args(arguments)
+    except ArgumentError as error:
+        raise InputError(f"{essence(error)}\nFor all options: {parser.prog} --help") from None
+    if (path := peek(arguments)) is None:
+        raise InputError("export needs a trained model. Pass --ckpt_path.")
+    model = restore_model(read_checkpoint(path), options.model, trusted=options.trust_checkpoint)
+    folder = export_onnx(model, options.output)  # type: ignore[arg-type]  # it refuses the others
+    print(for_terminal(f"Export: {folder} (checked against the model)"))

@@ -1,0 +1,138 @@
+"""Trace a model, and write it as an ONNX graph for any batch size and length."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_ext._core import InputError, tracing_for_onnx
+from lightning_ext.export._recurrent import with_onnx_recurrence
+from lightning_ext.export._served import Served
+
+_OPSET = 18
+_MOST_BYTES_INSIDE = 1_500_000_000  # an ONNX file holds 2 GB, and more weights go beside it
+
+
+def write_graph(served: Served, path: Path) -> None:
+    """Write the graph, or say why ONNX cannot hold it."""
+    import onnx
+
+    try:
+        with _quietly():
+            program = _converted(served)
+    except Exception as error:  # tracing runs the user's code, and fails with errors of any type
+        raise cannot_hold(served, _first_cause(error)) from error
+    size = sum(weight.nbytes for weight in served.parameters())
+    program.save(path, external_data=size > _MOST_BYTES_INSIDE)
+    model = onnx.load(path, load_external_data=False)
+    _accept_empty(model.graph, served)
+    _drop_notes(model.graph)
+    onnx.save(model, path)
+
+
+def cannot_hold(served: Served, reason: str) -> InputError:
+    """Return the error for a model that cannot be exported."""
+    model = served.model
+    return InputError(
+        f"ONNX cannot hold this {type(model).__name__} with its {type(model.encoder).__name__}: "
+        f"{reason.rstrip('.')}. Nothing was written. An exported forward must use torch's "
+        "operators alone, and must not branch on a tensor's values or its length. Choose another "
+        "encoder, or serve the checkpoint with torch."
+    )
+
+
+def _converted(served: Served) -> Any:
+    free = torch.export.Dim.DYNAMIC
+    time = min(7, served.longest)
+    example = served.random_batch([time, 2, 1], time)
+    with with_onnx_recurrence(served) as translations, tracing_for_onnx():
+        traced = torch.export.export(
+            served, example, dynamic_shapes=({0: free, 1: free}, {0: free}), strict=False
+        )
+    return torch.onnx.export(
+        traced,
+        dynamo=True,
+        input_names=["filled_inputs", "filled_lengths"],
+        output_names=["filled_output"],
+        opset_version=_OPSET,
+        custom_translation_table=translations,
+        verbose=False,
+    )
+
+
+def _accept_empty(graph: Any, served: Served) -> None:
+    """Pad the inputs to one row and one position, and cut the output back to their size.
+
+    A trace takes it that no size is 0, so this is added around it.
+    """
+    import onnx
+    from onnx import helper, parser
+
+    (inputs, lengths), (output,) = graph.input, graph.output
+    axes = "0, 1" if served.per_position else "0"
+    start = "0, 0" if served.per_position else "0"
+    wrapper = parser.parse_graph(f"""
+        wrapper () => () {{
+            io_both = Constant <value_ints = [0, 1]> ()
+            io_none = Constant <value_ints = [0, 0]> ()
+            io_one = Constant <value_ints = [1]> ()
+            io_size = Shape <end = 2> (inputs)
+            io_filled = Max (io_size, io_one)
+            io_missing = Sub (io_filled, io_size)
+            io_pads = Concat <axis = 0> (io_none, io_missing)
+            filled_inputs = Pad (inputs, io_pads, , io_both)
+            io_every_other = Constant <value_ints = [0, 2]> ()
+            io_row_pads = Gather (io_pads, io_every_other)
+            filled_lengths = Pad (lengths, io_row_pads)
+            io_axes = Constant <value_ints = [{axes}]> ()
+            io_start = Constant <value_ints = [{start}]> ()
+            io_stop = Gather (io_size, io_axes)
+            {served.output_name} = Slice (filled_output, io_start, io_stop, io_axes)
+        }}
+    """)
+    *before, last = wrapper.node
+    nodes = [*before, *graph.node, last]
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+    def rename(value: onnx.ValueInfoProto, name: str, free: list[str]) -> None:
+        tensor = value.type.tensor_type
+        fixed = [size.dim_value or None for size in tensor.shape.dim[len(free) :]]
+        value.CopyFrom(helper.make_tensor_value_info(name, tensor.elem_type, [*free, *fixed]))
+
+    rename(inputs, "inputs", ["batch", "time"])
+    rename(lengths, "lengths", ["batch"])
+    rename(output, served.output_name, ["batch", "time"][: 1 + served.per_position])
+
+
+def _drop_notes(graph: Any) -> None:
+    """Remove torch's debugging notes, which hold the paths and the lines of the source code."""
+    for part in (graph, *graph.node, *graph.value_info, *graph.initializer):
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            _drop_notes(attribute.g)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Hold back what the exporters print: notes on their own state, and failed graphs in full."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        yield
+
+
+def _first_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
