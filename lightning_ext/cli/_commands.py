@@ -17,6 +17,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_ext._core import InputError, local_path
 from lightning_ext._lightning import callbacks_of, is_trial
 from lightning_ext.callbacks import StepGuard
+from lightning_ext.cli._columns import TopK
 from lightning_ext.cli._defaults import (
     TRAINER_DEFAULTS,
     callbacks_for_fit,
@@ -66,6 +67,7 @@ class _Commands(LightningCLI):
         self._earlier = earlier_settings(self._stored, path) if "fit" in arguments else {}
         self._data = data_to_keep(self._earlier, arguments, data_class(self._stored, arguments))
         self._restored: MaskedLossModule | None = None
+        self._writer: PredictionFile | None = None
         super().__init__(
             MaskedLossModule,
             subclass_mode_model=True,
@@ -106,8 +108,22 @@ class _Commands(LightningCLI):
             help="With false, nothing that --ckpt_path names is imported or downloaded.",
         )
         parser.add_argument(
-            "--output", type=str, default="predictions.csv", help="Where predict writes."
+            "--output",
+            type=str,
+            default="predictions.csv",
+            help="Where predict writes: CSV, or by the suffix, .jsonl or .parquet.",
         )
+        if parser.description == _DESCRIPTIONS["predict"]:
+            parser.add_argument(
+                "--keep_columns",
+                type=list[str | int] | str | None,
+                help="Input columns to copy to the output, by name or position: '[id, date]'.",
+            )
+            parser.add_argument(
+                "--top_k",
+                type=TopK,
+                help="Add each row's k likeliest labels, or with 'all', every probability.",
+            )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
@@ -136,7 +152,9 @@ class _Commands(LightningCLI):
 
     def after_instantiate_classes(self) -> None:
         self._stored = {}
-        if isinstance(data := self.datamodule, SequenceData):
+        data, writer = self.datamodule, self._writer
+        streams = writer is not None and writer.prepare(self.trainer, self.model, data)
+        if isinstance(data, SequenceData) and not streams:
             # Read now, so that a bad file is refused before any rank starts or any folder is made.
             data.setup(self.config.subcommand)
         if self.config.subcommand != "predict" and not is_trial(self.trainer):
@@ -168,8 +186,10 @@ class _Commands(LightningCLI):
         given = options.callbacks or []
         callbacks = given if isinstance(given, list) else [given]
         if command == "predict":
-            writer = PredictionFile(self._output())
-            return super().instantiate_trainer(callbacks=[*callbacks, writer], logger=False)
+            keep, top_k = self._settings.keep_columns, self._settings.top_k
+            keep = keep if isinstance(keep, list) else [] if keep is None else [keep]
+            self._writer = PredictionFile(self._output(), keep, top_k)
+            return super().instantiate_trainer(callbacks=[*callbacks, self._writer], logger=False)
         if command == "fit":
             callbacks = [*callbacks, Resumable(self._saved_settings)]
             if options.max_epochs is None and options.max_steps == -1:

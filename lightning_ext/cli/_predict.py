@@ -1,32 +1,76 @@
 """Collect predictions from all ranks, and write them in the order of the input."""
 
-import csv
-import os
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from torch import Tensor
 
-from lightning_ext._core import InputError, inert_cell, replacing
-from lightning_ext._lightning import datamodule_of, gather_for
-from lightning_ext.data import (
-    TextClassificationData,
-    TokenClassificationData,
-)
+from lightning_ext._core import InputError, for_terminal, overrides
+from lightning_ext._lightning import callbacks_of, datamodule_of, gather_for
+from lightning_ext.cli._columns import TopK, check_top_k, joined_columns, ranking
+from lightning_ext.cli._tables import Write, arrow_types, check_writable, is_parquet, writing_table
+from lightning_ext.data import TextClassificationData, TextStream, TokenClassificationData
 from lightning_ext.modules import TokenClassifier
+
+_ROWS_AT_ONCE = 2048  # that a rank collects before they are written
+
+
+class _Answer(NamedTuple):
+    """What a row's cells are made from. A row that was not streamed gets its input later."""
+
+    decoded: Any
+    ranking: list[Any]
+    text: Any = None
+    kept: tuple[Any, ...] = ()
 
 
 class PredictionFile(BasePredictionWriter):
-    """Writes a CSV file, with the columns of the model's task."""
+    """Writes the kept columns, then those of the model's task, then those of ``top_k``.
 
-    def __init__(self, path: Path) -> None:
+    Rows that `TextClassificationData` streams are written as they come. Any other loader may give
+    its rows in any order, so those are written at the end.
+    """
+
+    def __init__(self, path: Path, keep: Sequence[str | int] = (), top_k: TopK = None) -> None:
         super().__init__("batch")
-        self.path = path
-        self._rows: dict[tuple[int, int], Any] = {}
+        self.path, self._keep, self._top_k = path, keep, top_k
+        self._stream: TextStream | None = None
+        self._answers: dict[tuple[int, int], _Answer] = {}
+        self._open = ExitStack()
+        self._write: Write | None = None
+
+    def prepare(self, trainer: Trainer, model: Any, data: Any) -> bool:
+        """Check the flags, and have the data stream if it can. Say whether it will."""
+        check_top_k(self._top_k, model)
+        check_writable(self.path)
+        task = model._current_task()
+        is_table = isinstance(data, TextClassificationData) and task.name != "tagging"
+        if not is_table or "predict" not in data._sources:
+            if self._keep:
+                raise InputError(
+                    "--keep_columns copies from a table with a text in each row, as "
+                    "TextClassificationData reads from --data.predict_file, but this is a "
+                    f"{type(model).__name__} with {type(data).__name__}. Leave it out."
+                )
+            return False
+        # Another writer is promised the indices of rows, and a stream has those of batches.
+        alone = sum(isinstance(c, BasePredictionWriter) for c in callbacks_of(trainer)) == 1
+        streams = bool(alone and task.name and data._can_stream(model.data_spec))
+        if streams or self._keep:
+            self._stream = data._survey(model, self._keep, streams=streams)
+            self._columns(task, task.prediction_table([], [])[0])
+        return streams
+
+    def on_predict_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._batches = getattr(datamodule_of(trainer), "_streamed_batches", None)
+        if self._batches is not None:  # the ranks must meet after the same batches
+            self._shared_batches = min(gather_for(trainer)(trainer.num_predict_batches[0]))
+            self._period = max(_ROWS_AT_ONCE // self._batches.batch_size, 1)
 
     def write_on_batch_end(
         self,
@@ -41,58 +85,93 @@ class PredictionFile(BasePredictionWriter):
         if not isinstance(prediction, Tensor):
             raise InputError(
                 f"predict_step returned a {type(prediction).__name__}, but only a tensor can be "
-                "written to a CSV file. Call trainer.predict from Python instead."
+                "written to a table. Call trainer.predict from Python instead."
             )
-        rows = pl_module._task.decode(prediction, _inputs(trainer))
-        # An iterable data set has no indices, so its rows keep the order that they came in.
-        world = trainer.world_size
-        indices = batch_indices or count(len(self._rows) * world + trainer.global_rank, world)
-        self._rows.update(((dataloader_idx, i), row) for i, row in zip(indices, rows, strict=False))
+        task = pl_module._current_task()
+        decoded = task.decode(prediction, _sentences(trainer))
+        answers = map(_Answer, decoded, ranking(task, prediction, self._top_k))
+        if self._batches is None:
+            # An iterable data set has no indices, so its rows keep the order that they came in.
+            world = trainer.world_size
+            indices = batch_indices or count(
+                len(self._answers) * world + trainer.global_rank, world
+            )
+            self._add(dataloader_idx, indices, answers)
+            return
+        assert batch_indices
+        rows = zip(answers, self._batches.served.pop(batch_indices[0]), strict=False)
+        self._add(batch_indices[0], count(), (_Answer(*own[:2], *row) for own, row in rows))
+        if (batch_idx + 1) % self._period == 0 and batch_idx < self._shared_batches:
+            self._flush(trainer, task)
 
     def on_predict_end(self, trainer: Trainer, pl_module: Any) -> None:
-        merged = {key: row for part in gather_for(trainer)(self._rows) for key, row in part.items()}
+        with self._open:
+            self._flush(trainer, pl_module._current_task())
+        if trainer.is_global_zero:
+            print(for_terminal(f"\nPredictions: {self.path}"))
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self._open.__exit__(type(exception), exception, exception.__traceback__)
+
+    def _add(self, group: int, indices: Iterable[int], answers: Iterable[_Answer]) -> None:
+        self._answers.update(((group, i), own) for i, own in zip(indices, answers, strict=False))
+
+    def _flush(self, trainer: Trainer, task: Any) -> None:
+        parts, self._answers = gather_for(trainer)(self._answers), {}
         if not trainer.is_global_zero:
             return
-        rows = [merged[key] for key in sorted(merged)]
-        write_predictions(
-            self.path, *pl_module._current_task().prediction_table(rows, _inputs(trainer))
+        merged = {key: answer for part in parts for key, answer in part.items()}
+        answers = [merged[key] for key in sorted(merged)]
+        if not answers and self._write is not None:
+            return
+        inputs: Sequence[Any] | None = [answer.text for answer in answers]
+        kept = [answer.kept for answer in answers]
+        if self._batches is None:
+            inputs, kept = _inputs(trainer, task), self._kept_cells(trainer, len(answers))
+        own, rows = task.prediction_table([answer.decoded for answer in answers], inputs)
+        if self._keep or self._top_k:
+            beside = zip(kept, rows, answers, strict=False)
+            rows = [(*cells, *row, *answer.ranking) for cells, row, answer in beside]
+        if self._write is None:
+            table = writing_table(self.path, self._columns(task, own), self._kept_types())
+            self._write = self._open.enter_context(table)
+        self._write(rows)
+
+    def _columns(self, task: Any, own: Sequence[str]) -> list[str]:
+        return joined_columns(
+            task, self._stream.kept_names if self._stream else [], own, self._top_k
         )
-        print(f"\nPredictions: {self.path}")
 
-
-def _inputs(trainer: Trainer) -> Sequence[Any] | None:
-    """Return the texts or sentences that the model's task can show beside its answers."""
-    model, data = trainer.lightning_module, datamodule_of(trainer)
-    if isinstance(model, TokenClassifier):
-        return data.predict_sentences if isinstance(data, TokenClassificationData) else None
-    return data.predict_texts if isinstance(data, TextClassificationData) else None
-
-
-def write_predictions(
-    path: str | os.PathLike[str], columns: Sequence[str], rows: Iterable[Sequence[object]]
-) -> None:
-    """Write a CSV file such that a spreadsheet shows each cell as it is.
-
-    An earlier file at ``path`` stays whole until the new one is complete.
-    """
-    cells = (
-        [
-            inert_cell(
-                ", ".join(cell) if isinstance(cell, list) else cell,
-                numbers_too=name.endswith("text"),
+    def _kept_cells(self, trainer: Trainer, rows: int) -> list[tuple[Any, ...]]:
+        """Return those of all rows, for a loader that did not stream them."""
+        if self._stream is None:
+            return [()] * rows
+        if rows != self._stream.size and trainer.limit_predict_batches == 1:
+            raise InputError(
+                f"{self._stream.name} has {self._stream.size:,} rows, but the model gave {rows:,} "
+                "answers, so --keep_columns cannot line them up. Leave it out."
             )
-            for name, cell in zip(columns, row, strict=False)
-        ]
-        for row in rows
+        return [cells for _, block in self._stream.blocks() for cells in block]
+
+    def _kept_types(self) -> list[Any]:
+        if self._stream is None or not self._keep or not is_parquet(self.path):
+            return [None] * len(self._keep)
+        blocks = (block for _, block in self._stream.blocks())
+        return self._stream.kept_types or arrow_types(blocks, len(self._keep))
+
+
+def _sentences(trainer: Trainer) -> Sequence[Any] | None:
+    model, data = trainer.lightning_module, datamodule_of(trainer)
+    has_words = isinstance(model, TokenClassifier) and isinstance(data, TokenClassificationData)
+    return data.predict_sentences if has_words else None  # type: ignore[union-attr]
+
+
+def _inputs(trainer: Trainer, task: Any) -> Sequence[Any] | None:
+    """Return the texts or sentences that the model's task can show beside its answers."""
+    data = datamodule_of(trainer)
+    if task.name == "tagging" or not isinstance(data, TextClassificationData):
+        return _sentences(trainer)
+    has_texts = "predict" in data._sources or overrides(
+        data, TextClassificationData, "predict_texts"
     )
-    try:
-        # Without the byte-order mark, Excel reads UTF-8 as the local code page.
-        with replacing(Path(path)) as new, new.open("w", encoding="utf-8-sig", newline="") as file:
-            # Quoting every text keeps it one cell where Excel splits at semicolons.
-            file.write(",".join(columns) + "\r\n")
-            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
-    except OSError as error:
-        raise InputError(
-            f"{path} cannot be written: {error.strerror or error}. Close it if a spreadsheet has "
-            "it open, or choose another path."
-        ) from error
+    return data.predict_texts if has_texts else None

@@ -189,13 +189,13 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
         return self._sequential(self._dataset("test"))
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        rows = self._dataset("predict")
+        rows, options = self._to_predict()
         ranks = self.trainer and self.trainer.distributed_sampler_kwargs
         if not ranks or len(rows) >= ranks["num_replicas"]:
-            return self._sequential(rows)
+            return DataLoader(rows, **options)
         # Lightning's sampler fails when a rank gets no row. This one repeats a row instead.
         sampler: DistributedSampler[Any] = DistributedSampler(rows, shuffle=False, **ranks)
-        return DataLoader(rows, sampler=sampler, **self._loader_options())
+        return DataLoader(rows, sampler=sampler, **options)
 
     def state_dict(self) -> dict[str, Any]:
         return {"format_version": 1, "split": self._split, "seed": self._shuffle_seed}
@@ -286,6 +286,9 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
             f"The model has no {lacking}, and there are no training rows to learn that from. "
             f"Restore a trained model from its checkpoint, or give train{self._source_suffix}."
         )
+
+    def _to_predict(self) -> tuple[Any, dict[str, Any]]:
+        return self._dataset("predict"), self._loader_options()
 
     def _sequential(self, rows: FlatSequences) -> DataLoader[Any]:
         return DataLoader(rows, **self._loader_options())

@@ -10,7 +10,7 @@ from typing import Any
 from lightning_ext._core import InputError
 from lightning_ext.data._cells import CellError, label_name
 from lightning_ext.data._limits import MAX_CLASSES
-from lightning_ext.data._notices import Position, at, listed, shown, warn
+from lightning_ext.data._notices import Position, Tally, at, listed, shown, warn
 from lightning_ext.data._values import MULTILABEL, REGRESSOR
 from lightning_ext.text import Piece, TaskName
 
@@ -124,7 +124,7 @@ class Examples:
             ]
         return zlib.crc32(repr(labels).encode("utf-8", "replace"))
 
-    def at(self, positions: Sequence[Position]) -> str:
+    def at(self, positions: Sequence[Position] | Tally) -> str:
         """Name the first few of some positions: ``lines 4, 9``."""
         return at(self.unit, positions)
 

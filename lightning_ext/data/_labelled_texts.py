@@ -1,6 +1,6 @@
 """Texts and their labels, from any table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -10,11 +10,21 @@ from lightning_ext.data._column_names import fold
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._formats._records import LateFieldError, class_names
 from lightning_ext.data._formats._sources import Source, as_path, open_table
-from lightning_ext.data._formats._table import SAMPLE_ROWS, Table
+from lightning_ext.data._formats._table import SAMPLE_ROWS, Row, Table
 from lightning_ext.data._guessing._layout import Layout, lay_out
-from lightning_ext.data._guessing._picking import Picked, picked, report_swallowed_rows
+from lightning_ext.data._guessing._picking import Picked, SwallowedRows, picked
 from lightning_ext.data._label_cells import label_reader, summary
-from lightning_ext.data._notices import Position, counted, inform, listed, progress, shown, warn
+from lightning_ext.data._notices import (
+    Position,
+    Tally,
+    at,
+    counted,
+    inform,
+    listed,
+    progress,
+    shown,
+    warn,
+)
 from lightning_ext.data._options import TableOptions
 from lightning_ext.text import TaskName
 
@@ -60,41 +70,89 @@ def read_texts(
 def _read_table(
     table: Table, source: Source, options: TableOptions, task: TaskName | None
 ) -> tuple[Examples, Layout]:
-    name = table.name
     layout, rows = lay_out(table, options, task)
+    if not task:
+        ((examples, _),) = text_blocks(table, layout, rows, None)
+        return examples, layout
     texts, labels, by_column = layout.chosen
-    examples = Examples(name, table.unit, separator=options.label_separator)
-    rows = iter(progress(rows, f"Reading {name}"))
-    if task:
-        examples.class_names = class_names(source, labels[0].name)
-        examples.columns = tuple(_name(c.name, table) for c in labels) if by_column else ()
-        _take_labelled(picked(rows, table, layout), examples, table, layout, task)
-    else:
-        _take_all(picked(rows, table, layout), examples, table, layout.width == 1)
-    report_swallowed_rows(table, examples.classes)
+    examples = Examples(table.name, table.unit, separator=options.label_separator)
+    examples.class_names = class_names(source, labels[0].name)
+    examples.columns = tuple(_name(c.name, table) for c in labels) if by_column else ()
+    rows = iter(progress(rows, f"Reading {table.name}"))
+    _take_labelled(picked(rows, table, layout), examples, table, layout, task)
+    SwallowedRows(table, examples.classes).report()
+    halves = Tally(_make_alike(examples, pairs=len(texts) == 2))
+    label_from = (
+        f", label from {listed(labels, 30)} ({summary(task, examples)})" if examples.inputs else ""
+    )
+    _conclude(table, layout, len(examples.inputs), halves, label_from)
+    return examples, layout
+
+
+def text_blocks(
+    table: Table, layout: Layout, rows: Iterator[Row], size: int | None, kept: Sequence[int] = ()
+) -> Iterator[tuple[Examples, list[tuple[Any, ...]]]]:
+    """Yield every row's text, ``size`` at a time or all at once, and then report on them all.
+
+    Beside the texts are each row's cells in the ``kept`` columns.
+    """
+    rows = iter(progress(rows, f"Reading {table.name}"))
+    taken = _take_all(picked(rows, table, layout), table, layout.width == 1)
+    swallowed, blank, halves = SwallowedRows(table), Tally(), Tally()
+    count, pairs = 0, len(layout.chosen.texts) == 2
+    while True:
+        examples, beside = Examples(table.name, table.unit), list[tuple[Any, ...]]()
+        for number, text, cells in islice(taken, size):
+            examples.inputs.append(text)
+            examples.positions.append(number)
+            beside.append(tuple([cells[i] if i < len(cells) else None for i in kept]))
+            if not text:
+                blank.extend([number])
+        if not beside:
+            break
+        halves.extend(_make_alike(examples, pairs=pairs))
+        count, pairs = count + len(beside), examples.are_pairs
+        swallowed.look()
+        yield examples, beside
+    if blank:
+        warn(
+            f"{table.name} has {counted(len(blank), 'row')} with no text ({examples.at(blank)}). "
+            "Each keeps its place in the predictions."
+        )
+    swallowed.report()
+    _conclude(table, layout, count, halves)
+
+
+def _conclude(
+    table: Table, layout: Layout, count: int, halves: Tally, label_from: str = ""
+) -> None:
+    """Say what was read, or refuse a table that gave nothing."""
+    name, (texts, labels, _) = table.name, layout.chosen
     text_from = " and ".join(map(str, texts))
-    if not examples.inputs:
-        wanted = f"text in {text_from}" + f" and a label in {listed(labels)}" * bool(task)
+    if not count:
+        wanted = f"text in {text_from}" + f" and a label in {listed(labels)}" * bool(labels)
         raise InputError(f"{name} has no row with {wanted}. Add some, or choose other columns.")
-    _make_alike(examples, pairs=len(texts) == 2)
+    if halves:
+        warn(
+            f"{name} has {counted(len(halves), 'pair')} with one text empty "
+            f"({at(table.unit, halves)}). Each is kept."
+        )
     header = f"header on {table.unit} {layout.header}" if layout.header else "no header"
     form = ", ".join(filter(None, [table.form, header * (table.columns is None)]))
-    label_from = f", label from {listed(labels, 30)} ({summary(task, examples)})" if task else ""
     inform(
-        f"{name}{f' ({form})' * bool(form)}: {counted(len(examples.inputs), 'row')}, "
+        f"{name}{f' ({form})' * bool(form)}: {counted(count, 'row')}, "
         f"text from {text_from}{label_from}."
     )
-    return examples, layout
 
 
 def _name(column: str, table: Table) -> str:
     return column if fold(column) and not (table.bare and table.columns) else ""
 
 
-def _make_alike(examples: Examples, *, pairs: bool) -> None:
-    """Refuse pairs among single texts, and report pairs that lack a side."""
+def _make_alike(examples: Examples, *, pairs: bool) -> list[Position]:
+    """Refuse pairs among single texts, and return where a pair lacks a side."""
     if not pairs and tuple not in set(map(type, examples.inputs)):
-        return
+        return []
     halves = []
     for index, (text, number) in enumerate(zip(examples.inputs, examples.positions, strict=True)):
         if not text:
@@ -106,11 +164,7 @@ def _make_alike(examples: Examples, *, pairs: bool) -> None:
             )
         elif not all(text):
             halves.append(number)
-    if halves:
-        warn(
-            f"{examples.source} has {counted(len(halves), 'pair')} with one text empty "
-            f"({examples.at(halves)}). Each is kept."
-        )
+    return halves
 
 
 def _take_labelled(
@@ -150,28 +204,18 @@ def _take_labelled(
     examples.report_case_twins()
 
 
-def _take_all(rows: Iterator[Picked], examples: Examples, table: Table, one_column: bool) -> None:
+def _take_all(
+    rows: Iterator[Picked], table: Table, one_column: bool
+) -> Iterator[tuple[Position, Any, Sequence[Any]]]:
     """Keep rows with no text, so that predictions can be pasted beside the input."""
-    blank: list[Position] = []
     pending: list[Position] = []  # empty rows, which count only if something follows them
     for number, text, _, cells in rows:
-        if not text and table.columns is None and not any(map(preview, cells)):
+        is_empty = not text and table.columns is None and not any(map(preview, cells))
+        if is_empty and not (one_column and cells):  # a lone "" was written on purpose
             if cells or one_column or not table.delimiter:
                 pending.append(number)
-            if not (one_column and cells):  # a lone "" was written on purpose
-                continue
-        elif not text:
-            pending.append(number)
+            continue
         if pending:
-            examples.inputs += [""] * len(pending)
-            examples.positions += pending
-            blank += pending
+            yield from ((earlier, "", ()) for earlier in pending)
             pending.clear()
-        if text:
-            examples.inputs.append(text)
-            examples.positions.append(number)
-    if blank:
-        warn(
-            f"{table.name} has {counted(len(blank), 'row')} with no text ({examples.at(blank)}). "
-            "Each keeps its place in the predictions."
-        )
+        yield number, text, cells

@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TypeVar
 
 from lightning.pytorch.utilities import rank_zero_only
@@ -12,10 +13,43 @@ T = TypeVar("T")
 Position = int | str  # where an example is: a line's or a row's number, or a file's name
 
 _log = logging.getLogger(__name__)
+_silent = ContextVar("silent", default=False)
+_MOST_LISTED = 5
+
+
+class Tally:
+    """Counts the rows that a message is about, and keeps the positions that it will name."""
+
+    def __init__(self, positions: Iterable[Position] = ()) -> None:
+        self.first: list[Position] = []
+        self._count = 0
+        self.extend(positions)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def extend(self, positions: Iterable[Position]) -> None:
+        for position in positions:
+            self._count += 1
+            if self._count <= _MOST_LISTED:
+                self.first.append(position)
 
 
 def _speaks() -> bool:
-    return getattr(rank_zero_only, "rank", 0) == 0
+    return getattr(rank_zero_only, "rank", 0) == 0 and not _silent.get()
+
+
+def silently(items: Iterator[T]) -> Iterator[T]:
+    """Yield ``items``, without the notices that making them gives."""
+    while True:
+        token = _silent.set(True)
+        try:
+            item = next(items)
+        except StopIteration:
+            return
+        finally:
+            _silent.reset(token)
+        yield item
 
 
 def inform(message: str) -> None:
@@ -44,7 +78,7 @@ def shown(value: object, width: int = 40) -> str:
     return text if len(text) <= width + 2 else f"{text[:width]}...{text[-1]}"
 
 
-def listed(items: Sequence[object], most: int = 5) -> str:
+def listed(items: Sequence[object] | Tally, most: int = _MOST_LISTED) -> str:
     """Join the first few items.
 
     Example:
@@ -52,10 +86,10 @@ def listed(items: Sequence[object], most: int = 5) -> str:
         '1, 2, 3 and 5 more'
     """
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + more
+    return ", ".join(map(str, items.first if isinstance(items, Tally) else items[:most])) + more
 
 
-def at(unit: str, positions: Sequence[Position]) -> str:
+def at(unit: str, positions: Sequence[Position] | Tally) -> str:
     """Name the first few of some positions.
 
     Example:

@@ -1,10 +1,11 @@
 """The DataModule for texts, or pairs of texts, with a class, several labels or numbers each."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any
 
-from lightning_ext._core import InputError
+from lightning_ext._core import InputError, overrides
 from lightning_ext.data._base import FORMAT_VERSION, SequenceData, Split
 from lightning_ext.data._batches import FlatSequences
 from lightning_ext.data._codecs import Encoded
@@ -18,9 +19,10 @@ from lightning_ext.data._label_cells import SeveralLabelsError
 from lightning_ext.data._labelled_texts import read_texts
 from lightning_ext.data._notices import warn
 from lightning_ext.data._options import TableOptions
+from lightning_ext.data._streaming import StreamedBatches, TextStream
 from lightning_ext.data._tasks import RowTask
 from lightning_ext.data._tokenizing import TokenizerOptions
-from lightning_ext.text import DataSpec
+from lightning_ext.text import DataSpec, KeepsDataSpec
 
 # These say what the model learnt from. The other options describe how one file was saved, so they
 # are restored for the training file alone.
@@ -110,6 +112,8 @@ class TextClassificationData(SequenceData):
         given = TableOptions(text_column, label_column, header, delimiter, encoding, sheet, quotes)
         self._given = replace(given, label_separator=label_separator)
         self._trained_with = TableOptions()  # how the training file was read, here or earlier
+        self._stream: TextStream | None = None
+        self._streamed_batches: StreamedBatches | None = None
         if label_separator is not None:
             if task not in (None, "multilabel"):
                 raise InputError(
@@ -143,9 +147,33 @@ class TextClassificationData(SequenceData):
         if not self._resumed:
             self._trained_with = TableOptions()
 
-    def _options(self, split: Split) -> TableOptions:
+    def _can_stream(self, model: DataSpec) -> bool:
+        """Say whether the model has a tokenizer, and no subclass has a hand in the rows."""
+        hooks = "prepare_data", "setup", "predict_dataloader", "predict_texts", "_read", "_encode"
+        return model.tokenizer is not None and not overrides(self, TextClassificationData, *hooks)
+
+    def _survey(self, model: object, keep: Sequence[str | int], *, streams: bool) -> TextStream:
+        """Go through the rows to predict. With ``streams``, their loader will not hold them all."""
+        spec = model.data_spec if isinstance(model, KeepsDataSpec) else DataSpec()
+        source = self._source("predict")
+        name = str(as_path(source) or "predict_file")
+        stream = TextStream(source, name, self._options("predict", spec), keep)
+        stream.survey(spec.tokenizer, quiet=not streams)
+        self._stream = stream if streams else None
+        return stream
+
+    def _to_predict(self) -> tuple[Any, dict[str, Any]]:
+        if self._stream is None or (tokenizer := self._model_spec().tokenizer) is None:
+            return super()._to_predict()
+        self._tokenizing.report_ignored_length(tokenizer)
+        ranks = self.trainer.world_size if self.trainer else 1
+        self._streamed_batches = StreamedBatches(self._stream, tokenizer, self.batch_size, ranks)
+        here = {"batch_size": 1, "num_workers": 0, "persistent_workers": False}
+        return self._streamed_batches, self._loader_options() | here
+
+    def _options(self, split: Split, model: DataSpec) -> TableOptions:
         """Return the user's options, over the training file's, over what the model expects."""
-        stored, model = asdict(self._trained_with), self._model_spec()
+        stored = asdict(self._trained_with)
         if split != "train":
             stored = {key: stored[key] for key in _COLUMN_CHOICES}
         if stored["likely_text"] is None and _takes_pairs(model):
@@ -159,7 +187,7 @@ class TextClassificationData(SequenceData):
         unread = self._trained_with.likely_text is None and self._model_spec().tokenizer is None
         if split != "train" and unread and self._has_training_rows_at_hand(split):
             self._examples("train")  # whose columns this source is read by
-        options = self._options(split)
+        options = self._options(split, self._model_spec())
         if split != "train":
             task = None if split == "predict" else self._codec.task
             return read_texts(source, name, options, task)[0]

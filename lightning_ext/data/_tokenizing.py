@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_ext._core import InputError, check_count
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._notices import counted, inform, progress, warn
+from lightning_ext.data._notices import Tally, counted, inform, progress, warn
 from lightning_ext.text import EncodedTexts, Piece, Tokenizer, case_matters
 
 DEFAULT_MAX_LENGTH = 256
@@ -55,16 +55,8 @@ class TokenizerOptions:
 
     def encode(self, examples: Examples, tokenizer: Tokenizer) -> EncodedTexts:
         """Encode texts, and report those that lose their end."""
-        if examples.are_pairs != (tokenizer.separator is not None):
-            raise InputError(
-                f"{examples.source} has pairs of texts, but the model was trained on single texts. "
-                "Set text_column (--data.text_column) to one column, or train a new model."
-                if examples.are_pairs
-                else f"{examples.source} has one text in each row, but the model was trained on "
-                "pairs. Set text_column to two columns (--data.text_column '[first, second]'), or "
-                "give (first, second) tuples."
-            )
-        self._report_ignored_length(tokenizer)
+        check_form(examples, tokenizer)
+        self.report_ignored_length(tokenizer)
         tokens = _in_blocks(examples.inputs, tokenizer.encode)
         _report_cuts(examples, tokens, tokenizer, "text")
         return tokens
@@ -73,7 +65,7 @@ class TokenizerOptions:
         self, examples: Examples, tokenizer: Tokenizer
     ) -> tuple[Examples, EncodedTexts]:
         """Encode sentences, a long one in pieces. Return the rows that this makes of them too."""
-        self._report_ignored_length(tokenizer)
+        self.report_ignored_length(tokenizer)
         tokens = _in_blocks(examples.inputs, tokenizer.encode_words)
         if tokens.cut:
             pieces = tokenizer.pieces(examples.inputs, tokens.cut)
@@ -82,13 +74,26 @@ class TokenizerOptions:
             _report_cuts(examples, tokens, tokenizer, "row")  # each is one very long word
         return examples, tokens
 
-    def _report_ignored_length(self, tokenizer: Tokenizer) -> None:
+    def report_ignored_length(self, tokenizer: Tokenizer) -> None:
         if self.max_length not in (None, tokenizer.max_length):
             warn(
                 f"max_length={self.max_length} is ignored: the model has a tokenizer of its own, "
                 f"which cuts at {tokenizer.max_length} tokens. To change that, train a new model "
                 f"with {_length_setting(tokenizer)}."
             )
+
+
+def check_form(examples: Examples, tokenizer: Tokenizer) -> None:
+    """Refuse pairs for a model of single texts, and the reverse."""
+    if examples.are_pairs != (tokenizer.separator is not None):
+        raise InputError(
+            f"{examples.source} has pairs of texts, but the model was trained on single texts. "
+            "Set text_column (--data.text_column) to one column, or train a new model."
+            if examples.are_pairs
+            else f"{examples.source} has one text in each row, but the model was trained on "
+            "pairs. Set text_column to two columns (--data.text_column '[first, second]'), or "
+            "give (first, second) tuples."
+        )
 
 
 def _length_setting(tokenizer: Tokenizer) -> str:
@@ -120,11 +125,18 @@ def in_pieces(sentences: Examples, pieces: list[Piece], size: str) -> Examples:
 
 
 def _report_cuts(examples: Examples, tokens: EncodedTexts, tokenizer: Tokenizer, noun: str) -> None:
-    if tokens.cut:
+    cut = Tally(examples.positions[index] for index in tokens.cut)
+    report_cuts(examples, cut, len(examples.inputs), tokenizer, noun)
+
+
+def report_cuts(
+    examples: Examples, cut: Tally, total: int, tokenizer: Tokenizer, noun: str
+) -> None:
+    """Warn of the rows that lost their end, among ``total`` from the source of ``examples``."""
+    if cut:
         warn(
-            f"{examples.source}: cut {tokens.num_cut:,} of {counted(len(examples.inputs), noun)} "
-            f"at {tokenizer.max_length} tokens "
-            f"({examples.at([examples.positions[index] for index in tokens.cut])}). To keep more, "
+            f"{examples.source}: cut {len(cut):,} of {counted(total, noun)} at "
+            f"{tokenizer.max_length} tokens ({examples.at(cut)}). To keep more, "
             f"train a new model with a larger value of {_length_setting(tokenizer)}."
         )
 

@@ -93,11 +93,15 @@ def _other_shapes(served: Served) -> list[Batch]:
 @torch.no_grad()
 def _largest_gap(output: torch.Tensor, served: Served, batch: Batch) -> float:
     """Compare probabilities as they are, and estimates on the scale of their columns."""
-    expected = served(*batch)
+    inputs, lengths = batch
+    filled = inputs if inputs.shape[1] else inputs.new_zeros(len(inputs), 1, *inputs.shape[2:])
+    expected = served(filled, lengths)
+    if served.per_position:
+        expected = expected[:, : inputs.shape[1]]
     if output.shape != expected.shape:
         return float("inf")
     spread = torch.tensor(getattr(served.model._task, "spreads", None) or 1.0)
     gaps = (output - expected).abs() / spread.maximum(expected.abs() / 100)
     if served.per_position:
-        gaps = gaps[length_mask(batch[1], batch[0])]
+        gaps = gaps[length_mask(lengths, inputs)]
     return float(gaps.max()) if gaps.numel() else 0.0

@@ -31,6 +31,7 @@ def write_graph(served: Served, path: Path) -> None:
     program.save(path, external_data=size > _MOST_BYTES_INSIDE)
     model = onnx.load(path, load_external_data=False)
     _accept_empty(model.graph, served)
+    _drop_unused_weights(model.graph)
     _drop_notes(model.graph)
     onnx.save(model, path)
 
@@ -50,7 +51,7 @@ def _converted(served: Served) -> Any:
     free = torch.export.Dim.DYNAMIC
     time = min(7, served.longest)
     example = served.random_batch([time, 2, 1], time)
-    with with_onnx_recurrence(served) as translations, tracing_for_onnx():
+    with with_onnx_recurrence(served) as translations, tracing_for_onnx(), _unfused():
         traced = torch.export.export(
             served, example, dynamic_shapes=({0: free, 1: free}, {0: free}), strict=False
         )
@@ -110,14 +111,39 @@ def _accept_empty(graph: Any, served: Served) -> None:
     rename(output, served.output_name, ["batch", "time"][: 1 + served.per_position])
 
 
+def _drop_unused_weights(graph: Any) -> None:
+    """Older exporters leave them in, and onnxruntime then warns of each at every start."""
+    used = {name for part in _graphs(graph) for node in part.node for name in node.input}
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in used:
+            del graph.initializer[index]
+
+
 def _drop_notes(graph: Any) -> None:
     """Remove torch's debugging notes, which hold the paths and the lines of the source code."""
-    for part in (graph, *graph.node, *graph.value_info, *graph.initializer):
-        part.ClearField("metadata_props")
-        part.ClearField("doc_string")
+    for each in _graphs(graph):
+        for part in (each, *each.node, *each.value_info, *each.initializer):
+            part.ClearField("metadata_props")
+            part.ClearField("doc_string")
+
+
+def _graphs(graph: Any) -> Iterator[Any]:
+    """Yield a graph, and the branches and loop bodies in it."""
+    yield graph
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         if attribute.HasField("g"):
-            _drop_notes(attribute.g)
+            yield from _graphs(attribute.g)
+
+
+@contextlib.contextmanager
+def _unfused() -> Iterator[None]:
+    """Turn off torch's one kernel for a whole Transformer layer, which cannot be traced."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 @contextlib.contextmanager

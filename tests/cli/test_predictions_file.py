@@ -5,11 +5,12 @@ import pandas as pd
 import pytest
 
 from lightning_ext._core import InputError
-from lightning_ext.cli._predict import write_predictions
+from lightning_ext.cli._tables import writing_table
 
 
 def write(path, *columns):
-    write_predictions(path, ["text", "label", "probability"], zip(*columns, strict=True))
+    with writing_table(Path(path), ["text", "label", "probability"]) as add:
+        add(zip(*columns, strict=True))
 
 
 def read(path):

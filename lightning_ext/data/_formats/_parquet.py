@@ -25,4 +25,5 @@ def parquet_table(stream: IO[bytes], name: str) -> Table:
             for batch in file.iter_batches(batch_size=256):
                 yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
-    return Table(name, enumerate(rows(), 1), "row", file.schema_arrow.names, form="Parquet")
+    names, types = file.schema_arrow.names, file.schema_arrow.types
+    return Table(name, enumerate(rows(), 1), "row", names, form="Parquet", types=types)

@@ -28,14 +28,22 @@ def as_path(source: Source | None) -> Path | None:
 
 @contextmanager
 def open_table(
-    source: Source, name: str, options: TableOptions, *, labelled: bool, late: Sequence[str] = ()
+    source: Source,
+    name: str,
+    options: TableOptions,
+    *,
+    labelled: bool,
+    late: Sequence[str] = (),
+    wanted: Iterable[str] = (),
 ) -> Iterator[Table]:
     """Open a file or a folder, or wrap rows that are in memory.
+
+    ``wanted`` are the folded names of fields to look out for, besides the usual and the chosen.
 
     Raises:
         LateFieldError: While the rows are read. Open the source again, with the field in ``late``.
     """
-    path, fields = as_path(source), Fields(late, USUAL_NAMES | options.names)
+    path, fields = as_path(source), Fields(late, USUAL_NAMES | options.names | set(wanted))
     if path is None:
         yield python_table(source, name, fields)
         return

@@ -27,6 +27,7 @@ class Table:
         plain: Whether nothing says that these lines are a table, so that each may be a text.
         spanning: The rows so far that span lines, and may be several joined by stray quotes.
         bare: Whether the rows are Python's own, with no names but those made up in ``columns``.
+        types: The columns' Arrow types, if the format has them.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Table:
     plain: bool = False
     spanning: list[Row] = field(default_factory=list)
     bare: bool = False
+    types: list[Any] | None = None
 
 
 @contextmanager

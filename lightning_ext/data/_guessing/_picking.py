@@ -10,7 +10,7 @@ from lightning_ext.data._cells import CellError, cell_text, preview
 from lightning_ext.data._formats._records import is_list
 from lightning_ext.data._formats._table import Row, Table
 from lightning_ext.data._guessing._layout import Layout, too_wide
-from lightning_ext.data._notices import Position, at, counted, warn
+from lightning_ext.data._notices import Position, Tally, at, counted, warn
 
 Picked = tuple[Position, Any, Any, Sequence[Any]]
 
@@ -23,11 +23,11 @@ def picked(rows: Iterator[Row], table: Table, layout: Layout) -> Iterator[Picked
     chosen, used = layout.chosen, layout.used
     text_of = itemgetter(*(column.index for column in chosen.texts))
     labels_at = [column.index for column in chosen.labels or chosen.texts]
-    spilled = []
+    spilled = Tally()
     for number, cells in rows:
         size = len(cells)
         if size > used and any(cells[used:]) and _spills((number, cells), table, layout):
-            spilled.append(number)
+            spilled.extend([number])
         full = cells if size >= used else [*cells, *[None] * (used - size)]
         text = text_of(full)
         try:
@@ -66,21 +66,36 @@ def _spills(row: Row, table: Table, layout: Layout) -> bool:
     return not label_in_place and (text_at == layout.used - 1 or bool(extra[0]))
 
 
-def report_swallowed_rows(table: Table, classes: Collection[str]) -> None:
-    """Warn of two stray quotes, which are valid CSV and make one cell of the rows between them."""
-    found = {
-        number: cell.count("\n") + 1
-        for number, cells in table.spanning
-        for cell in cells
-        if "\n" in cell and _holds_rows(cell, len(cells), table.delimiter or "", classes)
-    }
-    if found:
-        warn(
-            f"{table.name}, {at(table.unit, list(found))}: a quoted text spans lines that look "
-            f"like rows of their own, so {sum(found.values()):,} lines were read as "
-            f"{counted(len(found), 'row')}. If its opening quote is part of the text, write it as "
-            '""", or set quotes to false.'
-        )
+class SwallowedRows:
+    """Finds two stray quotes, which are valid CSV and make one cell of the rows between them."""
+
+    def __init__(self, table: Table, classes: Collection[str] = ()) -> None:
+        self._table, self._classes = table, classes
+        self._found, self._lines = Tally(), 0
+
+    def look(self) -> None:
+        """Judge the rows so far that span lines, and have the table forget them."""
+        table = self._table
+        found = {
+            number: cell.count("\n") + 1
+            for number, cells in table.spanning
+            for cell in cells
+            if "\n" in cell and _holds_rows(cell, len(cells), table.delimiter or "", self._classes)
+        }
+        table.spanning.clear()
+        self._found.extend(found)
+        self._lines += sum(found.values())
+
+    def report(self) -> None:
+        """Warn of all that there are."""
+        self.look()
+        if found := self._found:
+            warn(
+                f"{self._table.name}, {at(self._table.unit, found)}: a quoted text spans lines "
+                f"that look like rows of their own, so {self._lines:,} lines were read as "
+                f"{counted(len(found), 'row')}. If its opening quote is part of the text, write it "
+                'as "", or set quotes to false.'
+            )
 
 
 def _holds_rows(cell: str, width: int, delimiter: str, classes: Collection[str]) -> bool:

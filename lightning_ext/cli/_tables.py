@@ -1,0 +1,159 @@
+"""Write a table a block of rows at a time: as CSV, JSON Lines or Parquet, by the path's suffix."""
+
+import csv
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from lightning_ext._core import InputError, inert_cell, replacing, require
+
+Rows = Sequence[Sequence[Any]]
+Write = Callable[[Rows], None]
+
+_JSON_LINES, _PARQUET = (".jsonl", ".ndjson"), (".parquet", ".pq")
+_GROUP_ROWS, _GROUP_BYTES = 2**16, 2**24  # in a Parquet row group, which is built in memory
+_ESCAPE = "backslashreplace"  # for half an emoji, which JSON can hold and UTF-8 cannot
+
+
+def is_parquet(path: Path) -> bool:
+    """Say whether the path asks for Parquet."""
+    return path.suffix.lower() in _PARQUET
+
+
+def check_writable(path: Path) -> None:
+    """Refuse what is sure to fail, before any work is done for it."""
+    if path.is_dir():
+        raise InputError(f"{path} cannot be written: it is a folder. Name a file in it.")
+    if is_parquet(path):
+        require("pyarrow.parquet", extra="tables", purpose="Writing Parquet")
+
+
+@contextmanager
+def writing_table(path: Path, columns: Sequence[str], kept: Sequence[Any] = ()) -> Iterator[Write]:
+    """Yield a function that adds rows. An earlier file stays whole until the new one is complete.
+
+    Args:
+        path: Any suffix but those of JSON Lines and Parquet gives CSV.
+        columns: Their names.
+        kept: An entry for each leading column that comes from the input: for Parquet, its type.
+    """
+    form = _json_lines if path.suffix.lower() in _JSON_LINES else _csv
+    form = _parquet if is_parquet(path) else form
+    try:
+        with replacing(path) as new, form(new, columns, kept) as write:
+            yield write
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be written: {error.strerror or error}. Close it if a spreadsheet has "
+            "it open, or choose another path."
+        ) from error
+
+
+@contextmanager
+def _csv(path: Path, columns: Sequence[str], kept: Sequence[Any]) -> Iterator[Write]:
+    """Write such that a spreadsheet shows each of our own cells as it is."""
+    first = len(kept)
+    are_texts = [name in ("text", "second_text") for name in columns[first:]]
+
+    def cells(row: Sequence[Any]) -> list[Any]:
+        own = (
+            inert_cell(", ".join(cell) if isinstance(cell, list) else cell, numbers_too=is_text)
+            for is_text, cell in zip(are_texts, row[first:], strict=False)
+        )
+        return [
+            *(_as_text(c) if isinstance(c, list | dict | bytes) else c for c in row[:first]),
+            *own,
+        ]
+
+    # Without the byte-order mark, Excel reads UTF-8 as the local code page.
+    with path.open("w", encoding="utf-8-sig", errors=_ESCAPE, newline="") as file:
+        csv.writer(file).writerow([*columns[:first], *map(inert_cell, columns[first:])])
+        # Quoting every text keeps it one cell where Excel splits at semicolons.
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        yield lambda rows: writer.writerows(map(cells, rows))
+
+
+@contextmanager
+def _json_lines(path: Path, columns: Sequence[str], kept: Sequence[Any]) -> Iterator[Write]:
+    with path.open("w", encoding="utf-8", errors=_ESCAPE, newline="") as file:
+        yield lambda rows: file.writelines(
+            _json(dict(zip(columns, row, strict=False))) + "\n" for row in rows
+        )
+
+
+@contextmanager
+def _parquet(path: Path, columns: Sequence[str], kept: Sequence[Any]) -> Iterator[Write]:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    types, waiting, writer = list(kept), list[Any](), None
+
+    def flush() -> None:
+        nonlocal writer
+        group = pa.concat_tables(waiting)
+        writer = writer or stack.enter_context(parquet.ParquetWriter(file, group.schema))
+        writer.write_table(group)
+        waiting.clear()
+
+    def write(rows: Rows) -> None:
+        arrays = []
+        for index in range(len(columns)):
+            cells = [row[index] if index < len(row) else None for row in rows]
+            if index == len(types):
+                is_labels = cells and isinstance(cells[0], list)  # all of which may be empty
+                types.append(pa.list_(pa.string()) if is_labels else pa.array(cells).type)
+            if index < len(kept) and types[index] == pa.string():
+                cells = list(map(_as_text, cells))
+            arrays.append(pa.array(cells, types[index]))
+        waiting.append(pa.table(arrays, names=list(columns)))
+        if sum(map(len, waiting)) >= _GROUP_ROWS or sum(t.nbytes for t in waiting) >= _GROUP_BYTES:
+            flush()
+
+    with path.open("wb") as file, ExitStack() as stack:
+        yield write
+        if waiting:
+            flush()
+
+
+def arrow_types(blocks: Iterable[Rows], width: int) -> list[Any]:
+    """Return for each column a type that holds all of its cells: text, if no other does."""
+    import pyarrow as pa
+
+    types = [pa.null()] * width
+    for rows in blocks:
+        for index, cells in enumerate(zip(*rows, strict=True)):
+            try:
+                both = [pa.schema({"cell": each}) for each in (types[index], pa.array(cells).type)]
+                types[index] = pa.unify_schemas(both, promote_options="permissive")[0].type
+            except (pa.ArrowException, OverflowError, UnicodeError):
+                types[index] = pa.string()
+    return types
+
+
+def _as_text(cell: Any) -> str | None:
+    if cell is None:
+        return None
+    text = _json(cell) if isinstance(cell, list | dict | bool) else _spelled(cell)
+    return text.encode(errors=_ESCAPE).decode()
+
+
+def _json(value: Any) -> str:
+    return json.dumps(_finite(value), ensure_ascii=False, default=_spelled)
+
+
+def _finite(value: Any) -> Any:
+    """Replace NaN and the infinities, which JSON does not have, by ``None``."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors=_ESCAPE)
+    return str(value.isoformat() if hasattr(value, "isoformat") else value)
