@@ -92,6 +92,7 @@ from lightning_ext._core._torch import (
     registries,
     set_registries,
     uncompiled,
+    version_of,
     viewed_tensor,
 )
 
@@ -175,6 +176,7 @@ __all__ = [
     "tracing_for_onnx",
     "uncompiled",
     "uses_private_names",
+    "version_of",
     "viewed_tensor",
     "write_file",
 ]
