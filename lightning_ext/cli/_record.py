@@ -22,10 +22,11 @@ from lightning_ext._core import (
 )
 from lightning_ext._lightning import is_trial
 from lightning_ext.cli._resume import CONFIG_FILE, updated
+from lightning_ext.writers import write_setup
 
 
 class RunRecord(Callback):
-    """Writes ``config.yaml`` as the run starts, and leaves an interrupted fit ready to resume."""
+    """Writes the settings as the run starts, and leaves an interrupted fit ready to resume."""
 
     def __init__(self, settings: dict[str, Any], arguments: list[str]) -> None:
         self._settings, self._arguments = settings, arguments
@@ -51,7 +52,12 @@ class RunRecord(Callback):
                 stacklevel=1,
             )
 
-    on_train_start = on_validation_start = on_test_start = _save
+    on_validation_start = on_test_start = _save
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer, pl_module)
+        if speaks(trainer):
+            write_setup(trainer, run_folder(trainer), restored=True)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

@@ -13,6 +13,11 @@ from lightning_ext.writers._records import (
     full_edges as full_edges,
     parse as parse,
 )
+from lightning_ext.writers._setup import (
+    SETUP_FILE as SETUP_FILE,
+    group_settings as group_settings,
+    write_setup as write_setup,
+)
 from lightning_ext.writers._writer import Writer, write_tables as write_tables, writer_for
 
 __all__ = ["JSONLogger", "LoggerAdapter", "SafeCheckpointIO", "Writer", "writer_for"]

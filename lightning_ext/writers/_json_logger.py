@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch import LightningModule
 from lightning.pytorch.core.saving import save_hparams_to_yaml
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from lightning_ext._core import local_path
-from lightning_ext._lightning import pass_as_twin
+from lightning_ext._lightning import attached_trainer, pass_as_twin
 from lightning_ext.writers._records import METRICS_FILE, LinesFile, line, strict
+from lightning_ext.writers._setup import write_setup
 
 
 class JSONLogger(CSVLogger):
@@ -83,6 +85,14 @@ class JSONLogger(CSVLogger):
         self._hparams.update(vars(params) if isinstance(params, Namespace) else params or {})
         _ = self.experiment
         save_hparams_to_yaml(f"{self.log_dir}/hparams.yaml", self._hparams)
+
+    @rank_zero_only
+    def log_graph(self, model: LightningModule, input_array: Tensor | None = None) -> None:
+        """Write ``setup.yaml``. Lightning calls this once the optimizers have been made."""
+        trainer = attached_trainer(model) if hasattr(model, "_trainer") else None
+        if trainer is not None and trainer.state.fn == "fit":
+            _ = self.experiment
+            write_setup(trainer, self.log_dir, restored=False)
 
     def save(self) -> None:
         """Do nothing: every call has already reached the file."""
