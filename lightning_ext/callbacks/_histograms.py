@@ -23,6 +23,7 @@ from lightning_ext._lightning import (
     Callback,
     closes_window,
     counted_here,
+    current_step,
     gather_for,
     gradient_scale,
     hides_parameters,
@@ -73,6 +74,7 @@ class HistogramSummary(Callback):
     Args:
         every_n_steps: Log on each step that ends a period of this many. With neither period, 200.
         every_n_epochs: Log on the last step of every so many epochs.
+        first_step: Also log on step 0, to show where training started from.
         bins: How many bins.
         weights: Log the parameters, after the step's update.
         gradients: Log what the optimizer gets, unscaled and before clipping, and the norm of all
@@ -97,6 +99,7 @@ class HistogramSummary(Callback):
         every_n_steps: int | None = None,
         every_n_epochs: int | None = None,
         *,
+        first_step: bool = False,
         bins: int = 64,
         weights: bool = True,
         gradients: bool = True,
@@ -115,7 +118,7 @@ class HistogramSummary(Callback):
         bins = check_count("bins", bins)
         max_series = check_count("max_series", max_series)
         check_choice("scale", scale, SCALES)
-        self.bins, self.histograms = bins, histograms
+        self.bins, self.histograms, self.first_step = bins, histograms, first_step
         self.scale: Scale = scale if histograms else "linear"
         self.statistics = check_statistics("statistics", statistics or ())
         self.max_values = None if max_values is None else check_count("max_values", max_values)
@@ -157,7 +160,7 @@ class HistogramSummary(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._step is None:
-            if not self._schedule.due(trainer):
+            if not (self._schedule.due(trainer) or (self.first_step and not current_step(trainer))):
                 return
             tapped = "activations" in self._kinds
             self._step = _Step(
