@@ -1,7 +1,9 @@
-"""Seconds and megabytes of the report of a long synthetic run, from each file logger."""
+"""Seconds and megabytes of the report of a long synthetic run, and of a comparison of twenty."""
 
+import shutil
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger
 from timing import options
 
-from lightning_ext.report import write_report
+from lightning_ext.report import compare_runs, write_report
 from lightning_ext.stats import histograms
 from lightning_ext.writers import JSONLogger, writer_for
 
@@ -34,18 +36,35 @@ def write_run(loggers, steps, tensors):
         logger.finalize("success")
 
 
+def copies(run, folder, count):
+    """Copy a run's scalars, as those of four learning rates with several seeds each."""
+    for index in range(count):
+        (copy := Path(folder, str(index))).mkdir(parents=True)
+        shutil.copy(next(Path(run).glob("metrics.*")), copy)
+        (copy / "hparams.yaml").write_text(f"lr: 1e-{index % 4 + 1}\nseed: {index // 4}\n")
+    return folder
+
+
+def measure(work, function, *arguments):
+    start = time.process_time()
+    page = function(*arguments)
+    seconds = time.process_time() - start
+    print(f"| {work} | {seconds:.1f} s | {page.stat().st_size / 1e6:.1f} MB |", flush=True)
+    return page.read_bytes()
+
+
 def main():
-    steps, tensors = (600, 6) if options(__doc__).quick else (100_000, 200)
+    steps, tensors, runs = (600, 6, 2) if options(__doc__).quick else (100_000, 200, 20)
     with tempfile.TemporaryDirectory() as folder:
         loggers = [JSONLogger(folder, "json"), CSVLogger(folder, "csv")]
         write_run(loggers, steps, tensors)
         for logger in loggers:
-            start = time.perf_counter()
-            page = write_report(logger.log_dir)
-            seconds = time.perf_counter() - start
-            assert page.read_bytes().count(b'"type":"distribution"') == 2 * tensors
-            work = f"Report of {steps:,} steps and {tensors} tensors, {type(logger).__name__}"
-            print(f"| {work} | {seconds:.1f} s | {page.stat().st_size / 1e6:.1f} MB |", flush=True)
+            kind = type(logger).__name__
+            work = f"Report of {steps:,} steps and {tensors} tensors, {kind}"
+            page = measure(work, write_report, logger.log_dir)
+            assert page.count(b'"type":"distribution"') == 2 * tensors
+            many = copies(logger.log_dir, f"{folder}/{kind}", runs)
+            measure(f"Comparison of {runs} such runs, {kind}", compare_runs, [many], folder)
 
 
 if __name__ == "__main__":

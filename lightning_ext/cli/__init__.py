@@ -21,6 +21,10 @@ def main(args: list[str] | None = None) -> None:
                 from lightning_ext.cli._report import run
 
                 run(arguments[1:])
+            elif arguments[:1] == ["compare"]:
+                from lightning_ext.cli._report import compare
+
+                compare(arguments[1:])
             else:
                 _run(arguments)
     except (ValueError, MissingExtraError, UntestedVersionError) as error:

@@ -1,36 +1,61 @@
-"""The ``report`` command, and the report of a run on a remote store."""
+"""The ``report`` and ``compare`` commands, which also read runs on a remote store."""
 
 import argparse
+import re
 import tempfile
 from pathlib import Path
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from lightning_ext._core import InputError, for_terminal, local_path, write_file
-from lightning_ext.report import write_report
+from lightning_ext.report import compare_runs, write_report
+
+_A_RUN = "a path, such as lightning_logs/version_0, or a URL"
 
 
 def run(arguments: list[str]) -> None:
     """Parse the arguments and write the report."""
     parser = argparse.ArgumentParser("lightning-ext report", description="Show a run as one page.")
-    parser.add_argument("run_folder", help="a path, such as lightning_logs/version_0, or a URL")
+    parser.add_argument("run_folder", help=_A_RUN)
     parser.add_argument("--output", type=Path, help="by default, report.html in that folder")
     options = parser.parse_args(arguments)
     print(for_terminal(f"Report: {report_on(options.run_folder, options.output)}"))
+
+
+def compare(arguments: list[str]) -> None:
+    """Parse the arguments and write the comparison."""
+    parser = argparse.ArgumentParser(
+        "lightning-ext compare",
+        description="Compare runs' scores, settings and curves on one page.",
+    )
+    parser.add_argument("runs", nargs="+", metavar="RUN", help=f"{_A_RUN}; or a folder of runs")
+    parser.add_argument("--output", type=Path, default="runs.html", help="by default, runs.html")
+    options = parser.parse_intermixed_args(arguments)
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [local_path(run) or _fetch(run, scratch) for run in dict.fromkeys(options.runs)]
+        print(for_terminal(f"Comparison: {compare_runs(folders, options.output)}"))
 
 
 def report_on(folder: str, output: Path | None = None) -> str:
     """Write the report on the run at a path or a URL, and return where it is."""
     if local := local_path(folder):
         return str(write_report(local, output))
-    folder, store = folder.rstrip("/"), get_filesystem(folder)
-    if not store.exists(folder):
-        raise InputError(f"{folder} does not exist. Pass a run's folder.")
     with tempfile.TemporaryDirectory() as scratch:
-        copy = Path(scratch, Path(folder).name)
-        store.get(folder, str(copy), recursive=True)
-        page = write_report(copy, output)
+        page = write_report(_fetch(folder, scratch), output)
         if output is not None:
             return str(page)
-        write_file(f"{folder}/{page.name}", page.read_bytes())
-    return f"{folder}/{page.name}"
+        write_file(location := f"{folder.rstrip('/')}/{page.name}", page.read_bytes())
+    return location
+
+
+def _fetch(url: str, scratch: str) -> Path:
+    """Copy a remote folder to the same path below ``scratch``, so that it keeps its name."""
+    url, store = url.rstrip("/"), get_filesystem(url)
+    if not store.exists(url):
+        raise InputError(f"{url} does not exist. Pass a run's folder.")
+    path = url.rpartition("://")[2].partition("?")[0].rpartition("@")[2]
+    copy = Path(scratch, *(re.sub(r"^\.*$|[\\:]", "_", part) for part in path.split("/") if part))
+    if not copy.exists():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        store.get(url, str(copy), recursive=True)
+    return copy

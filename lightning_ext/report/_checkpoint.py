@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from lightning_ext._lightning import stored_step
 from lightning_ext.report._scalars import Series
+from lightning_ext.writers import group_settings
 
 _MOST_OPENED = 8
 
@@ -23,6 +24,8 @@ class Checkpoint:
     step: int
     monitor: str | None = None
     score: float | None = None
+    mode: str = "min"
+    optimizer: dict[str, Any] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -37,7 +40,7 @@ def find_checkpoint(folder: Path, scalars: Mapping[str, Series]) -> Checkpoint |
         folder.glob("*.ckpt"), key=_age
     )
     opened = {file: _load(file) for file in files[:_MOST_OPENED]}
-    by_progress = sorted(opened, key=lambda file: -(_steps_done(file, opened[file]) or 0))
+    by_progress = sorted(opened, key=lambda file: -(_last_step(file, opened[file]) or 0))
     for file in by_progress:
         for key, state in opened[file].get("callbacks", {}).items():
             if "Checkpoint" not in str(key) or state.get("best_model_score") is None:
@@ -45,13 +48,17 @@ def find_checkpoint(folder: Path, scalars: Mapping[str, Series]) -> Checkpoint |
             # By name, because the folder may have been copied from another machine.
             name = PureWindowsPath(state["best_model_path"]).name
             best = next((other for other in files if other.name == name), None)
-            if best and (done := _steps_done(best, opened.get(best) or _load(best))) is not None:
+            content = best and (opened.get(best) or _load(best))
+            if best and (step := _last_step(best, content or {})) is not None:
                 monitor, score = state["monitor"], float(state["best_model_score"])
-                step = _logged_step(done, scalars.get(monitor), score)
-                return Checkpoint(best.relative_to(folder).as_posix(), step, monitor, score)
+                step = _logged_step(step, scalars.get(monitor), score)
+                mode = "max" if "'mode': 'max'" in str(key) else "min"
+                path, optimizer = best.relative_to(folder).as_posix(), _optimizer(opened[file])
+                return Checkpoint(path, step, monitor, score, mode, optimizer)
     for file in sorted(by_progress, key=lambda file: file.stem != "best"):
-        if done := _steps_done(file, opened[file]):
-            return Checkpoint(file.relative_to(folder).as_posix(), done - 1)
+        if (step := _last_step(file, opened[file])) is not None:
+            path = file.relative_to(folder).as_posix()
+            return Checkpoint(path, step, optimizer=_optimizer(opened[file]))
     return None
 
 
@@ -71,18 +78,30 @@ def _load(file: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def _steps_done(file: Path, content: dict[str, Any]) -> int | None:
+def _last_step(file: Path, content: dict[str, Any]) -> int | None:
+    """Return the last step whose update is in the checkpoint."""
     try:
-        return stored_step(content)
+        step, epochs = stored_step(content), content["loops"]["fit_loop"]["epoch_progress"]["total"]
+        # At the end of a batch or of a validation run, Lightning has yet to move the axis on.
+        is_behind = epochs["started"] > epochs["processed"] and content["global_step"] != step
     except KeyError:
         match = re.search(r"step=(\d+)", file.name)
-        return int(match[1]) if match else None
+        step, is_behind = int(match[1]) if match else 0, False
+    return step if is_behind else step - 1 if step else None
 
 
-def _logged_step(done: int, monitored: Series | None, score: float) -> int:
-    """Lightning saves just before or just after it moves the axis on. The score tells which."""
+def _logged_step(step: int, monitored: Series | None, score: float) -> int:
+    """Prefer a neighbouring step at which this very score was logged."""
     if monitored is not None:
-        near = np.isin(monitored.steps, (done - 1, done))
-        if near.any():
-            return int(monitored.steps[near][np.abs(monitored.values[near] - score).argmin()])
-    return max(done - 1, 0)
+        near = (abs(monitored.steps - step) <= 1) & np.isclose(monitored.values, score, atol=0)
+        if near.any() and step not in monitored.steps[near]:
+            return int(monitored.steps[near][0])
+    return step
+
+
+def _optimizer(content: dict[str, Any]) -> dict[str, Any]:
+    """Return the first parameter group's settings, for a run that recorded none."""
+    try:
+        return group_settings(content["optimizer_states"][0]["param_groups"][0])
+    except (LookupError, TypeError, AttributeError):
+        return {}

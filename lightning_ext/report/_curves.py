@@ -1,92 +1,103 @@
 """Sort any module's scalars into charts, by what their names say."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
-from lightning_ext._core import logged_keys
+from lightning_ext.report._names import is_rate, layer_of, loss_names, split_name
+from lightning_ext.report._run import Run
 from lightning_ext.report._scalars import Series
+from lightning_ext.report._text import figure, numbers
 
 Chart = dict[str, Any]
 
-_STAGE = "(train(?:ing)?|val(?:id(?:ation)?)?|test)"
-_STAGE_FIRST, _STAGE_LAST = re.compile(f"^{_STAGE}[/_. -]"), re.compile(f"[/_. -]{_STAGE}$")
-_VARIANT = re.compile(rf"(?:_(step|epoch|avg))?({logged_keys.LOADER_SUFFIX}\d+)?$")
 _TOO_FEW_TO_SMOOTH = 30
+_LOSS_POINTS = 3000
 
 
-def split_name(name: str) -> tuple[str, str, str]:
-    """Return a scalar's stage, metric and variant.
-
-    Example:
-        >>> split_name("train/loss_avg"), split_name("acc_validation")
-        (('train', 'loss', 'avg'), ('val', 'acc', ''))
-    """
-    variant = _VARIANT.search(name)
-    assert variant  # all of the pattern is optional
-    metric, stage = name[: variant.start()], ""
-    if match := _STAGE_FIRST.search(metric) or _STAGE_LAST.search(metric):
-        metric = metric[: match.start()] + metric[match.end() :]
-        stage = next(known for known in ("train", "val", "test") if match[1].startswith(known))
-    return stage, metric, variant[1] or ""
-
-
-def numbers(values: Iterable[float]) -> list[float | None]:
-    """Return values as JSON can hold them, with no more digits than a chart shows."""
-    return [float(f"{value:.5g}") if abs(value) < 1e300 else None for value in values]
-
-
-def line(name: str, series: Series, points: int, role: str = "") -> dict[str, Any]:
-    """Return one curve. ``bad`` holds the first steps at which it turned NaN or infinite."""
+def line(name: str, series: Series, points: int, **style: Any) -> dict[str, Any]:
+    """Return one curve, thinned to about ``points``."""
     shown = series.thinned(points)
-    finite = np.isfinite(series.values)
-    bad = series.steps[~finite & np.append(True, finite[:-1])]
-    return {
-        "name": name,
-        "role": role,
-        "x": shown.steps.tolist(),
-        "y": numbers(shown.values.tolist()),
-        "bad": bad[:20].tolist(),
-    }
+    return {"name": name, "x": shown.steps.tolist(), "y": numbers(shown.values.tolist()), **style}
 
 
-def metric_charts(scalars: Mapping[str, Series], points: int) -> tuple[Chart | None, list[Chart]]:
-    """Return the loss's chart, and one for each other metric with all its stages together."""
-    groups: dict[str, dict[str, Series]] = defaultdict(dict)
-    for name, series in sorted(scalars.items()):
+def smoothing_window(series: Series) -> int | None:
+    """Return over how many points to average a noisy curve, if it has enough."""
+    count = len(series.steps)
+    return min(max(count // 40, 5), 500) if count >= _TOO_FEW_TO_SMOOTH else None
+
+
+def is_per_step(name: str) -> bool:
+    """Say whether a series holds the values of single training batches."""
+    stage, _, variant = split_name(name)
+    return stage in ("train", "") and variant in ("", "step")
+
+
+def fault_marks(run: Run, names: Iterable[str]) -> list[dict[str, Any]]:
+    """Return a mark for each step at which one of these series began to be NaN or infinite."""
+    onsets = [onset for name in names for onset in run.faults.onsets.get(name, [])]
+    death = run.faults.death
+    exact = {o.step: o.earliest == o.step for o in onsets if not run.faults.is_dead_at(o.step)}
+    marks = [
+        {"step": step, "label": f"NaN or inf {'at' if exact[step] else 'by'} step {step:,}"}
+        for step in sorted(exact)
+    ]
+    if death:
+        marks.append({"step": death.step, "label": death.as_death})
+    return [mark | {"color": "bad"} for mark in marks]
+
+
+def metric_charts(run: Run, points: int) -> tuple[Chart | None, list[Chart], list[Chart]]:
+    """Return the charts of the loss, of the learning rates, and of each other metric."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name, series in sorted(run.scalars.items()):
         stage, metric, _ = split_name(name)
         # A single test result is a figure for the top of the page, not a curve.
-        if name != "epoch" and not (stage == "test" and len(series.steps) == 1):
-            groups[metric][name] = series
-    losses = [metric for metric in groups if "loss" in metric.lower()]
-    main = min(losses, key=lambda m: (m.lower() != "loss", -len(groups[m]), len(m)), default=None)
-    loss = None if main is None else _chart(main, groups.pop(main), 3000, smooth=True)
-    validated_first = sorted(
-        groups, key=lambda m: all(split_name(n)[0] != "val" for n in groups[m])
-    )
-    return loss, [_chart(metric, groups[metric], points) for metric in validated_first]
+        if not (name == "epoch" or layer_of(name) or (stage == "test" and len(series.steps) == 1)):
+            groups[metric].append(name)
+    loss = None
+    for name in loss_names([n for names in groups.values() for n in names], "train", "val", "")[:1]:
+        main = split_name(name)[1]
+        loss = curve_chart(run, main, groups.pop(main), _LOSS_POINTS, smooth=True)
+    rates: list[Chart] = []
+    others: list[Chart] = []
+    for metric in sorted(groups, key=lambda m: all(split_name(n)[0] != "val" for n in groups[m])):
+        chart = curve_chart(run, metric, groups[metric], points)
+        (rates if is_rate(metric) else others).append(chart)
+    return loss, rates, others
 
 
-def _chart(metric: str, group: dict[str, Series], points: int, smooth: bool = False) -> Chart:
-    parts = {name: split_name(name) for name in group}
-    has_average = any(variant == "avg" for _, _, variant in parts.values())
+def curve_chart(
+    run: Run, metric: str, names: list[str], points: int, smooth: bool = False
+) -> Chart:
+    """Return a metric's stages as one chart, with the checkpoint and a constant answer's score."""
+    has_average = any(split_name(name)[2] == "avg" for name in names)
     lines = []
-    for name, series in group.items():
-        stage, _, variant = parts[name]
-        per_step = stage in ("train", "") and variant in ("", "step")
-        own_average = smooth and not has_average and len(series.steps) >= _TOO_FEW_TO_SMOOTH
+    for name in names:
+        (stage, _, variant), series = split_name(name), run.scalars[name]
+        window = smoothing_window(series) if smooth and not has_average else None
         if stage in ("val", "test"):
             role = stage
-        elif per_step and (has_average or own_average):
+        elif is_per_step(name) and (has_average or window):
             role = "raw"
         else:
             role = "epoch" if variant == "epoch" else "train"
-        lines.append(line(name, series, points, role))
-        if per_step and own_average:
-            window = min(max(len(series.steps) // 40, 5), 500)
+        lines.append(line(name, series, points, role=role))
+        if is_per_step(name) and window:
             label = f"mean of the last {window} points"
-            lines.append(line(label, series.smoothed(window), points, "train") | {"bad": []})
-    return {"type": "curves", "title": metric if lines[1:] else lines[0]["name"], "lines": lines}
+            lines.append(line(label, series.smoothed(window), points, role="train"))
+    marks = fault_marks(run, names)
+    if run.checkpoint and not layer_of(names[0]):
+        label = run.checkpoint.title.lower()
+        marks.append({"step": run.checkpoint.step, "label": label, "color": "test"})
+    validated_first = sorted(names, key=lambda name: split_name(name)[0] != "val")
+    title = metric if lines[1:] else names[0]
+    chart = {"type": "curves", "title": title, "lines": lines, "marks": marks}
+    return chart | reference_line(run.constant(validated_first[0]))
+
+
+def reference_line(constant: float | None) -> Chart:
+    """Return the part of a chart that shows a constant answer's score."""
+    if constant is None:
+        return {}
+    return {"reference": {"value": constant, "label": f"constant answer: {figure(constant)}"}}

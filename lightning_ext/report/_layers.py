@@ -1,89 +1,136 @@
 """Histograms over time, grouped by layer, and the gradient's size from layer to layer."""
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from lightning_ext._core import logged_keys
-from lightning_ext.report._curves import Chart, line, numbers
-from lightning_ext.report._scalars import Series
+from lightning_ext.report._curves import Chart, curve_chart, fault_marks
+from lightning_ext.report._names import layer_of, tensor_parts
+from lightning_ext.report._run import Run
 from lightning_ext.report._summaries import Record, Summaries
+from lightning_ext.report._text import distinct_labels, numbers
 from lightning_ext.writers import full_edges
 
-_KINDS = (logged_keys.WEIGHTS, logged_keys.GRADIENTS, logged_keys.ACTIVATIONS, logged_keys.UPDATES)
-_TENSOR = re.compile(f"({'|'.join(_KINDS)})/([^/]+)(/.*)?")
 _QUANTILES = np.array([0, 0.05, 0.25, 0.5, 0.75, 0.95, 1])
 _MOST_BARS = 64
+_MANY_ZEROS = 0.1  # as a share of the values, from which on they are counted apart
+_SPIKE = 0.5  # the share in the two tallest bars, from which on the others would be too short
 
 
-def layer_of(name: str) -> str | None:
-    """Return the module that a series of ``HistogramSummary`` is about, or ``None`` for others.
-
-    Example:
-        >>> layer_of("gradients/encoder.0.bias"), layer_of("activations/encoder.0")
-        ('encoder.0', 'encoder.0')
-    """
-    match = _TENSOR.fullmatch(name)
-    if not match or name == logged_keys.GLOBAL_NORM:
-        return None
-    return match[2] if match[1] == "activations" else match[2].rpartition(".")[0] or match[2]
-
-
-def layer_charts(
-    histograms: Mapping[str, list[Record]],
-    scalars: Mapping[str, Series],
-    not_finite: Mapping[str, list[int]],
-    points: int,
-) -> list[dict[str, Any]]:
+def layer_charts(run: Run, points: int) -> list[dict[str, Any]]:
     """Return each layer's charts. A histogram of the user's own stands as a layer by itself."""
+    histograms = run.summaries.histograms
     layers: dict[str, list[Chart]] = defaultdict(list)
     # Activations come in the order of the forward pass, and weights leave out no layer.
-    first = {"activations": 0, "weights": 1}
+    first = {logged_keys.ACTIVATIONS: 0, logged_keys.WEIGHTS: 1}
     for name in sorted(histograms, key=lambda name: first.get(name.partition("/")[0], 2)):
-        if records := histograms[name]:
-            chart = _distribution(name, records) | {"bad": not_finite.get(name, [])}
-            layers[layer_of(name) or name].append(chart)
+        if histograms[name]:
+            layers[layer_of(name) or name].append(_distribution(run, name))
     for charts in layers.values():
         charts.sort(key=lambda chart: _order(chart["title"]))
-    for name, series in scalars.items():
-        if name.endswith(("/nan_count", "/inf_count")) and name.rpartition("/")[0] in histograms:
-            continue  # marked on the histogram
-        lines = [line(name, series, points, "train")]
-        layers[layer_of(name) or name].append({"type": "curves", "title": name, "lines": lines})
-    return [
-        {"name": name, "charts": charts, "bad": any(chart.get("bad") for chart in charts)}
-        for name, charts in layers.items()
-    ]
+    for name in run.scalars:
+        counts_a_tensor = name.endswith(("/nan_count", "/inf_count"))
+        if (layer := layer_of(name)) and not (counts_a_tensor and name[:-10] in histograms):
+            layers[layer].append(curve_chart(run, name, [name], points))
+    without_gradient = _without_gradient(run)
+    shown = []
+    for name, charts in layers.items():
+        is_bad = any(chart["title"] in run.faults.onsets for chart in charts)
+        flag = "NaN/inf" if is_bad else "no gradient" if name in without_gradient else ""
+        shown.append({"name": name, "charts": charts, "flag": flag})
+    return shown
 
 
 def _order(name: str) -> tuple[bool, int]:
-    match = _TENSOR.fullmatch(name)
-    return (
-        (False, 0) if not match else ("bias" in match[2].rpartition(".")[2], _KINDS.index(match[1]))
+    kind, tensor = tensor_parts(name) or (0, "")
+    return "bias" in tensor.rpartition(".")[2], kind
+
+
+def _without_gradient(run: Run) -> set[str | None]:
+    """Return the layers whose gradient was missing or all zero whenever it was looked at."""
+    weighted, reached = set(), set()
+    for name, records in run.summaries.histograms.items():
+        if name.startswith(f"{logged_keys.WEIGHTS}/"):
+            weighted.add(layer_of(name))
+        elif name.startswith(f"{logged_keys.GRADIENTS}/"):
+            weighted.add(layer_of(name))
+            if any(record["zero_count"] < sum(record["counts"]) for record in records):
+                reached.add(layer_of(name))
+    logs_gradients = any(n.startswith(logged_keys.GRADIENTS) for n in run.summaries.histograms)
+    suspects = weighted if logs_gradients else set()
+    for table in run.summaries.tables.get(logged_keys.FLOW_LAYERS, []):
+        suspects |= {str(row[0]) for row in table["rows"]}
+        reached |= {str(row[0]) for row in table["rows"] if row[2]}
+    return suspects - reached
+
+
+def _distribution(run: Run, name: str) -> Chart:
+    records = run.summaries.histograms[name]
+    callbacks = run.settings.get("callbacks", {}).items()
+    scales = {v for k, v in callbacks if k.startswith("HistogramSummary") and k.endswith(".scale")}
+    is_log = scales == {"log"} and bool(layer_of(name))
+    zeros_apart = not is_log and any(
+        record["zero_count"] > _MANY_ZEROS * sum(record["counts"]) for record in records
     )
-
-
-def _distribution(name: str, records: list[Record]) -> Chart:
-    quantiles, bars = [], []
+    infinities = run.scalars.get(f"{name}/inf_count")
+    quantiles, bars, notes = [], [], []
     for record in records:
-        counts = np.array(record["counts"])
-        edges = full_edges(record["edges"], len(counts))
+        counts, note = np.array(record["counts"]), []
+        edges, total = full_edges(record["edges"], len(counts)), int(counts.sum())
+        bad = record["nan_count"]
+        if infinities is not None:
+            bad += int(infinities.values[infinities.steps == record["step"]].sum())
+        if bad:
+            note.append(f"{bad:,} of {bad + total:,} values are NaN or infinite")
+        elif run.faults.is_dead_at(record["step"]):
+            note.append("the run is dead by now")
+        if zeros_apart and record["zero_count"] == total > 0:
+            note.append("all values are 0")
+        elif zeros_apart and record["zero_count"]:
+            counts = _without_zeros(counts, edges, record["zero_count"])
+            note.append(f"{_percent(record['zero_count'] / total)} are 0 and left out")
         quantiles.append(numbers(_quantiles(record, counts, edges)))
-        merged = np.add.reduceat(counts, np.arange(0, len(counts), -(-len(counts) // _MOST_BARS)))
-        # Rounded up, so that a lone outlier still shows.
-        heights = np.ceil(merged * (99 / max(merged.max(), 1))).astype(int).tolist()
-        bars.append([*numbers(edges[[0, -1]]), heights])
+        heights, is_spiked = _heights(counts)
+        is_sound = not (bad or run.faults.is_dead_at(record["step"]))
+        bars.append([*numbers(edges[[0, -1]]), heights, int(is_spiked), int(is_sound)])
+        notes.append("; ".join(note))
     return {
         "type": "distribution",
         "title": name,
         "x": [record["step"] for record in records],
         "quantiles": list(zip(*quantiles, strict=True)),
         "bars": bars,
-    }
+        "notes": notes,
+        "marks": fault_marks(run, [name]),
+    } | ({"y_title": "log10 |x|"} if is_log else {})
+
+
+def _percent(share: float) -> str:
+    return "over 99.9%" if share > 0.999 else f"{share:.1%}"
+
+
+def _without_zeros(counts: Any, edges: Any, zeros: int) -> Any:
+    """Take them from their bin. Where zero is an edge, rounding decided which that is."""
+    near = int(np.searchsorted(edges, 0))
+    bins = np.clip([near - 1, near], 0, len(counts) - 1)
+    if edges[0] < 0 < edges[-1] and min(abs(edges[near - 1 : near + 1])) > 1e-3 * np.diff(edges)[0]:
+        bins = bins[:1]
+    index, counts = bins[counts[bins].argmax()], counts.copy()
+    counts[index] = max(counts[index] - zeros, 0)
+    return counts
+
+
+def _heights(counts: Any) -> tuple[list[int], bool]:
+    """Return the bars from 0 to 99, and whether they show the logarithms of the counts."""
+    merged = np.add.reduceat(counts, np.arange(0, len(counts), -(-len(counts) // _MOST_BARS)))
+    tallest = np.sort(merged)[-2:]
+    is_spiked = bool(tallest.sum() > _SPIKE * merged.sum() and merged.sum() > 100)
+    heights = np.log1p(merged) if is_spiked else merged
+    # Rounded up, so that a lone outlier still shows.
+    return np.ceil(heights * (99 / max(heights.max(), 1))).astype(int).tolist(), is_spiked
 
 
 def _quantiles(record: Record, counts: Any, edges: Any) -> list[float]:
@@ -112,7 +159,8 @@ def flow_chart(summaries: Summaries) -> Chart | None:
             for column in (1, 2)
         )
         checks.append({"step": table["step"], "rms": rms, "max": peak})
-    return {"type": "flow", "layers": names, "checks": checks}
+    chart = {"type": "flow", "title": "Gradient size by layer", "checks": checks}
+    return chart | {"layers": names, "labels": distinct_labels(names, 26)}
 
 
 def _number(cell: Any) -> float:

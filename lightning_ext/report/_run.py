@@ -1,8 +1,8 @@
-"""Everything that the page shows, read from one folder."""
+"""Everything that the pages show of a run, read from its folder."""
 
-import re
-from collections import defaultdict
 from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,26 +10,41 @@ import numpy as np
 
 from lightning_ext._core import InputError, logged_keys
 from lightning_ext.report._checkpoint import Checkpoint, find_checkpoint
-from lightning_ext.report._scalars import CSV_FILE, Series, read_scalars
-from lightning_ext.report._settings import SETTINGS_FILES, read_settings
+from lightning_ext.report._epochs import Epochs, read_epochs
+from lightning_ext.report._faults import Faults, find_faults, without_dead_values
+from lightning_ext.report._names import baselines, split_name
+from lightning_ext.report._scalars import CSV_FILE, Series, first_time, read_scalars
+from lightning_ext.report._settings import SETTINGS_FILES, USED, Settings, read_settings
 from lightning_ext.report._summaries import Summaries, read_summaries
 from lightning_ext.writers import METRICS_FILE, SUMMARIES_FILE
 
 _LOG_FILES = (METRICS_FILE, CSV_FILE, SUMMARIES_FILE)
-_COUNTER = re.compile(f"(/nan_count|/inf_count|{logged_keys.NON_FINITE_SUFFIX})$")
-_STATISTIC = re.compile(r"/(mean|rms|min|max|zero_share)$")
+_ANY_CONSTANT_GETS = {
+    logged_keys.ENTITY_F1: 0.0,
+    logged_keys.PEARSON: 0.0,
+    logged_keys.MICRO_AUROC: 0.5,
+    logged_keys.MACRO_AUROC: 0.5,
+    "auroc": 0.5,
+}
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run as its folder describes it. Names are without the logger's ``prefix``."""
+    """A run as its folder describes it. Names are without the logger's ``prefix``.
+
+    Attributes:
+        constants: What the best constant answer gets, under the name of the score.
+    """
 
     folder: Path
     scalars: dict[str, Series]
+    constants: dict[str, Series]
     summaries: Summaries
     checkpoint: Checkpoint | None
-    settings: dict[str, list[tuple[str, str]]]
+    settings: Settings
+    epochs: Epochs
+    faults: Faults
 
     def cut_short(self) -> list[str]:
         """Return the files whose last line has no end."""
@@ -41,30 +56,79 @@ class Run:
                     names += [] if file.read(1) in b"\r\n" else [path.name]
         return names
 
-    def not_finite(self) -> dict[str, list[int]]:
-        """Return, for each series or tensor that held NaNs or infinities, the first such steps."""
-        found: dict[str, set[int]] = defaultdict(set)
-        for name, series in self.scalars.items():
-            if counter := _COUNTER.search(name):
-                found[name[: counter.start()]].update(series.steps[series.values > 0][:20].tolist())
-            elif not _STATISTIC.search(name):  # which is NaN for an empty tensor too
-                found[name].update(series.steps[~np.isfinite(series.values)][:20].tolist())
-        # Not a histogram's own inf_count: on a log scale, that counts zeros.
-        for name, records in self.summaries.histograms.items():
-            found[name].update(record["step"] for record in records if record["nan_count"])
-        return {name: sorted(steps)[:20] for name, steps in found.items() if steps}
+    def started(self) -> datetime:
+        """Return when the first scalar was logged, or else when the oldest file was written."""
+        files = (self.folder / name for name in (*_LOG_FILES, *SETTINGS_FILES))
+        oldest = min(file.stat().st_mtime for file in files if file.is_file())
+        return datetime.fromtimestamp(first_time(self.folder) or oldest)
+
+    @cached_property
+    def last_step(self) -> int | None:
+        """The last step for which anything but a test result was logged."""
+        named = {name: int(series.steps[-1]) for name, series in self.scalars.items()}
+        for kind in vars(self.summaries).values():
+            named |= {name: records[-1]["step"] for name, records in kind.items() if records}
+        trained = [s for n, s in named.items() if n != "epoch" and split_name(n)[0] != "test"]
+        return max(trained or named.values(), default=None)
+
+    def result(self, name: str) -> tuple[int, float]:
+        """Return a scalar's step and value: for validation at the checkpoint, and else the last."""
+        series, index = self.scalars[name], -1
+        if (
+            split_name(name)[0] == "val"
+            and self.checkpoint
+            and self.checkpoint.step in series.steps
+        ):
+            index = int(np.searchsorted(series.steps, self.checkpoint.step))
+        return int(series.steps[index]), float(series.values[index])
+
+    def constant(self, name: str) -> float | None:
+        """Return what the best constant answer gets for a score, if that is known."""
+        if (series := self.constants.get(name)) is not None:
+            index = np.searchsorted(series.steps, self.result(name)[0], "right") - 1
+            value = float(series.values[max(index, 0)])
+            return value if np.isfinite(value) else None
+        words = split_name(name)[1].split("/")
+        known = (_ANY_CONSTANT_GETS[word] for word in words if word in _ANY_CONSTANT_GETS)
+        return next(known, None)
 
 
-def read_run(folder: Path) -> Run:
-    """Read a run that has finished, is still going, or was killed."""
+def read_run(folder: Path, *, texts_only: bool = False) -> Run:
+    """Read a run that has finished, is still going, or was killed.
+
+    Args:
+        folder: The run's.
+        texts_only: Pass over its histograms, tables and images.
+    """
     _check_is_run(folder)
     scalars = read_scalars(folder)
     prefix = _prefix(list(scalars))
     scalars = _without(prefix, scalars)
     checkpoint = find_checkpoint(folder, scalars)
-    summaries = read_summaries(folder, checkpoint.step if checkpoint else None)
+    summaries = read_summaries(folder, checkpoint and checkpoint.step, texts_only=texts_only)
     summaries = Summaries(*(_without(prefix, kind) for kind in vars(summaries).values()))
-    return Run(folder, scalars, summaries, checkpoint, read_settings(folder))
+    settings = read_settings(folder, checkpoint.optimizer if checkpoint else {})
+    constants = {score: scalars.pop(name) for score, name in baselines(scalars).items()}
+    faults = find_faults(scalars, summaries, _batches_in_a_step(settings))
+    epochs, scalars = read_epochs(scalars), without_dead_values(scalars, faults)
+    return Run(folder, scalars, constants, summaries, checkpoint, settings, epochs, faults)
+
+
+def _batches_in_a_step(settings: Settings) -> int | None:
+    used = settings.get(USED, {})
+    try:
+        return int(used["accumulate_grad_batches"]) * int(used["world_size"])
+    except (KeyError, ValueError):
+        return None
+
+
+def runs_below(folder: Path) -> list[Path]:
+    """Return the runs one or two levels down, unless the folder is a run itself."""
+    if any((folder / name).is_file() for name in _LOG_FILES):
+        return []
+    patterns = [f"{depth}/{name}" for depth in ("*", "*/*") for name in _LOG_FILES]
+    found = {file.parent for pattern in patterns for file in folder.glob(pattern)}
+    return sorted(found, key=lambda run: (run.parent, len(run.name), run.name))
 
 
 def _check_is_run(folder: Path) -> None:
@@ -75,14 +139,8 @@ def _check_is_run(folder: Path) -> None:
         )
     if any((folder / name).is_file() for name in _LOG_FILES):
         return
-    below = [
-        file
-        for depth in ("*", "*/*")
-        for name in _LOG_FILES
-        for file in folder.glob(f"{depth}/{name}")
-    ]
-    if below:
-        latest = max(below, key=lambda file: file.stat().st_mtime).parent
+    if below := runs_below(folder):
+        latest = max(below, key=lambda run: run.stat().st_mtime)
         raise InputError(f"{folder} holds runs, but is not one. Pass one, such as {latest}.")
     just_started = any((folder / name).is_file() for name in SETTINGS_FILES)
     if not just_started or any(folder.glob("events.out.tfevents.*")):

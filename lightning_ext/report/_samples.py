@@ -1,84 +1,19 @@
-"""The classifiers' results, and whatever other tables, text and pictures a run logged."""
+"""Whatever other tables, text and pictures a run logged."""
 
 import base64
 import io
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from lightning_ext._core import logged_keys
-from lightning_ext.report._curves import Chart
-from lightning_ext.report._summaries import Record, Summaries
+from lightning_ext.report._results import RESULT
+from lightning_ext.report._summaries import Summaries
+from lightning_ext.report._tables import table_of
+from lightning_ext.report._text import shortened
 
-_STAGES = {logged_keys.TEST: "Test", logged_keys.VAL: "Validation"}
-_RESULTS = (
-    logged_keys.CONFUSION,
-    logged_keys.PER_CLASS,
-    logged_keys.MISTAKES,
-    logged_keys.CONFUSION_PICTURE,
-)
-_DRAWN_ELSEWHERE = {
-    *logged_keys.FINDINGS,
-    logged_keys.FLOW_LAYERS,
-    logged_keys.FLOW_PICTURE,
-} | {f"{stage}/{name}" for stage in _STAGES for name in _RESULTS}
-_MOST_CLASSES = 50
-_MOST_ROWS = 200
+_DRAWN_ELSEWHERE = {*logged_keys.FINDINGS, logged_keys.FLOW_LAYERS, logged_keys.FLOW_PICTURE}
 _MOST_TEXTS = 5
 _SAMPLE_CHARACTERS = 1_500_000
-
-
-def results(summaries: Summaries, marked_step: int | None) -> list[dict[str, Any]]:
-    """Return each stage's confusion matrix, scores by class and mistakes.
-
-    Validation's are those of the marked checkpoint if it has any, as the headline figures are.
-    """
-    stages = []
-    for stage, title in _STAGES.items():
-        confusion, per_class, mistakes = (
-            _at(
-                summaries.tables.get(f"{stage}/{name}", []), marked_step if stage == "val" else None
-            )
-            for name in _RESULTS[:3]
-        )
-        if newest := confusion or per_class or mistakes:
-            classes = [str(row[0]) for row in per_class["rows"]] if per_class else []
-            stages.append(
-                {
-                    "title": title,
-                    "step": newest["step"],
-                    "confusion": confusion and _confusion_chart(confusion["rows"], classes),
-                    "per_class": per_class and _table(per_class),
-                    "mistakes": mistakes and _table(mistakes),
-                }
-            )
-    return stages
-
-
-def _at(tables: list[Record], step: int | None) -> Record | None:
-    """Return the table of ``step``, or else the last one, unless it is empty."""
-    matching = [table for table in tables if table["step"] == step] or tables
-    return matching[-1] if matching and matching[-1]["rows"] else None
-
-
-def _confusion_chart(rows: list[list[Any]], classes: list[str]) -> Chart:
-    cells = {(str(label), str(predicted)): count for label, predicted, count in rows}
-    totals: Counter[str] = Counter()
-    errors: Counter[str] = Counter()
-    for (label, predicted), count in cells.items():
-        totals[label] += count
-        if label != predicted:
-            errors.update({label: count, predicted: count})
-    classes = list(dict.fromkeys([*classes, *sorted({name for cell in cells for name in cell})]))
-    worst = set(sorted(classes, key=lambda name: -errors[name])[:_MOST_CLASSES])
-    shown = [name for name in classes if name in worst]
-    return {
-        "type": "confusion",
-        "classes": shown,
-        "hidden": len(classes) - len(shown),
-        "counts": [[cells.get((label, predicted), 0) for predicted in shown] for label in shown],
-        "totals": [totals[label] for label in shown],
-    }
 
 
 def samples(summaries: Summaries, folder: Path) -> tuple[list[dict[str, Any]], list[str]]:
@@ -87,35 +22,22 @@ def samples(summaries: Summaries, folder: Path) -> tuple[list[dict[str, Any]], l
     kinds = {"image": summaries.images, "table": summaries.tables, "text": summaries.texts}
     for kind, named in kinds.items():
         for name, records in named.items():
-            if name in _DRAWN_ELSEWHERE:
+            if name in _DRAWN_ELSEWHERE or (kind != "text" and RESULT.fullmatch(name)):
                 continue
             content: Any
             if kind == "image":
                 content = _picture(folder, records[-1]["file"])
             elif kind == "table":
-                content = _table(records[-1])
+                content = table_of(records[-1]["columns"], records[-1]["rows"])
             else:
                 content = [(r["step"], shortened(r["text"], 5000)) for r in records[-_MOST_TEXTS:]]
-            size = len(str(content)) * (1 if kind == "image" else 4)  # markup and escapes
+            size = len(str(content)) * (4 if kind == "text" else 1)  # markup and escapes
             if content is None or size > room:
                 left_out.append(name)
                 continue
             room -= size
             shown.append({"name": name, "step": records[-1]["step"], kind: content})
     return shown, left_out
-
-
-def shortened(text: str, most: int) -> str:
-    """Return at most ``most`` characters, ending in an ellipsis if some were cut."""
-    return text if len(text) <= most else text[: most - 1] + "…"
-
-
-def _table(record: Record) -> dict[str, Any]:
-    rows = [
-        [shortened(cell, 600) if isinstance(cell, str) else cell for cell in row]
-        for row in record["rows"][:_MOST_ROWS]
-    ]
-    return {"columns": record["columns"], "rows": rows, "hidden": len(record["rows"]) - len(rows)}
 
 
 def _picture(folder: Path, file: str) -> str | None:

@@ -1,11 +1,11 @@
 """Read the scalars of ``metrics.csv`` and ``metrics.jsonl``, whole or cut short."""
 
 import csv
-from array import array
+import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_ext._core import InputError
-from lightning_ext.writers import METRICS_FILE, parse
+from lightning_ext.writers import FORMAT_VERSION, METRICS_FILE, parse
 
 CSV_FILE = "metrics.csv"
 
-_Row = tuple[float, Iterable[tuple[str, Any]]]
+_ROWS_AT_ONCE = 500  # few enough that the garbage collector seldom walks over them
+
+_Row = tuple[tuple[str, ...], tuple[Any, ...]]
+"""The names, and the step followed by their values."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class Series:
 
     steps: NDArray[np.int64]
     values: NDArray[np.float64]
+
+    def finite(self) -> "Series":
+        """Return the points that are neither NaN nor infinite."""
+        kept = np.isfinite(self.values)
+        return Series(self.steps[kept], self.values[kept])
 
     def thinned(self, points: int) -> "Series":
         """Keep about ``points``: the ends, and each stretch's extremes, so that spikes stay."""
@@ -40,39 +48,80 @@ class Series:
         return Series(self.steps[index], self.values[index])
 
     def smoothed(self, window: int) -> "Series":
-        """Return the mean of the finite values among each point's last ``window``."""
+        """Return the mean of the finite values among each finite point's last ``window``."""
         finite = np.isfinite(self.values)
         # Not differences of a running sum, in which one huge loss would swamp all later ones.
         total, count = (
             np.convolve(part, np.ones(window))[: len(finite)]
             for part in (np.where(finite, self.values, 0), finite)
         )
-        return Series(self.steps, total / np.where(count, count, np.nan))
+        return Series(self.steps, total / np.where(finite, count, np.nan))
 
 
 def read_scalars(folder: Path) -> dict[str, Series]:
     """Return each scalar's series. Where a resumed run logged a step again, the later one wins."""
-    points: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    pieces: dict[str, list[NDArray[np.float64]]] = defaultdict(list)
+    rows_read = 0
     for file, read in ((CSV_FILE, _csv_rows), (METRICS_FILE, _json_rows)):
-        for step, row in read(folder / file) if (folder / file).is_file() else ():
-            for name, value in row:
-                try:
-                    pair = step, float(value)
-                except (TypeError, ValueError):
-                    continue  # loggers take strings and dictionaries too
-                points[name].extend(pair)
+        rows = read(folder / file) if (folder / file).is_file() else iter(())
+        while chunk := list(islice(rows, _ROWS_AT_ONCE)):
+            alike: dict[tuple[str, ...], list[tuple[Any, ...]]] = defaultdict(list)
+            for position, (names, values) in enumerate(chunk, rows_read):
+                alike[names].append((position, *values))
+            rows_read += len(chunk)
+            for names, table in alike.items():
+                for name, points in zip(names, _columns(table), strict=True):
+                    pieces[name].append(points)
     series = {}
-    for name, pairs in points.items():
-        steps, values = np.array(pairs).reshape(-1, 2)[::-1].T
+    for name, parts in pieces.items():
+        points = np.concatenate(parts)
+        points = points[np.isfinite(points[:, 1])]
+        _, steps, values = points[np.argsort(-points[:, 0])].T
         steps, latest = np.unique(steps.astype(np.int64), return_index=True)
-        series[name] = Series(steps, values[latest])
+        if len(steps):
+            series[name] = Series(steps, values[latest])
     return series
+
+
+def _columns(table: list[tuple[Any, ...]]) -> Iterator[NDArray[np.float64]]:
+    """Yield ``[rows, (position, step, value)]`` for each column after the position and the step."""
+    try:
+        block = np.array(table, dtype=np.float64)
+    except (TypeError, ValueError, OverflowError):
+        block = None
+    if block is not None and not np.isnan(block).any():  # NumPy would take None for a NaN
+        yield from (block[:, [0, 1, column]] for column in range(2, block.shape[1]))
+        return
+    for column in range(2, len(table[0])):
+        points = []
+        for row in table:
+            try:
+                points.append((row[0], float(row[1]), float(row[column])))
+            except (TypeError, ValueError, OverflowError):
+                continue  # loggers take strings and dictionaries too
+        yield np.array(points).reshape(-1, 3)
+
+
+def first_time(folder: Path) -> float | None:
+    """Return when the first line was logged, in Unix seconds. ``CSVLogger`` does not say."""
+    if not (path := folder / METRICS_FILE).is_file():
+        return None
+    with path.open("rb") as file:
+        time = next(iter(parse(file, path)), {}).get("time")
+    return time if isinstance(time, int | float) and 0 < time < 1e10 else None
 
 
 def _json_rows(path: Path) -> Iterator[_Row]:
     with path.open("rb") as file:
-        for record in parse(file, path):
-            yield record["step"], record["scalars"].items()
+        while lines := list(islice(file, _ROWS_AT_ONCE)):
+            try:  # in one call, which takes a third of the time
+                records = json.loads(b"[" + b",".join(lines) + b"]")
+                is_plain = all(record["format_version"] == FORMAT_VERSION for record in records)
+            except (ValueError, TypeError, KeyError):
+                is_plain = False
+            for record in records if is_plain else parse(lines, path):
+                scalars = record["scalars"]
+                yield tuple(scalars), (record["step"], *scalars.values())
 
 
 def _csv_rows(path: Path) -> Iterator[_Row]:
@@ -90,7 +139,7 @@ def _csv_rows(path: Path) -> Iterator[_Row]:
                 if len(row) != len(header):
                     raise csv.Error(f"it has {len(row)} cells, and the header {len(header)}")
                 step, row[column] = float(row[column]), ""
-                yield step, zip(compress(header, row), filter(None, row), strict=True)
+                yield tuple(compress(header, row)), (step, *filter(None, row))
         except (csv.Error, ValueError) as error:
             raise InputError(
                 f"Line {rows.line_num} of {path} is not as CSVLogger writes it: {error}. "

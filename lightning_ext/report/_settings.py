@@ -1,37 +1,68 @@
 """Read a run's YAML files as text, without building anything that they name."""
 
-from collections.abc import Iterator
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import yaml
+from lightning.pytorch import Trainer
 
 from lightning_ext._core import redact
+from lightning_ext.writers import SETUP_FILE
 
-SETTINGS_FILES = ("config.yaml", "hparams.yaml")
+SETTINGS_FILES = ("config.yaml", "hparams.yaml", SETUP_FILE)
+USED = "used"
+"""The group of what the fit really had, whatever was asked for."""
 
-_MOST_ROWS = 400
+Settings = dict[str, dict[str, str]]
+
+_MOST_ROWS = 1000
+_ORDER = {"model": 0, "data": 1, "general": 3, "hyperparameters": 4, "callbacks": 5}
 
 
-def read_settings(folder: Path) -> dict[str, list[tuple[str, str]]]:
-    """Return groups of ``(name, value)``, without unset options and with secrets hidden."""
-    groups: dict[str, list[tuple[str, str]]] = {}
+def read_settings(folder: Path, optimizer: Mapping[str, Any]) -> Settings:
+    """Return groups of settings, without unset options and with secrets hidden.
+
+    Args:
+        folder: The run's.
+        optimizer: Settings from a checkpoint, which stand in if the run recorded none.
+    """
+    groups: Settings = defaultdict(dict)
     for file in SETTINGS_FILES:
         try:
             root = yaml.compose((folder / file).read_bytes(), yaml.SafeLoader)
         except (OSError, yaml.YAMLError):
             continue
         for path, value in islice(_leaves(root, (), ()), _MOST_ROWS) if root else ():
-            if file != "config.yaml":
+            if file == "hparams.yaml":
                 group = "hyperparameters"
-            elif len(path) > 1:
+            elif len(path) > 1 and (file != SETUP_FILE or path[0] == "callbacks"):
                 group, path = path[0], path[1:]
             else:
-                group = "general"
+                group = USED if file == SETUP_FILE else "general"
             name = ".".join(path).removesuffix(".class_path").replace("class_path", "class")
-            groups.setdefault(group, []).append((name, redact(name, value)))
-    order = {"model": 0, "data": 1, "general": 3, "hyperparameters": 4}
-    return dict(sorted(groups.items(), key=lambda group: order.get(group[0], 2)))
+            groups[group][name] = redact(name, value)
+    if optimizer and not any(name.startswith("learning_rate") for name in groups[USED]):
+        groups[USED] |= {str(name): str(value) for name, value in optimizer.items()}
+    names = sorted(filter(groups.get, groups), key=lambda name: _ORDER.get(name, 2))
+    return {name: groups[name] for name in names}
+
+
+def folded(settings: Settings) -> tuple[Settings, Settings]:
+    """Return the groups to show, and those to fold away: the Trainer's defaults, and callbacks."""
+    defaults = {
+        name: str(parameter.default).lower()
+        for name, parameter in inspect.signature(Trainer).parameters.items()
+    }
+    trainer = settings.get("trainer", {})
+    untouched = {name: v for name, v in trainer.items() if defaults.get(name) == v.lower()}
+    changed = {name: value for name, value in trainer.items() if name not in untouched}
+    shown = settings | {"trainer": changed, "callbacks": {}, USED: {}}
+    hidden = {"Trainer defaults": untouched, "callbacks": settings.get("callbacks", {})}
+    return {g: rows for g, rows in shown.items() if rows}, {g: r for g, r in hidden.items() if r}
 
 
 def _leaves(

@@ -39,7 +39,7 @@ class Summaries:
     images: dict[str, list[Record]] = field(default_factory=dict)
 
 
-def read_summaries(folder: Path, keep_step: int | None = None) -> Summaries:
+def read_summaries(folder: Path, keep_step: int | None, *, texts_only: bool = False) -> Summaries:
     """Read the side file, if there is one, keeping the tables of ``keep_step`` too."""
     path, found = folder / SUMMARIES_FILE, Summaries()
     if not path.is_file():
@@ -51,6 +51,8 @@ def read_summaries(folder: Path, keep_step: int | None = None) -> Summaries:
         end = 0
         for line in file:
             start, end = end, end + len(line)
+            if texts_only and b'"text"' not in line[:80]:
+                continue
             if line.endswith(b"]}\n") and (match := _HISTOGRAM_WITH_NO_NAN.match(line)):
                 offsets[match[2]][int(match[1])] = start
                 continue

@@ -1,10 +1,13 @@
-"""Write the report to a file."""
+"""Write the pages to files."""
 
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from lightning_ext._core import InputError, replacing
-from lightning_ext.report._page import render
-from lightning_ext.report._run import read_run
+from lightning_ext.report._comparison_page import comparison_page
+from lightning_ext.report._page import report_page
+from lightning_ext.report._run import read_run, runs_below
 
 
 def write_report(run_folder: str | Path, output: str | Path | None = None) -> Path:
@@ -19,16 +22,57 @@ def write_report(run_folder: str | Path, output: str | Path | None = None) -> Pa
         The file's path.
     """
     folder = Path(run_folder).expanduser()
-    path = folder if output is None else Path(output).expanduser()
     run = read_run(folder)
+    return _write(_file(folder if output is None else output, "report.html"), report_page(run))
+
+
+def compare_runs(run_folders: Iterable[str | Path], output: str | Path = "runs.html") -> Path:
+    """Compare runs in one HTML file: their scores, the settings that differ, and their curves.
+
+    Runs that differ only by seed also get a mean and a standard deviation.
+
+    Args:
+        run_folders: Each is the ``log_dir`` of a ``JSONLogger`` or a ``CSVLogger``, or a folder
+            such as ``lightning_logs``, which stands for all the runs in it.
+        output: An ``.html`` file, or a folder to put ``runs.html`` in.
+
+    Returns:
+        The file's path.
+
+    Example:
+        >>> from lightning_ext import JSONLogger
+        >>> for loss in (0.5, 0.4):
+        ...     JSONLogger("runs").log_metrics({"val/loss": loss})
+        >>> compare_runs(["runs"]).name
+        'runs.html'
+    """
+    path = _file(output, "runs.html")
+    given = [run_folders] if isinstance(run_folders, str | os.PathLike) else run_folders
+    paths = [Path(folder).expanduser() for folder in given]
+    found = [run for path in paths for run in runs_below(path) or [path]]
+    folders = {folder.resolve(): folder for folder in found}.values()
+    runs = [read_run(folder, texts_only=True) for folder in folders]
+    if len(runs) < 2:
+        raise InputError(
+            f"A comparison needs two runs or more, but got {len(runs)}. Pass their folders, or "
+            "one that holds them. For one run, use the report."
+        )
+    return _write(path, comparison_page(runs))
+
+
+def _file(output: str | Path, default_name: str) -> Path:
+    path = Path(output).expanduser()
     if path.is_dir():
-        path /= "report.html"
-    elif path.suffix.lower() not in (".html", ".htm"):
+        return path / default_name
+    if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"output is {path}, but must be an existing folder or end in .html.")
-    page = render(run).encode(errors="backslashreplace")
+    return path
+
+
+def _write(path: Path, page: str) -> Path:
     try:
         with replacing(path) as partial:  # so that a browser never loads half a page
-            partial.write_bytes(page)
+            partial.write_bytes(page.encode(errors="backslashreplace"))
     except OSError as error:
         raise InputError(f"Cannot write {path} ({error.strerror}). Pass another output.") from error
     return path

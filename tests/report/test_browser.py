@@ -1,112 +1,160 @@
-"""The page in a real browser, with no server and no network."""
+"""Both pages in a real browser, with no server and no network, by mouse, touch and keyboard."""
 
-import html
-import json
 import os
-import re
-import shutil
-import subprocess
 
 import pytest
 
-from lightning_ext.report import write_report
-from lightning_ext.writers import JSONLogger
-from tests.report.runs import MARKUP, write_full_run
+from lightning_ext.report import compare_runs, write_report
+from lightning_ext.writers import JSONLogger, writer_for
+from tests.report.browser import CHROMIUM, Browser
+from tests.report.runs import MARKUP, write_classes, write_full_run
+from tests.support.trainers import quiet_trainer
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
---disable-component-update --disable-sync --window-size=1300,5000 --virtual-time-budget=20000"""
+pytestmark = pytest.mark.skipif(
+    not CHROMIUM or os.name != "posix", reason="needs chromium on PATH, and a POSIX shell"
+)
 
-# Uses the page as a reader would, and leaves what it saw in the document.
-READER = """<script>
-const problems = [];
-addEventListener("error", (event) => problems.push(event.message));
-addEventListener("unhandledrejection", (event) => problems.push(String(event.reason)));
-addEventListener("securitypolicyviolation", (event) => problems.push(event.blockedURI));
-console.warn = console.error = (...words) => problems.push(words.join(" "));
-addEventListener("load", async () => {
-  const find = (selector) => [...document.querySelectorAll(selector)];
-  const texts = (selector) => find(selector).map((node) => node.textContent);
-  const settle = () => new Promise((done) => setTimeout(done, 500));
-  const seen = { problems };
-  await settle();
-  seen.marks = find(".plot").filter((plot) => plot.offsetParent)
-    .map((plot) => plot.querySelectorAll(".js-line, .point, .hm image").length);
-  seen.nav = texts("nav a");
-  seen.labels = {
-    legend: texts("#metrics .legendtext"), cells: texts("td"), findings: texts(".finding pre"),
-    ticks: texts("#gradient-flow .xtick text, #test .xtick text"), settings: texts("dd"),
-  };
-  Plotly.Fx.hover(find("#test .plot")[0], { xval: 1, yval: 0 });
-  await settle();
-  seen.hover = texts("#test .hovertext").join();
-
-  const layer = find(".layer .plot")[0];
-  const reach = () => Math.max(...layer.data[0].y);
-  seen.reach = [reach()];
-  layer.emit("plotly_hover", { points: [{ pointIndex: 0 }] });
-  await settle();
-  seen.reach.push(reach());
-
-  find("#loss button.log")[0].click();
-  const filter = find(".chooser input")[0];
-  filter.value = "HEAD";
-  filter.dispatchEvent(new Event("input"));
-  find(".chooser button:not([hidden])")[0].click();
-  await settle();
-  seen.scale = find("#loss .plot")[0].layout.yaxis.type;
-  seen.choices = texts(".chooser button:not([hidden])");
-  seen.chosen = texts(".layer:not([hidden]) figure:has(.js-line) figcaption span");
-  seen.title = document.title;
-  seen.requests = performance.getEntriesByType("resource").map((entry) => entry.name);
-  document.body.replaceChildren(Object.assign(document.createElement("output"), {
-    textContent: JSON.stringify(seen),
-  }));
-});
-</script>"""
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+DRAW_ALL = "Promise.all([...viewers.values()].map((viewer) => viewer.draw())).then(() => null)"
+CLASSES = "#validation .explorer"
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("browser")
-    page = write_report(write_full_run(JSONLogger(folder), text=MARKUP))
-    page.write_bytes(page.read_bytes().replace(b"<title>", READER.encode() + b"<title>", 1))
-    as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
-    options = [*FLAGS.split(), *as_root, f"--user-data-dir={folder / 'profile'}", "--dump-dom"]
-    result = subprocess.run(
-        [CHROMIUM, *options, page.as_uri()], capture_output=True, encoding="utf-8", timeout=300
-    )
-    found = re.search("<body><output>(.*)</output>", result.stdout)
-    assert found, result.stderr[-3000:]
-    return json.loads(html.unescape(found[1]))
+def pages(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pages")
+    for seed in range(3):
+        logger = JSONLogger(folder, version=f"<b>{seed}")
+        logger.log_hyperparams({"seed": seed})
+        run = write_full_run(logger, text=MARKUP, steps=40 + 10 * seed)
+    write_classes(writer_for(quiet_trainer(logger=logger)))
+    return {"report": write_report(run), "comparison": compare_runs([folder], folder)}
 
 
-def test_every_chart_is_drawn_with_no_error_and_no_request(seen):
-    assert len(seen["marks"]) >= 7
-    assert all(seen["marks"])
-    assert seen["problems"] == seen["requests"] == []
-    assert seen["nav"][:2] == ["Findings", "Loss"]
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory):
+    browser = Browser(tmp_path_factory.mktemp("profile"))
+    yield browser
+    browser.close()
 
 
-def test_users_text_stays_text(seen):
-    labels = seen["labels"]
-    assert seen["title"] == "lightning_logs/version_0: run report"
-    assert f"val/{MARKUP}" in labels["legend"]
-    assert labels["findings"] == [f"No gradient reaches {MARKUP}."]
-    assert MARKUP in labels["cells"]
-    assert MARKUP in labels["settings"]
-    assert sum(tick.endswith(MARKUP[-20:]) for tick in labels["ticks"]) == 2
-    assert f"a predicted as {MARKUP}" in seen["hover"]
+@pytest.fixture
+def browser(chromium):
+    yield chromium
+    problems, chromium.problems = chromium.problems, []
+    assert problems == []
 
 
-def test_the_controls_work(seen):
-    assert seen["scale"] == "log"
-    assert seen["choices"] == ["head"]
-    assert seen["chosen"] == ["weights/head.weight"]
+def zoom_of(browser):
+    return browser.each("#loss .canvas", "e.layout.xaxis.range")[0]
 
 
-def test_pointing_at_a_step_shows_its_histogram(seen):
-    last, first = seen["reach"]
-    assert 2 < last / first < 8  # the values were scaled by their steps, 39 and 9
+@pytest.mark.parametrize("page", ["report", "comparison"])
+def test_every_chart_is_drawn_and_named_and_users_text_stays_text(browser, pages, page):
+    browser.open(pages[page])
+    browser.run(DRAW_ALL)
+    drawn = browser.each(".plot", "e.querySelectorAll('.js-line, .point').length")
+    assert len(drawn) >= 7
+    assert all(drawn)
+    nodes = browser.send("Accessibility.getFullAXTree")["nodes"]
+    named = [(node["role"]["value"], node.get("name", {}).get("value")) for node in nodes]
+    charts = [name for role, name in named if role == "application"]
+    assert len(set(charts)) == len(drawn)
+    assert all(name for role, name in named if role == "button")
+    assert any(MARKUP in name for name in charts)
+    assert any(MARKUP in text for text in browser.each("th"))
+    assert browser.run("document.title") != "ran"
+    assert browser.run("all('img[src=x], td b, .legend span b').length") == 0
+
+
+def test_a_zoom_survives_a_change_of_scale_or_theme_until_it_is_reset(browser, pages):
+    browser.theme("light")
+    browser.open(pages["report"])
+    browser.point("#loss .plot")
+    assert "Drag to zoom" in browser.each("#loss .readout")[0]
+    whole = zoom_of(browser)
+    browser.click("#loss .plot", across=0.3, drag=300)
+    low, high = zoomed = zoom_of(browser)
+    assert 12 < low < high < 36
+    browser.click("#loss [title='Log scale']")
+    assert browser.each("#loss .ytitle") == ["log scale"]
+    light = browser.each("#loss .js-line", "e.style.stroke")
+    browser.theme("dark")
+    assert browser.each("#loss .js-line", "e.style.stroke") != light
+    assert zoom_of(browser) == zoomed
+    browser.click("#loss [title='Reset zoom']")
+    assert zoom_of(browser) == whole
+
+
+def test_on_a_phone_a_swipe_scrolls_a_tap_shows_a_histogram_and_tables_fit(browser, pages):
+    browser.open(pages["report"], phone=True)
+    for chart in ("#loss .plot", ".layer .plot"):
+        assert browser.touch(chart, swipe=200) > 100
+
+    def histogram():
+        reach = browser.each(".layer .canvas", "Math.max(...e.data[0].y)")[0]
+        return browser.each(".layer .annotation")[0], reach
+
+    last, wide = histogram()
+    browser.touch(".layer .plot", across=0.15)
+    first, narrow = histogram()
+    assert (first, last) == ("step 9", "step 59")
+    assert 3 < wide / narrow < 12  # the values were scaled by their steps
+
+    browser.touch(f"{CLASSES} tbody tr:nth-child(3) button")
+    assert "_of_2_" in browser.each(f"{CLASSES} h3")[0]
+    for page in pages.values():
+        browser.open(page, phone=True)
+        assert browser.run("document.documentElement.scrollWidth") == 375
+        assert not any(browser.each(".scroll:has(.sortable)", "e.scrollWidth > e.clientWidth"))
+
+
+def test_the_keyboard_reads_zooms_sorts_and_chooses(browser, pages):
+    browser.open(pages["report"])
+    browser.tab_to("#loss .plot")
+    whole = zoom_of(browser)
+    browser.press("Home", *["ArrowRight"] * 15)
+    assert browser.each("#loss .readout") == ["step 15 (epoch 1)"]
+    assert "train/loss_avg0.5" in browser.each("#loss .legend button")
+    browser.press("+", "+")
+    low, high = zoom_of(browser)
+    assert 5 < low < 15 < high < 25
+    browser.press("0")
+    assert zoom_of(browser) == whole
+
+    browser.tab_to("#test .plot")
+    browser.press("End")
+    assert "Confidence 95.0%: 100.0% of 8 rows are right" in browser.each("#test .readout")
+
+    def supports():
+        return [int(text) for text in browser.each(f"{CLASSES} td:last-child")]
+
+    assert supports() == list(range(3, 13))
+    browser.tab_to(f"{CLASSES} th:last-child button")
+    browser.press("Enter", "Enter")
+    assert supports() == list(range(79, 69, -1))
+    browser.press("Tab", "Tab", "Enter")
+    name, taken_for, predicted_for = browser.each(f"{CLASSES} :is(h3, dt)")
+    assert ["_75_" in name, "_76_" in taken_for, "_74_" in predicted_for] == [True] * 3
+    assert browser.each(f"{CLASSES} li")[0].startswith("Input number 75")
+    browser.tab_to(f"{CLASSES} .more button")
+    assert browser.each(f"{CLASSES} .more span") == ["10 of 77 rows"]
+    browser.press("Enter")
+    assert len(supports()) == 77
+
+    browser.tab_to(".chooser input")
+    browser.press(*"HEAD", "Tab", "Enter")
+    browser.tab_to(".layer .plot")
+    browser.press("Home")
+    assert browser.each(".layer figcaption span") == ["weights/head.weight"]
+    assert browser.each(".layer .annotation")[0] == "step 9"
+
+
+def test_a_comparison_sorts_hides_a_run_everywhere_and_shows_means(browser, pages):
+    browser.open(pages["comparison"])
+    assert browser.each("#runs td:first-child") == ["<b>2", "<b>1", "<b>0"]
+    browser.click("#runs th button")
+    assert browser.each("#runs td:first-child") == ["<b>0", "<b>1", "<b>2"]
+    browser.run(DRAW_ALL)
+    browser.click(".legend button")
+    assert set(browser.each(".canvas", "e.data.filter(({ marker }) => marker).length")) == {2}
+    browser.click("#means")
+    assert set(browser.each(".legend span")) == {"all seeds"}

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning_ext.report import write_report
 from lightning_ext.report._run import read_run
 from lightning_ext.writers import JSONLogger, writer_for
-from tests.report.runs import body_of, data_of
+from tests.report.runs import body_of, charts_of, page_of
 from tests.support.trainers import quiet_trainer
 
 
@@ -73,8 +73,24 @@ def test_the_mark_is_on_the_monitored_curves_best_point_even_after_a_move(saving
     assert run.checkpoint.step == curve.steps[curve.values.argmin()]
     assert run.checkpoint.score == curve.values.min()
     assert saver.best_model_path.endswith(str(Path(run.checkpoint.file)))
-    marker = data_of(write_report("moved").read_text(encoding="utf-8"))["checkpoint"]
-    assert marker == {"step": run.checkpoint.step, "title": "best checkpoint"}
+    marks = charts_of(page_of("moved"), "curves")[0]["marks"]
+    assert [(mark["step"], mark["label"]) for mark in marks] == [
+        (run.checkpoint.step, "best checkpoint")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("saving", "step"),
+    [
+        ({"every_n_train_steps": 5}, 9),
+        ({"every_n_train_steps": 4}, 11),
+        ({"save_on_train_epoch_end": False}, 11),
+    ],
+)
+def test_a_checkpoint_is_at_the_last_step_that_went_into_it(saving, step):
+    checkpoint = read_run(fit(ModelCheckpoint(**saving))).checkpoint
+    assert checkpoint.file.endswith(f"step={step + 1}.ckpt")
+    assert checkpoint.step == step
 
 
 def test_validation_results_are_those_of_the_best_checkpoint():

@@ -1,6 +1,5 @@
 import json
 import math
-import re
 import shutil
 from pathlib import Path
 
@@ -12,40 +11,37 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_ext._core import InputError
-from lightning_ext.callbacks import HistogramSummary
+from lightning_ext.callbacks import HistogramSummary, default_callbacks
 from lightning_ext.report import write_report
-from lightning_ext.report._curves import metric_charts
 from lightning_ext.report._run import read_run
 from lightning_ext.report._scalars import Series, read_scalars
 from lightning_ext.report._settings import read_settings
-from lightning_ext.writers import JSONLogger, writer_for
-from tests.report.runs import MARKUP, body_of, data_of, sections_of, write_full_run
+from lightning_ext.writers import JSONLogger
+from tests.report.runs import (
+    MARKUP,
+    body_of,
+    charts_of,
+    data_of,
+    new_run,
+    page_of,
+    sections_of,
+    text_of,
+    write_full_run,
+)
 from tests.support.trainers import quiet_trainer
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format_1"
 EVERY_PART = [
     "findings",
     "loss",
+    "training",
     "metrics",
+    "test",
     "gradient-flow",
     "layers",
-    "test",
     "samples",
     "settings",
 ]
-
-
-def page_of(folder):
-    return write_report(folder).read_text(encoding="utf-8")
-
-
-def charts_of(folder, kind):
-    return [chart for chart in data_of(page_of(folder))["charts"] if chart["type"] == kind]
-
-
-def new_run():
-    logger = JSONLogger()
-    return writer_for(quiet_trainer(logger=logger)), Path(logger.log_dir)
 
 
 def test_both_loggers_give_the_same_charts_with_or_without_a_prefix():
@@ -73,8 +69,8 @@ def test_a_run_that_has_only_started_shows_its_settings():
 def test_users_text_is_escaped_in_the_markup_and_whole_in_the_data():
     page = page_of(write_full_run(text=MARKUP + "</script>"))
     assert "<img src=x" not in page
-    assert page.count("</script>") == 4
-    assert data_of(page)["charts"][-1]["classes"] == ["a", MARKUP + "</script>"]
+    assert page.count("</script>") == 3
+    assert charts_of(page, "flow")[0]["layers"][0] == MARKUP + "</script>"
 
 
 @pytest.mark.parametrize("kind", [JSONLogger, CSVLogger])
@@ -108,14 +104,14 @@ def test_steps_that_a_resume_repeats_show_their_later_values():
         for step in steps:
             writer.scalar("loss", value, step=step)
             writer.histogram("h", torch.tensor([float(value)]), step=step)
-    curves, distribution = data_of(page_of(folder))["charts"]
+    curves, distribution = data_of(page_of(folder))["items"]
     assert curves["lines"][0]["x"] == distribution["x"] == [0, 1, 2, 3]
     assert curves["lines"][0]["y"] == distribution["quantiles"][3] == [1, 2, 2, 2]
 
 
 def test_values_that_are_not_numbers_are_passed_over():
     for logger in (JSONLogger("a"), CSVLogger("b")):
-        logger.log_metrics({"loss": 1, "note": "a,\n'b'", "many": {"x": 1}}, step=4)
+        logger.log_metrics({"loss": 1, "note": "a,\n'b'", "many": {"x": 1}, "none": None}, step=4)
         logger.save()
         assert list(read_scalars(Path(logger.log_dir))) == ["loss"]
 
@@ -124,7 +120,7 @@ def test_the_bands_are_the_tensors_quantiles():
     writer, folder = new_run()
     values = torch.randn(20_000).exp()
     writer.histogram("weights/layer.weight", values)
-    [chart] = charts_of(folder, "distribution")
+    [chart] = charts_of(page_of(folder), "distribution")
     expected = np.quantile(values, [0, 0.05, 0.25, 0.5, 0.75, 0.95, 1])
     np.testing.assert_allclose(np.ravel(chart["quantiles"]), expected, atol=values.max() / 64)
 
@@ -136,15 +132,16 @@ def test_a_long_run_is_thinned_but_keeps_its_ends_its_spike_and_its_first_nan():
     rows = (f"{ {777: 50.0, 12_345: math.nan}.get(step, 1.0) },{step}\n" for step in range(20_000))
     (folder / "metrics.csv").write_text("loss,step\n" + "".join(rows))
     page = page_of(folder)
-    curves, _, distribution = data_of(page)["charts"]
+    curves, _, distribution = data_of(page)["items"]
     raw = curves["lines"][0]
     assert len(raw["x"]) < 3100
-    assert (raw["x"][0], raw["x"][-1], raw["bad"]) == (0, 19_999, [12_345])
+    assert (raw["x"][0], raw["x"][-1], curves["marks"][0]["step"]) == (0, 19_999, 12_345)
     assert raw["y"][raw["x"].index(777)] == 50
     assert len(distribution["x"]) < 100
-    assert (distribution["x"][0], distribution["x"][-1], distribution["bad"]) == (0, 399, [123])
-    assert "h, first at step 123" in page
-    assert "loss, first at step 12,345" in page
+    assert (distribution["x"][0], distribution["x"][-1]) == (0, 399)
+    assert [mark["step"] for mark in distribution["marks"]] == [123]
+    assert "h first shows them at step 123" in page
+    assert "loss first shows them at step 12,345" in page
 
 
 @given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=200), st.integers(2, 40))
@@ -159,13 +156,13 @@ def test_thinning_keeps_real_points_and_the_extremes(values, points):
 def test_a_moving_average_of_any_name_shows_that_it_left_out_a_nan():
     writer, folder = new_run()
     writer.scalars({"gate": 0.5, "gate_non_finite": 1}, step=7)
-    assert "gate, first at step 7" in page_of(folder)
+    assert "gate first shows them at step 7" in page_of(folder)
 
 
 def test_smoothing_is_a_trailing_mean_that_recovers_from_a_nan_or_a_blow_up():
     values = np.array([2, 4, math.nan, 1e30, 1, 3, 5])
     smooth = Series(np.arange(7), values).smoothed(2)
-    assert smooth.values.tolist() == [2, 3, 4, 1e30, 5e29, 2, 4]
+    np.testing.assert_array_equal(smooth.values, [2, 3, math.nan, 1e30, 5e29, 2, 4])
 
 
 @pytest.mark.parametrize(
@@ -179,8 +176,10 @@ def test_smoothing_is_a_trailing_mean_that_recovers_from_a_nan_or_a_blow_up():
     ],
 )
 def test_the_loss_is_found_by_any_usual_name_and_smoothed(train, val):
-    series = Series(np.arange(50), np.ones(50))
-    loss, others = metric_charts(dict.fromkeys([train, val, "train/kl_loss_weight"], series), 100)
+    writer, folder = new_run()
+    for step in range(50):
+        writer.scalars(dict.fromkeys([train, val, "train/kl_loss_weight"], 1.0), step=step)
+    loss, *others = charts_of(page_of(folder), "curves")
     roles = {line["name"]: line["role"] for line in loss["lines"]}
     assert roles == {train: "raw", "mean of the last 5 points": "train", val: "val"}
     assert [chart["title"] for chart in others] == ["train/kl_loss_weight"]
@@ -191,9 +190,9 @@ def test_awkward_histograms_are_drawn():
     tensors = [[], [math.nan], [1e16] * 3, [-1.7e308, 1.7e308], [math.inf, 0]]
     for step, values in enumerate(tensors):
         writer.histogram("h", torch.tensor(values, dtype=torch.float64), step=step)
-    [chart] = charts_of(folder, "distribution")
+    [chart] = charts_of(page_of(folder), "distribution")
     assert chart["quantiles"][6] == [None, None, 1e16, None, 0]
-    assert chart["bad"] == [1, 4]
+    assert [mark["step"] for mark in chart["marks"]] == [1, 4]
 
 
 def test_zeros_on_a_log_scale_are_not_taken_for_infinities():
@@ -202,18 +201,37 @@ def test_zeros_on_a_log_scale_are_not_taken_for_infinities():
     callbacks = [HistogramSummary(every_n_steps=1, scale="log", updates=True)]
     quiet_trainer(logger=logger, callbacks=callbacks, max_steps=2).fit(model)
     page = page_of(logger.log_dir)
-    assert sections_of(page) == ["metrics", "layers"]
-    assert re.findall("<button aria-pressed.*?>(.*?)<", body_of(page)) == ["idle", "layer"]
+    assert sections_of(page) == ["training", "metrics", "layers", "settings"]
+    assert {chart["y_title"] for chart in charts_of(page, "distribution")} == {"log10 |x|"}
 
 
-def test_of_many_classes_the_most_confused_are_shown():
+def test_a_layer_with_no_gradient_is_marked():
+    model, logger = BoringModel(), JSONLogger()
+    model.idle = torch.nn.Linear(2, 2)
+    quiet_trainer(logger=logger, callbacks=[HistogramSummary(1)], max_steps=2).fit(model)
+    assert " layer idle no gradient " in text_of(page_of(logger.log_dir))
+
+
+def test_the_default_callbacks_give_a_histogram_of_the_first_step():
+    logger = JSONLogger()
+    options = {"limit_train_batches": 3, "accumulate_grad_batches": 2}
+    quiet_trainer(logger=logger, callbacks=default_callbacks(), **options).fit(BoringModel())
+    charts = charts_of(page_of(logger.log_dir), "distribution")
+    assert [chart["x"] for chart in charts] == [[0, 1]] * 4
+
+
+@pytest.mark.parametrize("rest", [torch.randn, torch.rand, lambda n: -torch.rand(n)])
+def test_a_spike_at_zero_does_not_hide_the_other_values(rest):
     writer, folder = new_run()
-    rows = [[f"c{i}", f"c{i}", 10] for i in range(300)] + [["c299", "c7", 4]]
-    writer.table("val/confusion", ["label", "predicted", "count"], rows)
-    [chart] = charts_of(folder, "confusion")
-    label, predicted = map(chart["classes"].index, ["c299", "c7"])
-    assert (len(chart["classes"]), chart["hidden"]) == (50, 250)
-    assert (chart["counts"][label][predicted], chart["totals"][label]) == (4, 14)
+    values = rest(2000)
+    writer.histogram("exact", torch.cat([values, torch.zeros(198_000)]))
+    writer.histogram("near", torch.cat([values, torch.full([198_000], 1e-9)]))
+    exact, near = charts_of(page_of(folder), "distribution")
+    assert exact["notes"] == ["99.0% are 0 and left out"]
+    expected = np.quantile(values, [0.25, 0.5, 0.75])
+    np.testing.assert_allclose(np.ravel(exact["quantiles"][2:5]), expected, atol=0.1)
+    assert [chart["bars"][0][3] for chart in (exact, near)] == [0, 1]  # whether of log counts
+    assert all(np.median(chart["bars"][0][2]) > 15 for chart in (exact, near))
 
 
 def test_pictures_that_are_missing_or_too_many_are_named():
@@ -234,20 +252,21 @@ def test_settings_are_read_without_running_them_and_hide_secrets(tmp_path):
         "trainer: {logger: [{api_key: abc, uri: 'https://me:abc@example.invalid/x'}]}\n"
     )
     (tmp_path / "hparams.yaml").write_text("a: !!python/object/apply:os.mkdir [made]\nb: &b [*b]\n")
-    assert read_settings(tmp_path) == {
-        "model": [("class", "a.B"), ("sizes", "[1, 2]"), ("pad_token", "P")],
-        "trainer": [
-            ("logger.0.api_key", "(hidden)"),
-            ("logger.0.uri", "https://(hidden)@example.invalid/x"),
-        ],
-        "general": [("seed", "1")],
-        "hyperparameters": [("a", "os.mkdir")],
+    assert read_settings(tmp_path, {}) == {
+        "model": {"class": "a.B", "sizes": "[1, 2]", "pad_token": "P"},
+        "trainer": {
+            "logger.0.api_key": "(hidden)",
+            "logger.0.uri": "https://(hidden)@example.invalid/x",
+        },
+        "general": {"seed": "1"},
+        "hyperparameters": {"a": "os.mkdir"},
     }
     assert not Path("made").exists()
 
 
 def test_a_folder_of_format_1_still_opens(tmp_path):
-    assert sections_of(write_report(FIXTURE, tmp_path).read_text(encoding="utf-8")) == EVERY_PART
+    page = write_report(FIXTURE, tmp_path).read_text(encoding="utf-8")
+    assert sections_of(page) == EVERY_PART
     run = read_run(FIXTURE)
     assert run.scalars["val/accuracy"].values.tolist() == [0.9]
     assert sum(run.summaries.histograms["weights/head.weight"][0]["counts"]) == 500

@@ -1,0 +1,1 @@
+"""The templates, styles and scripts that both pages are made of."""

@@ -1,0 +1,102 @@
+"""What the name of any module's scalar says about it."""
+
+import re
+from collections.abc import Collection
+
+from lightning_ext._core import logged_keys
+
+_STAGE = "(train(?:ing)?|val(?:id(?:ation)?)?|test)"
+_STAGE_FIRST, _STAGE_LAST = re.compile(f"^{_STAGE}[/_. -]"), re.compile(f"[/_. -]{_STAGE}$")
+_VARIANT = re.compile(rf"(?:_(step|epoch|avg))?({logged_keys.LOADER_SUFFIX}\d+)?$")
+_CONSTANT = re.compile(f"(?<=/){logged_keys.CONSTANT_PREFIX}")
+_RATE = re.compile(r"lr|learning[_ ]rate|lr-(?!.*-(momentum|weight_decay)\b).+", re.I)
+_LOWER = "loss|err|error|mae|mape|mse|rmse|nll|perplexity|ppl|wer|cer|ece|fid"
+_HIGHER = (
+    "acc|accuracy|f1|f1score|auc|auroc|precision|recall|pearson|spearman|r2|mcc|iou|miou|dice"
+    "|map|bleu|rouge|psnr|ssim|reward"
+)
+_SCORE = re.compile(f"(?<![a-z])(?:({_LOWER})|{_HIGHER})(?![a-z])", re.I)
+_TENSOR_KINDS = (
+    logged_keys.WEIGHTS,
+    logged_keys.GRADIENTS,
+    logged_keys.ACTIVATIONS,
+    logged_keys.UPDATES,
+)
+_TENSOR = re.compile(f"({'|'.join(_TENSOR_KINDS)})/([^/]+)(/.*)?")
+
+
+def split_name(name: str) -> tuple[str, str, str]:
+    """Return a scalar's stage, metric and variant.
+
+    Example:
+        >>> split_name("train/loss_avg"), split_name("acc_validation")
+        (('train', 'loss', 'avg'), ('val', 'acc', ''))
+    """
+    variant = _VARIANT.search(name)
+    assert variant  # all of the pattern is optional
+    metric, stage = name[: variant.start()], ""
+    if match := _STAGE_FIRST.search(metric) or _STAGE_LAST.search(metric):
+        metric = metric[: match.start()] + metric[match.end() :]
+        stage = next(known for known in ("train", "val", "test") if match[1].startswith(known))
+    return stage, metric, variant[1] or ""
+
+
+def direction(name: str) -> int:
+    """Return 1 if a higher value is better, -1 if a lower one is, and 0 if the name does not say.
+
+    Example:
+        >>> [direction(name) for name in ("val/macro_f1", "val/mae/accuracy", "val/width")]
+        [1, -1, 0]
+    """
+    match = _SCORE.search(name)
+    if not match or layer_of(name) or name.endswith(logged_keys.NON_FINITE_SUFFIX):
+        return 0
+    return -1 if match[1] else 1
+
+
+def is_rate(name: str) -> bool:
+    """Say whether this is a learning rate, as logged here or by ``LearningRateMonitor``."""
+    return bool(_RATE.fullmatch(split_name(name)[1]))
+
+
+def loss_names(names: Collection[str], *stages: str) -> list[str]:
+    """Return these stages' series of the metric called ``loss``, or else of one named like it."""
+    parts = {name: split_name(name) for name in names if direction(name) == -1}
+    metrics = [metric for _, metric, _ in parts.values() if "loss" in metric.lower()]
+    main = min(metrics, key=lambda m: (m.lower() != "loss", -metrics.count(m), len(m)), default="")
+    found = [name for name, part in parts.items() if part[0] in stages and part[1] == main]
+    smoothest_first = ("avg", "epoch", "", "step")
+    return sorted(found, key=lambda name: (smoothest_first.index(parts[name][2]), len(name)))
+
+
+def baselines(names: Collection[str]) -> dict[str, str]:
+    """Return, for each score that has one, the name under which a constant answer's is logged.
+
+    Example:
+        >>> baselines(["val/mae/ozone", "val/constant_mae/ozone"])
+        {'val/mae/ozone': 'val/constant_mae/ozone'}
+    """
+    scores = {_CONSTANT.sub("", name, count=1): name for name in names if _CONSTANT.search(name)}
+    return {score: name for score, name in scores.items() if score in names}
+
+
+def tensor_parts(name: str) -> tuple[int, str] | None:
+    """Return the rank of its kind and the tensor's name, for a series of ``HistogramSummary``."""
+    match = _TENSOR.fullmatch(name)
+    if not match or name in (logged_keys.GLOBAL_NORM, logged_keys.NO_GRADIENTS):
+        return None
+    return _TENSOR_KINDS.index(match[1]), match[2]
+
+
+def layer_of(name: str) -> str | None:
+    """Return the module that a series of ``HistogramSummary`` is about, or ``None`` for others.
+
+    Example:
+        >>> layer_of("gradients/encoder.0.bias"), layer_of("activations/encoder.0")
+        ('encoder.0', 'encoder.0')
+    """
+    if not (parts := tensor_parts(name)):
+        return None
+    tensor = parts[1]
+    is_module = name.startswith(logged_keys.ACTIVATIONS)
+    return tensor if is_module else tensor.rpartition(".")[0] or tensor

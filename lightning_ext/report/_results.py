@@ -1,0 +1,168 @@
+"""A stage's results: scores by class, what each class is confused with, and calibration."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from lightning_ext._core import logged_keys as keys
+from lightning_ext.report._calibration import coverage_chart, reliability_chart
+from lightning_ext.report._names import loss_names
+from lightning_ext.report._run import Run
+from lightning_ext.report._summaries import Record
+from lightning_ext.report._tables import MOST_ROWS, Table, table_of
+from lightning_ext.report._text import as_float, distinct_labels, shortened
+
+_STAGES = {keys.TEST: "Test", keys.VAL: "Validation"}
+_PARTS = {keys.PER_ENTITY: "entity type", keys.PER_CLASS: "class", keys.PER_COLUMN: "column"}
+_KINDS = (*_PARTS, keys.CONFUSION, keys.MISTAKES, keys.RELIABILITY, keys.COVERAGE)
+RESULT = re.compile(
+    rf"({'|'.join(_STAGES)})/(?:(.+)/)?({'|'.join(_KINDS)}|{keys.CONFUSION_PICTURE})"
+    rf"(?:{keys.LOADER_SUFFIX}(\d+))?"
+)
+_SHARES = ("precision", "recall", "f1", "probability")
+_NAMES_A_CLASS = ("label", "predicted", "column")
+_PREFIX = re.compile("^(not |[BIESLU]-)")  # of a label that is absent, or of an entity's tag
+_MATRIX_CLASSES, _CONFUSIONS, _EXAMPLES = 25, 6, 5
+
+_Pairs = Counter[tuple[str, str]]
+
+
+def results(run: Run) -> list[dict[str, Any]]:
+    """Return a section for each stage, and for each of its loaders and losses that has tables.
+
+    Validation's are those of the marked checkpoint if it has any, as the headline figures are.
+    """
+    sections: dict[tuple[str, str, str], dict[str, Record]] = defaultdict(dict)
+    for name, tables in run.summaries.tables.items():
+        if match := RESULT.fullmatch(name):
+            stage, of, kind, loader = match.groups("")
+            marked = run.checkpoint.step if run.checkpoint and stage == keys.VAL else None
+            table = ([table for table in tables if table["step"] == marked] or tables)[-1]
+            if table["rows"]:
+                sections[stage, of, loader][kind] = table
+    shown = []
+    for (stage, of, loader), found in sorted(sections.items()):
+        step = max(table["step"] for table in found.values())
+        title = ", ".join(
+            filter(None, [f"{_STAGES[stage]} results", of, loader and f"loader {loader}"])
+        )
+        section = {"title": title, "stage": stage, "step": step}
+        is_dead = _is_dead(run, stage, step)
+        shown.append(section | ({"dead": True} if is_dead else _contents(found, step)))
+    return shown
+
+
+def _is_dead(run: Run, stage: str, step: int) -> bool:
+    losses = [run.scalars[name].finite() for name in loss_names(run.scalars, stage)]
+    is_sound = any(step in loss.steps for loss in losses) or (stage == keys.TEST and not losses)
+    return run.faults.is_dead_at(step) and not is_sound
+
+
+def _contents(found: dict[str, Record], step: int) -> dict[str, Any]:
+    # A later run with no mistakes logs an empty table, so an older one must not stand in.
+    found = {kind: table for kind, table in found.items() if table["step"] == step}
+    pairs: _Pairs = Counter()
+    if (confusion := found.get(keys.CONFUSION)) and len(confusion["columns"]) == 3:
+        for label, predicted, count in confusion["rows"]:
+            pairs[str(label), str(predicted)] += count if isinstance(count, int | float) else 0
+    mistakes = found.get(keys.MISTAKES)
+    parts = []
+    for kind, noun in _PARTS.items():
+        if kind in found:
+            table, names = _worst_first(found[kind])
+            details = _details(names, pairs, mistakes)
+            parts.append({"noun": noun, "table": table, "details": details})
+    classes = [str(row[0]) for row in found.get(keys.PER_CLASS, {"rows": []})["rows"]]
+    charts = (
+        reliability_chart(found.get(keys.RELIABILITY)),
+        coverage_chart(found.get(keys.COVERAGE)),
+    )
+    return {
+        "parts": parts,
+        "matrix": pairs and _matrix(pairs, classes),
+        "mistakes": mistakes and table_of(mistakes["columns"], mistakes["rows"], shares=_SHARES),
+        "charts": [chart for chart in charts if chart],
+    }
+
+
+def _worst_first(record: Record) -> tuple[Table, list[str]]:
+    """Sort by F1, or by the error as a share of a constant's, since columns differ in unit."""
+    columns, rows = list(record["columns"]), record["rows"]
+    error, constant = keys.MAE, keys.CONSTANT_PREFIX + keys.MAE
+    if error in columns and constant in columns:
+        over, under = columns.index(error), columns.index(constant)
+        rows = [[*row, as_float(row[over]) / (as_float(row[under]) or math.nan)] for row in rows]
+        columns.append(error := f"{error} / constant")
+    order = None
+    if name := next((name for name in ("f1", error) if name in columns), None):
+        order = index, descending = columns.index(name), name != "f1"
+
+        def badness(row: list[Any]) -> tuple[bool, float, float]:
+            support = as_float(row[columns.index("support")]) if "support" in columns else 1
+            value = as_float(row[index])
+            if math.isnan(value) or not support > 0:  # it did not occur, so it is not the worst
+                return True, 0, 0
+            return False, -value if descending else value, -support
+
+        rows = sorted(rows, key=badness)
+    return table_of(columns, rows, order, _SHARES), [str(row[0]) for row in rows]
+
+
+def _details(names: list[str], pairs: _Pairs, mistakes: Record | None) -> list[dict[str, Any]]:
+    """Return what each was mistaken for, what was mistaken for it, and rows of ``mistakes``."""
+    known = set(names)
+    missed: dict[str, Counter[str]] = defaultdict(Counter)
+    wrong: dict[str, Counter[str]] = defaultdict(Counter)
+    for tags, count in pairs.items():
+        label, predicted = (_class_of(tag, known) for tag in tags)
+        if label != predicted:
+            missed[label][shortened(predicted, 100)] += count
+            wrong[predicted][shortened(label, 100)] += count
+    examples: dict[str, list[int]] = defaultdict(list)
+    for column in _NAMES_A_CLASS:
+        if mistakes and column in mistakes["columns"]:
+            position = mistakes["columns"].index(column)
+            for index, row in enumerate(mistakes["rows"][:MOST_ROWS]):
+                examples[_class_of(str(row[position]), known)].append(index)
+    return [
+        {
+            "missed": _commonest(missed[name]),
+            "wrong": _commonest(wrong[name]),
+            "examples": list(dict.fromkeys(examples[name]))[:_EXAMPLES],
+        }
+        for name in names[:MOST_ROWS]
+    ]
+
+
+def _class_of(name: str, known: Collection[str]) -> str:
+    return name if name in known else _PREFIX.sub("", name)
+
+
+def _commonest(counts: Counter[str]) -> list[tuple[str, int]]:
+    ranked = counts.most_common()
+    if len(rest := ranked[_CONFUSIONS:]) < 2:
+        return ranked
+    return [*ranked[:_CONFUSIONS], (f"{len(rest)} others", sum(count for _, count in rest))]
+
+
+def _matrix(pairs: _Pairs, classes: list[str]) -> dict[str, Any]:
+    """Return the most confused classes, with one row and one column for all the others."""
+    errors: Counter[str] = Counter()
+    for (label, predicted), count in pairs.items():
+        if label != predicted:
+            errors.update({label: count, predicted: count})
+    classes = list(dict.fromkeys([*classes, *sorted({name for pair in pairs for name in pair})]))
+    worst = set(sorted(classes, key=lambda name: -errors[name])[:_MATRIX_CLASSES])
+    shown = [name for name in classes if name in worst]
+    place, hidden = {name: index for index, name in enumerate(shown)}, len(classes) - len(shown)
+    names = shown + [f"{hidden:,} other classes"] * bool(hidden)
+    counts = [[0] * len(names) for _ in names]
+    for (label, predicted), count in pairs.items():
+        if label in place or label != predicted:  # so the last cell holds mistakes alone
+            counts[place.get(label, -1)][place.get(predicted, -1)] += count
+    totals = [sum(row) for row in counts[: len(shown)]]
+    totals += [pairs.total() - sum(totals)] * bool(hidden)
+    labels = distinct_labels(names, 34)
+    return {"names": names, "labels": labels, "counts": counts, "totals": totals, "hidden": hidden}

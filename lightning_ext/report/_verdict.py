@@ -1,0 +1,158 @@
+"""Say in a sentence or two how a run went."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lightning_ext._core import logged_keys as keys
+from lightning_ext.report._names import direction, loss_names, split_name
+from lightning_ext.report._run import Run
+from lightning_ext.report._scalars import Series
+from lightning_ext.report._text import figure
+
+# Rules of thumb, as shares of a score: less than the first is no change, and more than the second
+# is a real loss rather than the noise between two validation runs.
+_NO_CHANGE, _CLEARLY_WORSE = 0.01, 0.03
+_LEADING = (keys.ENTITY_F1, keys.MICRO_F1, keys.MAE, keys.ACCURACY)
+_STRETCHES = 5
+
+Tone = Literal["good", "plain", "warning", "bad"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """``label`` is a word or two for a table's cell, and ``text`` the whole of it."""
+
+    label: str
+    text: str
+    tone: Tone = "plain"
+
+
+def ranked_scores(names: list[str], stage: str) -> list[str]:
+    """Return a stage's scores, the most telling first. Runs may differ in what their loss is."""
+
+    def rank(name: str) -> tuple[bool, bool, int, int, str]:
+        metric = split_name(name)[1]
+        leading = _LEADING.index(metric) if metric in _LEADING else len(_LEADING)
+        is_minor = "loss" in metric.lower() or metric == keys.CALIBRATION_ERROR
+        return not direction(name), "/" in metric, leading + is_minor, len(name), name
+
+    parts = {name: split_name(name) for name in names}
+    return sorted((n for n, p in parts.items() if p[0] == stage and p[2] != "step"), key=rank)
+
+
+def is_no_better(run: Run, name: str) -> bool:
+    """Say whether a score closes at most 1% of the gap from a constant answer to a perfect one."""
+    value, constant, sign = run.result(name)[1], run.constant(name), direction(name)
+    if constant is None or not sign or not math.isfinite(value):
+        return False
+    gap = 1 - constant if sign > 0 else constant
+    return sign * (value - constant) <= _NO_CHANGE * gap
+
+
+def judge(run: Run) -> Verdict | None:
+    """Return how the run went, or ``None`` if too little was logged to tell."""
+    if death := run.faults.death:
+        text = f"The run has been dead since {death.words(run.epochs)}: "
+        text += "every later step gave NaN or infinity."
+        if run.checkpoint and run.checkpoint.step < death.earliest:
+            text += f" The {run.checkpoint.title.lower()} is from before that."
+        return Verdict(death.as_death, text, "bad")
+    trend = _validation_trend(run) or _training_trend(run)
+    names = list(run.scalars)
+    scores = ranked_scores(names, "val") or ranked_scores(names, "test")
+    scores = [name for name in scores if run.constant(name) is not None]
+    if not (failed := [name for name in scores if is_no_better(run, name)]):
+        return trend
+    name, then = failed[0], f" {trend.text}" if trend else ""
+    evidence = f"{name} is {figure(run.result(name)[1])}"
+    evidence += f", and a constant answer gets {figure(run.constant(name))}"
+    if name == scores[0]:
+        text = f"The model is no better than a constant answer: {evidence}.{then}"
+        return Verdict("no better than a constant", text, "bad")
+    text = f"{then} On one score it is no better than a constant answer: {evidence}.".lstrip()
+    text = text.replace("On one score", f"On {len(failed)} scores", len(failed) > 1)
+    return Verdict(trend.label if trend else "", text, "warning")
+
+
+def _followed(run: Run) -> tuple[str, int] | None:
+    """Return the validation score that chose the checkpoint, or the loss, and its direction."""
+    best = run.checkpoint
+    if best and best.monitor in run.scalars and split_name(best.monitor)[0] == "val":
+        return best.monitor, 1 if best.mode == "max" else -1
+    names = loss_names(run.scalars, "val") + ranked_scores(list(run.scalars), "val")
+    names = [name for name in names if direction(name) and split_name(name)[2] != "step"]
+    return (names[0], direction(names[0])) if names else None
+
+
+def _validation_trend(run: Run) -> Verdict | None:
+    if (followed := _followed(run)) is None:
+        return None
+    name, sign = followed
+    if not np.isfinite(run.scalars[name].values[-1]):
+        text = f"{name} is NaN or infinite at {run.epochs.when(int(run.scalars[name].steps[-1]))}."
+        return Verdict("validation is NaN", text, "bad")
+    series = run.scalars[name].finite()
+    steps, values, merit = series.steps.tolist(), series.values, sign * series.values
+    if len(steps) < 2:
+        return None
+    best = int(merit.argmax())
+    scale = abs(values[best]) or 1.0
+
+    def change(start: int) -> str:
+        went = "rose" if values[-1] > values[start] else "fell"
+        return f"{name} {went} from {figure(values[start])} to {figure(values[-1])}"
+
+    lately = np.median(merit[best + 1 :][-3:]) if merit[best + 1 :].size else merit[best]
+    if merit[best] - max(lately, merit[-1]) > _CLEARLY_WORSE * scale:
+        since = f"since {run.epochs.when(steps[best])}: {change(best)}"
+        if _training_loss_fell(run, steps[best]):
+            text = f"The model has been overfitting {since} while the training loss kept falling."
+            return Verdict("overfitting", text, "warning")
+        return Verdict("getting worse", f"The model has been getting worse {since}.", "warning")
+    start = len(steps) - 1 - max(len(steps) // _STRETCHES, 1)
+    if merit[-1] - merit[: start + 1].max() > _NO_CHANGE * scale:
+        text = f"The model was still improving: since {run.epochs.when(steps[start])}, "
+        return Verdict("still improving", f"{text}{change(start)}.", "good")
+    level = int(np.argmax(merit >= merit[best] - _NO_CHANGE * scale))
+    if not level:
+        text = f"{name} has not improved since the first validation, at {figure(values[0])}."
+        return Verdict("not improving", f"The model is not improving: {text}", "warning")
+    text = f"The model has levelled off since {run.epochs.when(steps[level])}: "
+    return Verdict("levelled off", f"{text}{name} is {figure(values[best])} at best.", "good")
+
+
+def _training_loss(run: Run) -> Series | None:
+    losses = [run.scalars[name].finite() for name in loss_names(run.scalars, "train", "")]
+    return next((loss for loss in losses if len(loss.steps) >= 2), None)
+
+
+def _training_loss_fell(run: Run, since: int) -> bool:
+    if (loss := _training_loss(run)) is None:
+        return False
+    split = max(int(np.searchsorted(loss.steps, since, "right")), 1)
+    width = max(min(len(loss.steps) // 10, len(loss.steps) - split), 1)
+    return bool(np.median(loss.values[-width:]) < np.median(loss.values[:split][-width:]))
+
+
+def _training_trend(run: Run) -> Verdict | None:
+    """Compare the medians of the first, the last and the last but one stretch of the loss."""
+    if (loss := _training_loss(run)) is None:
+        return None
+    stretches = np.array_split(loss.values, min(_STRETCHES, len(loss.steps)))
+    first, before, last = (float(np.median(stretches[index])) for index in (0, -2, -1))
+    noise = np.median(np.abs(np.diff(stretches[-1]))) if len(stretches[-1]) > 2 else 0.0
+    margin = max(_NO_CHANGE * abs(last), 3 * noise / math.sqrt(len(stretches[-1])))
+    course = f"from about {figure(first)} to {figure(last)}"
+    caveat = "" if _followed(run) else " No validation score was logged to show overfitting."
+    if last > first + margin:
+        return Verdict("getting worse", f"The training loss rose {course}.{caveat}", "warning")
+    if last > first - margin:
+        text = f"The training loss has not fallen: it stays near {figure(last)}."
+        return Verdict("not improving", text + caveat, "warning")
+    if last < before - margin:
+        text = f"The model was still improving: the training loss fell {course}."
+        return Verdict("still improving", text + caveat)
+    return Verdict("levelled off", f"The training loss fell {course}, and levelled off.{caveat}")
