@@ -26,6 +26,7 @@ from lightning_ext._lightning._private import (
     step_values,
     stored_step,
     training_loaders,
+    training_source,
     unscales_in_step,
 )
 from lightning_ext._lightning._ranks import (
@@ -119,6 +120,7 @@ __all__ = [
     "sum_over_ranks",
     "swaps_parameters",
     "training_loaders",
+    "training_source",
     "unit_loss_scale",
     "unscales_in_step",
     "was_skipped",

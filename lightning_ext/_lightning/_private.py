@@ -133,6 +133,12 @@ def training_loaders(trainer: Trainer) -> list[Any]:
 
 
 @private
+def training_source(trainer: Trainer) -> object:
+    """Return the DataModule, the loaders or the module that a fit takes its batches from."""
+    return trainer.fit_loop._data_source.instance
+
+
+@private
 def unwrap_batch_sampler(batch_sampler: Any) -> Any:
     """Return the user's batch sampler, which Lightning wraps for prediction."""
     from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lightning_ext._lightning import stored_step
-from lightning_ext.report._scalars import Series
+from lightning_ext.report._series import Series
 from lightning_ext.writers import group_settings
 
 _MOST_OPENED = 8

@@ -11,8 +11,8 @@ from lightning_ext.report._headline import subject
 from lightning_ext.report._html import render
 from lightning_ext.report._names import direction, is_rate, layer_of, loss_names, split_name
 from lightning_ext.report._run import Run
-from lightning_ext.report._scalars import Series
 from lightning_ext.report._scoreboard import Scoreboard
+from lightning_ext.report._series import Series
 from lightning_ext.report._text import numbers
 
 _POINTS_IN_ALL = 300_000  # about 15 bytes each

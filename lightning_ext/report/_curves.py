@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_ext.report._names import is_rate, layer_of, loss_names, split_name
 from lightning_ext.report._run import Run
-from lightning_ext.report._scalars import Series
+from lightning_ext.report._series import Series
 from lightning_ext.report._text import figure, numbers
 
 Chart = dict[str, Any]

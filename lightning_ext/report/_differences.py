@@ -43,7 +43,14 @@ def differences(runs: list[Run]) -> Columns:
     kept: Columns = {}
     for name in sorted(names, key=lambda name: not name.startswith(f"{USED}.")):
         values = [settings.get(name, UNSET) for settings in flat]
-        matters = len(set(values)) > 1 and not _INCIDENTAL.search(name)
+        # A run that recorded nothing of what it used does not differ in all of that.
+        is_recorded = name.startswith((f"{USED}.", "callbacks."))
+        known = {
+            v
+            for v, own in zip(values, flat, strict=True)
+            if not is_recorded or f"{USED}.model" in own or name in own
+        }
+        matters = len(known) > 1 and not _INCIDENTAL.search(name)
         if matters and not any(_repeats(name, values, *earlier) for earlier in kept.items()):
             kept[name] = values
     short = {name: name.partition(".")[2] for name in kept}

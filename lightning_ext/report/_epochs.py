@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_ext.report._names import split_name
-from lightning_ext.report._scalars import Series
+from lightning_ext.report._series import Series
 
 
 @dataclass(frozen=True)

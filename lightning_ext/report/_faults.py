@@ -10,7 +10,7 @@ import numpy as np
 from lightning_ext._core import logged_keys
 from lightning_ext.report._epochs import Epochs
 from lightning_ext.report._names import direction, is_rate, loss_names, split_name
-from lightning_ext.report._scalars import Series
+from lightning_ext.report._series import Series
 from lightning_ext.report._summaries import Summaries
 
 _TENSOR_COUNTER = re.compile("/(nan|inf)_count$")

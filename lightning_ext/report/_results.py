@@ -66,7 +66,9 @@ def _contents(found: dict[str, Record], step: int) -> dict[str, Any]:
     pairs: _Pairs = Counter()
     if (confusion := found.get(keys.CONFUSION)) and len(confusion["columns"]) == 3:
         for label, predicted, count in confusion["rows"]:
-            pairs[str(label), str(predicted)] += count if isinstance(count, int | float) else 0
+            pairs[str(label), str(predicted)] += (
+                round(count) if isinstance(count, int | float) else 0
+            )
     mistakes = found.get(keys.MISTAKES)
     parts = []
     for kind, noun in _PARTS.items():

@@ -13,7 +13,8 @@ from lightning_ext.report._checkpoint import Checkpoint, find_checkpoint
 from lightning_ext.report._epochs import Epochs, read_epochs
 from lightning_ext.report._faults import Faults, find_faults, without_dead_values
 from lightning_ext.report._names import baselines, split_name
-from lightning_ext.report._scalars import CSV_FILE, Series, first_time, read_scalars
+from lightning_ext.report._scalars import CSV_FILE, first_time, read_scalars
+from lightning_ext.report._series import Series
 from lightning_ext.report._settings import SETTINGS_FILES, USED, Settings, read_settings
 from lightning_ext.report._summaries import Summaries, read_summaries
 from lightning_ext.writers import METRICS_FILE, SUMMARIES_FILE
@@ -85,7 +86,7 @@ class Run:
     def constant(self, name: str) -> float | None:
         """Return what the best constant answer gets for a score, if that is known."""
         if (series := self.constants.get(name)) is not None:
-            index = np.searchsorted(series.steps, self.result(name)[0], "right") - 1
+            index = int(np.searchsorted(series.steps, self.result(name)[0], "right")) - 1
             value = float(series.values[max(index, 0)])
             return value if np.isfinite(value) else None
         words = split_name(name)[1].split("/")
@@ -105,7 +106,8 @@ def read_run(folder: Path, *, texts_only: bool = False) -> Run:
     prefix = _prefix(list(scalars))
     scalars = _without(prefix, scalars)
     checkpoint = find_checkpoint(folder, scalars)
-    summaries = read_summaries(folder, checkpoint and checkpoint.step, texts_only=texts_only)
+    marked = checkpoint.step if checkpoint else None
+    summaries = read_summaries(folder, marked, texts_only=texts_only)
     summaries = Summaries(*(_without(prefix, kind) for kind in vars(summaries).values()))
     settings = read_settings(folder, checkpoint.optimizer if checkpoint else {})
     constants = {score: scalars.pop(name) for score, name in baselines(scalars).items()}

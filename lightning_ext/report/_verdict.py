@@ -9,7 +9,7 @@ import numpy as np
 from lightning_ext._core import logged_keys as keys
 from lightning_ext.report._names import direction, loss_names, split_name
 from lightning_ext.report._run import Run
-from lightning_ext.report._scalars import Series
+from lightning_ext.report._series import Series
 from lightning_ext.report._text import figure
 
 # Rules of thumb, as shares of a score: less than the first is no change, and more than the second

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from lightning.fabric.utilities.cloud_io import get_filesystem
-from lightning.pytorch import LightningModule
 from lightning.pytorch.core.saving import save_hparams_to_yaml
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
@@ -87,7 +86,7 @@ class JSONLogger(CSVLogger):
         save_hparams_to_yaml(f"{self.log_dir}/hparams.yaml", self._hparams)
 
     @rank_zero_only
-    def log_graph(self, model: LightningModule, input_array: Tensor | None = None) -> None:
+    def log_graph(self, model: Any, input_array: Tensor | None = None) -> None:
         """Write ``setup.yaml``. Lightning calls this once the optimizers have been made."""
         trainer = attached_trainer(model) if hasattr(model, "_trainer") else None
         if trainer is not None and trainer.state.fn == "fit":

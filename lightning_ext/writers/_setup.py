@@ -11,9 +11,10 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Subset
 
 from lightning_ext._core import read_file, redact, write_file
-from lightning_ext._lightning import callbacks_of, datamodule_of
+from lightning_ext._lightning import callbacks_of, training_source
 
 SETUP_FILE = "setup.yaml"
 
@@ -42,7 +43,9 @@ def write_setup(trainer: Trainer, folder: str, *, restored: bool) -> None:
 
 
 def _describe(trainer: Trainer, is_final: bool) -> dict[str, Any]:
-    module, data = trainer.lightning_module, datamodule_of(trainer)
+    module, data = trainer.lightning_module, training_source(trainer)
+    while isinstance(data, DataLoader | Subset):
+        data = data.dataset
     seed = os.environ.get("PL_GLOBAL_SEED", "")
     callbacks: dict[str, Any] = {}
     for callback in callbacks_of(trainer):
@@ -51,7 +54,9 @@ def _describe(trainer: Trainer, is_final: bool) -> dict[str, Any]:
         callbacks[f"{name} ({earlier + 1})" if earlier else name] = _callback(callback) or True
     setup = {
         "model": type(module).__name__,
-        "data": None if data is None else type(data).__name__,
+        "data": None
+        if data is module or type(data) in (list, tuple, dict)
+        else type(data).__name__,
         **_numbered([_optimizer(o, module, with_values=is_final) for o in trainer.optimizers]),
         **_numbered([_schedule(config.scheduler) for config in trainer.lr_scheduler_configs]),
         **_numbered([_part("loss", m) for m in module.modules() if _is_loss(m, module)]),

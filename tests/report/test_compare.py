@@ -93,6 +93,12 @@ def test_runs_of_either_logger_with_nothing_in_common_are_compared():
     assert len(table_in(page, "Settings that differ")) == 8
 
 
+def test_a_run_that_recorded_no_optimizer_does_not_differ_in_it():
+    for logger in (JSONLogger("a"), CSVLogger("b")):
+        fit(logger, max_epochs=1, log_every_n_steps=1)
+    assert "no setting that differs" in text_of(compared("a", "b"))
+
+
 def test_secrets_stay_hidden_and_text_stays_text():
     for index in range(2):
         run_of({f"val/{MARKUP}": [1, 2]}, api_key=f"abc{index}x", note=MARKUP * index)

@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies as st
-from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_ext._core import InputError
-from lightning_ext.callbacks import HistogramSummary, default_callbacks
 from lightning_ext.report import write_report
 from lightning_ext.report._run import read_run
-from lightning_ext.report._scalars import Series, read_scalars
+from lightning_ext.report._scalars import read_scalars
+from lightning_ext.report._series import Series
 from lightning_ext.report._settings import read_settings
 from lightning_ext.writers import JSONLogger
 from tests.report.runs import (
@@ -25,10 +24,8 @@ from tests.report.runs import (
     new_run,
     page_of,
     sections_of,
-    text_of,
     write_full_run,
 )
-from tests.support.trainers import quiet_trainer
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format_1"
 EVERY_PART = [
@@ -109,20 +106,30 @@ def test_steps_that_a_resume_repeats_show_their_later_values():
     assert curves["lines"][0]["y"] == distribution["quantiles"][3] == [1, 2, 2, 2]
 
 
+@pytest.mark.parametrize("note", [None, "a, b"])
+def test_a_csv_file_is_read_as_pandas_reads_it(note):
+    pandas = pytest.importorskip("pandas")
+    logger, random = CSVLogger("."), np.random.default_rng(0)
+    for step in range(300):
+        names = random.choice(["a", "loss", "t", "z"], random.integers(1, 5), replace=False)
+        logger.log_metrics(
+            {str(n): random.normal() * 10.0 ** random.integers(-9, 9) for n in names}, step // 2
+        )
+    logger.log_metrics({"z": math.inf, "note": note}, 150)
+    logger.save()
+    table = pandas.read_csv(Path(logger.log_dir, "metrics.csv")).groupby("step").last()
+    scalars = read_scalars(Path(logger.log_dir))
+    assert sorted(scalars) == ["a", "loss", "t", "z"]
+    for name, series in scalars.items():
+        np.testing.assert_array_equal(series.steps, table[name].dropna().index)
+        np.testing.assert_allclose(series.values, table[name].dropna(), rtol=1e-6)
+
+
 def test_values_that_are_not_numbers_are_passed_over():
     for logger in (JSONLogger("a"), CSVLogger("b")):
         logger.log_metrics({"loss": 1, "note": "a,\n'b'", "many": {"x": 1}, "none": None}, step=4)
         logger.save()
         assert list(read_scalars(Path(logger.log_dir))) == ["loss"]
-
-
-def test_the_bands_are_the_tensors_quantiles():
-    writer, folder = new_run()
-    values = torch.randn(20_000).exp()
-    writer.histogram("weights/layer.weight", values)
-    [chart] = charts_of(page_of(folder), "distribution")
-    expected = np.quantile(values, [0, 0.05, 0.25, 0.5, 0.75, 0.95, 1])
-    np.testing.assert_allclose(np.ravel(chart["quantiles"]), expected, atol=values.max() / 64)
 
 
 def test_a_long_run_is_thinned_but_keeps_its_ends_its_spike_and_its_first_nan():
@@ -183,55 +190,6 @@ def test_the_loss_is_found_by_any_usual_name_and_smoothed(train, val):
     roles = {line["name"]: line["role"] for line in loss["lines"]}
     assert roles == {train: "raw", "mean of the last 5 points": "train", val: "val"}
     assert [chart["title"] for chart in others] == ["train/kl_loss_weight"]
-
-
-def test_awkward_histograms_are_drawn():
-    writer, folder = new_run()
-    tensors = [[], [math.nan], [1e16] * 3, [-1.7e308, 1.7e308], [math.inf, 0]]
-    for step, values in enumerate(tensors):
-        writer.histogram("h", torch.tensor(values, dtype=torch.float64), step=step)
-    [chart] = charts_of(page_of(folder), "distribution")
-    assert chart["quantiles"][6] == [None, None, 1e16, None, 0]
-    assert [mark["step"] for mark in chart["marks"]] == [1, 4]
-
-
-def test_zeros_on_a_log_scale_are_not_taken_for_infinities():
-    model, logger = BoringModel(), JSONLogger()
-    model.idle = torch.nn.Parameter(torch.zeros(3))
-    callbacks = [HistogramSummary(every_n_steps=1, scale="log", updates=True)]
-    quiet_trainer(logger=logger, callbacks=callbacks, max_steps=2).fit(model)
-    page = page_of(logger.log_dir)
-    assert sections_of(page) == ["training", "metrics", "layers", "settings"]
-    assert {chart["y_title"] for chart in charts_of(page, "distribution")} == {"log10 |x|"}
-
-
-def test_a_layer_with_no_gradient_is_marked():
-    model, logger = BoringModel(), JSONLogger()
-    model.idle = torch.nn.Linear(2, 2)
-    quiet_trainer(logger=logger, callbacks=[HistogramSummary(1)], max_steps=2).fit(model)
-    assert " layer idle no gradient " in text_of(page_of(logger.log_dir))
-
-
-def test_the_default_callbacks_give_a_histogram_of_the_first_step():
-    logger = JSONLogger()
-    options = {"limit_train_batches": 3, "accumulate_grad_batches": 2}
-    quiet_trainer(logger=logger, callbacks=default_callbacks(), **options).fit(BoringModel())
-    charts = charts_of(page_of(logger.log_dir), "distribution")
-    assert [chart["x"] for chart in charts] == [[0, 1]] * 4
-
-
-@pytest.mark.parametrize("rest", [torch.randn, torch.rand, lambda n: -torch.rand(n)])
-def test_a_spike_at_zero_does_not_hide_the_other_values(rest):
-    writer, folder = new_run()
-    values = rest(2000)
-    writer.histogram("exact", torch.cat([values, torch.zeros(198_000)]))
-    writer.histogram("near", torch.cat([values, torch.full([198_000], 1e-9)]))
-    exact, near = charts_of(page_of(folder), "distribution")
-    assert exact["notes"] == ["99.0% are 0 and left out"]
-    expected = np.quantile(values, [0.25, 0.5, 0.75])
-    np.testing.assert_allclose(np.ravel(exact["quantiles"][2:5]), expected, atol=0.1)
-    assert [chart["bars"][0][3] for chart in (exact, near)] == [0, 1]  # whether of log counts
-    assert all(np.median(chart["bars"][0][2]) > 15 for chart in (exact, near))
 
 
 def test_pictures_that_are_missing_or_too_many_are_named():

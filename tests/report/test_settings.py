@@ -7,8 +7,9 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LearningRateMonitor
-from lightning.pytorch.demos.boring_classes import BoringDataModule, BoringModel
+from lightning.pytorch.demos.boring_classes import BoringDataModule, BoringModel, RandomDataset
 from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import DataLoader, Subset
 
 from lightning_ext import JSONLogger, MovingAverageSummary
 from lightning_ext.report import write_report
@@ -52,6 +53,12 @@ def test_any_modules_optimizer_schedule_and_smoothing_are_shown():
         "lr-SGD/pg1, as logged peak 0.05, last 0.0125",
     ]:
         assert words in text
+
+
+def test_without_a_datamodule_the_title_names_the_data_set():
+    trainer = quiet_trainer(logger=JSONLogger())
+    trainer.fit(BoringModel(), DataLoader(Subset(RandomDataset(32, 8), [0, 1])))
+    assert "<h1>BoringModel on RandomDataset, " in page_of(trainer.log_dir)
 
 
 def test_with_a_csv_logger_the_rate_comes_from_the_checkpoint():

@@ -86,5 +86,6 @@ def test_each_run_gets_a_folder_with_its_checkpoint_config_and_hyperparameters()
         LightningCLI(Counts, args={"fit": {"trainer": options, "model": {"width": version}}})
         folder = Path(f"runs/lightning_logs/version_{version}")
         names = {path.name for path in folder.iterdir()}
-        assert names == {"checkpoints", "config.yaml", "hparams.yaml", "metrics.jsonl"}
+        files = {"config.yaml", "hparams.yaml", "metrics.jsonl", "setup.yaml"}
+        assert names == {"checkpoints", *files}
         assert yaml.safe_load((folder / "hparams.yaml").read_text())["width"] == version

@@ -56,8 +56,10 @@ const curves = {
         xref: "paper", x: 0.5, y: log ? Math.log10(value) : value, yanchor: isHighest ? "top" : "bottom",
       }));
     }
+    const isEmpty = drawn.every(({ y }) => y.every((value) => value === null));
+    if (isEmpty && drawn.length) marked.annotations.push(label("no finite values", "bad", { xref: "paper", yref: "paper", x: 0.5, y: 0.5 }));
     const yaxis = log ? logAxis(drawn.flatMap(({ y }) => y), "log scale") : axis({ type: "linear", nticks: 6 });
-    return [drawn, layout({ ...marked, xaxis: stepAxis(range, width), yaxis })];
+    return [drawn, layout({ ...marked, xaxis: stepAxis(range, width), yaxis: { ...yaxis, visible: !isEmpty } })];
   },
 };
 
