@@ -33,7 +33,9 @@ def coverage_chart(table: Record | None) -> Chart | None:
     """Return the share of rows that a threshold on confidence keeps, and their accuracy."""
     if not (points := _points(table, "confidence", "kept", "accuracy")):
         return None
-    confidence, kept, accuracy = map(numbers, zip(*points, strict=True))
+    # Thresholds crowd just below 1, so they keep all their digits.
+    confidence = [point[0] for point in points]
+    _, kept, accuracy = map(numbers, zip(*points, strict=True))
     return {
         "type": "shares",
         "title": "When to abstain",
@@ -44,7 +46,7 @@ def coverage_chart(table: Record | None) -> Chart | None:
             {"name": "share of rows kept", "role": "train", "x": confidence, "y": kept},
         ],
         "notes": [
-            f"Threshold {figure(c)} keeps {k:.1%} of the rows, and {a:.1%} of those are right"
+            f"Threshold {c:.6g} keeps {k:.1%} of the rows, and {a:.1%} of those are right"
             for c, k, a in points
         ],
     }

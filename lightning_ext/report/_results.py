@@ -150,13 +150,18 @@ def _commonest(counts: Counter[str]) -> list[tuple[str, int]]:
 
 
 def _matrix(pairs: _Pairs, classes: list[str]) -> dict[str, Any]:
-    """Return the most confused classes, with one row and one column for all the others."""
+    """Return the classes with the lowest F1, with one row and one column for all the others."""
     errors: Counter[str] = Counter()
     for (label, predicted), count in pairs.items():
         if label != predicted:
             errors.update({label: count, predicted: count})
     classes = list(dict.fromkeys([*classes, *sorted({name for pair in pairs for name in pair})]))
-    worst = set(sorted(classes, key=lambda name: -errors[name])[:_MATRIX_CLASSES])
+
+    def f1(name: str) -> tuple[float, int]:
+        hits = 2 * pairs[name, name]
+        return hits / (hits + errors[name]) if errors[name] else 1, -errors[name]
+
+    worst = set(sorted(classes, key=f1)[:_MATRIX_CLASSES])
     shown = [name for name in classes if name in worst]
     place, hidden = {name: index for index, name in enumerate(shown)}, len(classes) - len(shown)
     names = shown + [f"{hidden:,} other classes"] * bool(hidden)

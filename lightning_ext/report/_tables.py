@@ -46,7 +46,7 @@ class Table:
     def is_wordy(self) -> bool:
         """Whether a row is too long for a line of a phone."""
         longest = max((len(cell.text) for row in self.rows for cell in row[:1]), default=0)
-        return longest > _PROSE or len(self.columns) > 7 or self.numeric.count(False) > 2
+        return longest > _PROSE or len(self.columns) > 5 or self.numeric.count(False) > 2
 
 
 def cell_of(content: Any, *, share: bool = False) -> Cell:

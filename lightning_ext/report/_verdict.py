@@ -66,12 +66,13 @@ def judge(run: Run) -> Verdict | None:
     scores = [name for name in scores if run.constant(name) is not None]
     if not (failed := [name for name in scores if is_no_better(run, name)]):
         return trend
-    name, then = failed[0], f" {trend.text}" if trend else ""
+    name, then = failed[0], trend.text if trend else ""
     evidence = f"{name} is {figure(run.result(name)[1])}"
     evidence += f", and a constant answer gets {figure(run.constant(name))}"
     if name == scores[0]:
-        text = f"The model is no better than a constant answer: {evidence}.{then}"
-        return Verdict("no better than a constant", text, "bad")
+        text = f"The model is no better than a constant answer: {evidence}. "
+        text += then.replace("The model ", "It ", 1)
+        return Verdict("no better than a constant", text.strip(), "bad")
     text = f"{then} On one score it is no better than a constant answer: {evidence}.".lstrip()
     text = text.replace("On one score", f"On {len(failed)} scores", len(failed) > 1)
     return Verdict(trend.label if trend else "", text, "warning")

@@ -162,5 +162,5 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, float):
-        return float(f"{value:.10g}")
+        return float(f"{value:.7g}")
     return value if type(value) in (bool, int) else str(value)

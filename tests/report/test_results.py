@@ -33,7 +33,7 @@ def test_the_matrix_keeps_every_mistake_and_distinct_labels():
     assert len(set(labels)) == 26
     counts = [[int(cell or 0) for cell in row[1:]] for row in rows]
     assert sum(map(sum, counts)) - sum(counts[index][index] for index in range(25)) == 2 * 77
-    assert [sum(row) for row in counts[:-1]] == list(range(79, 54, -1))
+    assert [sum(row) for row in counts[:-1]] == list(range(27, 2, -1))
 
 
 def test_a_class_that_does_not_occur_is_not_the_worst_and_an_absent_label_is_its_example():
