@@ -9,7 +9,7 @@ from lightning_ext.report._names import is_rate, loss_names, split_name
 from lightning_ext.report._run import Run
 from lightning_ext.report._settings import USED
 from lightning_ext.report._text import figure, shortened
-from lightning_ext.report._verdict import is_no_better, ranked_scores
+from lightning_ext.report._verdict import ranked_scores, shortfall
 
 _MOST_TILES = 12  # for each stage
 _DATA_SETTING = re.compile(r"train_(file|path|dir)|data_?(set|file|path|dir)(_name)?")
@@ -57,7 +57,7 @@ def tiles(run: Run) -> list[dict[str, Any]]:
             note = run.checkpoint.title.lower()
         shown.append(
             {"name": name, "value": value, "note": note, "stage": stage or "train"}
-            | {"constant": run.constant(name), "no_better": is_no_better(run, name)}
+            | {"constant": run.constant(name), "shortfall": shortfall(run, name)}
         )
     return shown
 

@@ -12,11 +12,12 @@ from lightning_ext.report._names import loss_names
 from lightning_ext.report._run import Run
 from lightning_ext.report._summaries import Record
 from lightning_ext.report._tables import MOST_ROWS, Table, table_of
-from lightning_ext.report._text import as_float, distinct_labels, shortened
+from lightning_ext.report._text import as_float, distinct_labels, figure, shortened
 
 _STAGES = {keys.TEST: "Test", keys.VAL: "Validation"}
 _PARTS = {keys.PER_ENTITY: "entity type", keys.PER_CLASS: "class", keys.PER_COLUMN: "column"}
-_KINDS = (*_PARTS, keys.CONFUSION, keys.MISTAKES, keys.RELIABILITY, keys.COVERAGE)
+_MISTAKES = (keys.MISTAKES, keys.CLASS_MISTAKES)
+_KINDS = (*_PARTS, *_MISTAKES, keys.CONFUSION, keys.RELIABILITY, keys.COVERAGE)
 RESULT = re.compile(
     rf"({'|'.join(_STAGES)})/(?:(.+)/)?({'|'.join(_KINDS)}|{keys.CONFUSION_PICTURE})"
     rf"(?:{keys.LOADER_SUFFIX}(\d+))?"
@@ -74,7 +75,7 @@ def _contents(found: dict[str, Record], step: int) -> dict[str, Any]:
     for kind, noun in _PARTS.items():
         if kind in found:
             table, names = _worst_first(found[kind])
-            details = _details(names, pairs, mistakes)
+            details = _details(names, pairs, [found[key] for key in _MISTAKES if key in found])
             parts.append({"noun": noun, "table": table, "details": details})
     classes = [str(row[0]) for row in found.get(keys.PER_CLASS, {"rows": []})["rows"]]
     charts = (
@@ -112,8 +113,8 @@ def _worst_first(record: Record) -> tuple[Table, list[str]]:
     return table_of(columns, rows, order, _SHARES), [str(row[0]) for row in rows]
 
 
-def _details(names: list[str], pairs: _Pairs, mistakes: Record | None) -> list[dict[str, Any]]:
-    """Return what each was mistaken for, what was mistaken for it, and rows of ``mistakes``."""
+def _details(names: list[str], pairs: _Pairs, mistakes: list[Record]) -> list[dict[str, Any]]:
+    """Return what each was mistaken for, what was mistaken for it, and examples of both."""
     known = set(names)
     missed: dict[str, Counter[str]] = defaultdict(Counter)
     wrong: dict[str, Counter[str]] = defaultdict(Counter)
@@ -122,12 +123,12 @@ def _details(names: list[str], pairs: _Pairs, mistakes: Record | None) -> list[d
         if label != predicted:
             missed[label][shortened(predicted, 100)] += count
             wrong[predicted][shortened(label, 100)] += count
-    examples: dict[str, list[int]] = defaultdict(list)
+    examples: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for column in _NAMES_A_CLASS:
-        if mistakes and column in mistakes["columns"]:
-            position = mistakes["columns"].index(column)
-            for index, row in enumerate(mistakes["rows"][:MOST_ROWS]):
-                examples[_class_of(str(row[position]), known)].append(index)
+        for table in (table for table in mistakes if column in table["columns"]):
+            for row in table["rows"]:
+                cells = dict(zip(table["columns"], row, strict=False))
+                examples[_class_of(str(cells.get(column)), known)].append(_example(cells))
     return [
         {
             "missed": _commonest(missed[name]),
@@ -136,6 +137,13 @@ def _details(names: list[str], pairs: _Pairs, mistakes: Record | None) -> list[d
         }
         for name in names[:MOST_ROWS]
     ]
+
+
+def _example(cells: dict[str, Any]) -> tuple[str, str]:
+    """Return a mistake's input, and the rest of its row in words."""
+    (_, given), *others = cells.items()
+    facts = " · ".join(f"{name}: {figure(cell)}" for name, cell in others)
+    return shortened(figure(given), 300), shortened(facts, 300)
 
 
 def _class_of(name: str, known: Collection[str]) -> str:

@@ -15,7 +15,10 @@ from lightning_ext.report._text import figure
 # Rules of thumb, as shares of a score: less than the first is no change, and more than the second
 # is a real loss rather than the noise between two validation runs.
 _NO_CHANGE, _CLEARLY_WORSE = 0.01, 0.03
-_LEADING = (keys.ENTITY_F1, keys.MICRO_F1, keys.MAE, keys.ACCURACY)
+# As shares of the way from a constant answer's score to a perfect one. Guessing at random covers up
+# to a quarter of it in macro F1.
+_SLIGHT_GAIN, _MORE_THAN_CHANCE = 0.05, 0.35
+_LEADING = (keys.ENTITY_F1, keys.MICRO_F1, keys.ACCURACY, keys.MAE)
 _STRETCHES = 5
 
 Tone = Literal["good", "plain", "warning", "bad"]
@@ -43,13 +46,18 @@ def ranked_scores(names: list[str], stage: str) -> list[str]:
     return sorted((n for n, p in parts.items() if p[0] == stage and p[2] != "step"), key=rank)
 
 
-def is_no_better(run: Run, name: str) -> bool:
-    """Say whether a score closes at most 1% of the gap from a constant answer to a perfect one."""
-    value, constant, sign = run.result(name)[1], run.constant(name), direction(name)
-    if constant is None or not sign or not math.isfinite(value):
-        return False
-    gap = 1 - constant if sign > 0 else constant
-    return sign * (value - constant) <= _NO_CHANGE * gap
+def shortfall(run: Run, name: str) -> str:
+    """Return "no better" or "hardly better" if a score is so against a constant's, or else ""."""
+    gain = _gain(run, name)
+    return "no better" if gain <= 0 else "hardly better" if gain < _SLIGHT_GAIN else ""
+
+
+def _gain(run: Run, name: str) -> float:
+    """Return how much of the way from a constant answer to a perfect one is covered, or NaN."""
+    if name not in run.scalars or (constant := run.constant(name)) is None or not direction(name):
+        return math.nan
+    way = (direction(name) > 0) - constant
+    return (run.result(name)[1] - constant) / way if way else math.nan
 
 
 def judge(run: Run) -> Verdict | None:
@@ -64,18 +72,19 @@ def judge(run: Run) -> Verdict | None:
     names = list(run.scalars)
     scores = ranked_scores(names, "val") or ranked_scores(names, "test")
     scores = [name for name in scores if run.constant(name) is not None]
-    if not (failed := [name for name in scores if is_no_better(run, name)]):
+    if not (failed := [name for name in scores if shortfall(run, name)]):
         return trend
     name, then = failed[0], trend.text if trend else ""
-    evidence = f"{name} is {figure(run.result(name)[1])}"
-    evidence += f", and a constant answer gets {figure(run.constant(name))}"
-    if name == scores[0]:
-        text = f"The model is no better than a constant answer: {evidence}. "
-        text += then.replace("The model ", "It ", 1)
-        return Verdict("no better than a constant", text.strip(), "bad")
-    text = f"{then} On one score it is no better than a constant answer: {evidence}.".lstrip()
-    text = text.replace("On one score", f"On {len(failed)} scores", len(failed) > 1)
-    return Verdict(trend.label if trend else "", text, "warning")
+    claim = f"{shortfall(run, name)} than a constant answer: {name} is "
+    claim += f"{figure(run.result(name)[1])}, and a constant gets {figure(run.constant(name))}."
+    # A model may give up some accuracy to find a rare class.
+    macro_f1 = name.replace(keys.ACCURACY, keys.MACRO_F1)
+    if name == scores[0] and not _gain(run, macro_f1) > _MORE_THAN_CHANCE:
+        text = f"The model is {claim} {then.replace('The model ', 'It ', 1)}"
+        return Verdict(f"{shortfall(run, name)} than a constant", text.strip(), "bad")
+    count = f"{len(failed)} scores" if failed[1:] else "one score"
+    text = f"{then} On {count} it is {claim}"
+    return Verdict(trend.label if trend else "", text.strip(), "warning")
 
 
 def _followed(run: Run) -> tuple[str, int] | None:

@@ -16,6 +16,21 @@ from tests.report.runs import (
 SCORES = ["precision", "recall", "f1", "support"]
 
 
+def examples_of(page):
+    return [[text for text, _ in row["examples"]] for row in charts_of(page, "details")[0]["rows"]]
+
+
+def test_a_class_gets_its_examples_from_both_tables_of_mistakes_once():
+    writer, folder = new_run()
+    columns, worst = ["input", "label", "predicted"], ["x", "a", "b"]
+    writer.table("val/per_class", ["class", "f1"], [["a", 0.1], ["b", 0.2]])
+    writer.table("val/mistakes", columns, [worst])
+    writer.table("val/mistakes_by_class", columns, [worst, ["y", "b", "a"]])
+    page = page_of(folder)
+    assert examples_of(page) == [["x", "y"], ["y", "x"]]
+    assert sections_of(page) == ["validation"]
+
+
 def test_classes_start_with_the_worst_and_a_table_that_is_cut_says_so():
     writer, folder = new_run()
     names = write_classes(writer, 600)
@@ -44,7 +59,7 @@ def test_a_class_that_does_not_occur_is_not_the_worst_and_an_absent_label_is_its
     page = page_of(folder)
     _, joy, unseen = table_in(page, "Scores by class")
     assert (joy[0], joy[-2:], unseen[-1]) == ("joy", ["0.3", "0.8"], "NaN")
-    assert [row["examples"] for row in charts_of(page, "details")[0]["rows"]] == [[0], []]
+    assert examples_of(page) == [["x"], []]
 
 
 def test_an_entity_type_gets_the_confusions_of_its_tags():
@@ -65,7 +80,7 @@ def test_columns_are_ranked_against_their_constant_and_not_by_their_unit():
     page = page_of(folder)
     ranked = [(row[0], row[-1]) for row in table_in(page, "Scores by column")[1:]]
     assert ranked == [("stars", "0.9"), ("price", "0.2"), ("same", "NaN")]
-    assert [row["examples"] for row in charts_of(page, "details")[0]["rows"]] == [[1], [0], []]
+    assert examples_of(page) == [["y"], ["x"], []]
 
 
 def test_each_loader_has_results_of_its_own():

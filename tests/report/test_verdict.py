@@ -44,6 +44,12 @@ def verdict_of(page):
         ({"train/loss": [1, 0.9, 0.8], "val/loss": [1, 1, NAN]}, "val/loss is NaN"),
         ({"val/accuracy": [0.6, 0.7], "val/constant_accuracy": [0.7, 0.7]}, "is no better than a"),
         ({"val/mae": [5, 4], "val/constant_mae": [3, 3]}, "model is no better than a constant"),
+        ({"val/mae": [5, 2.9], "val/constant_mae": [3, 3]}, "model is hardly better than a"),
+        (
+            {"val/accuracy": [0.9], "val/constant_accuracy": [0.95]}
+            | {"val/macro_f1": [0.75], "val/constant_macro_f1": [0.49]},
+            "On one score it is no better",
+        ),
         ({"val/entity_f1": [0, 0], "val/loss": [2, 1]}, "model is no better than a constant"),
         (
             {"val/micro_f1": [0.2, 0.4], "val/constant_micro_f1": [0.1, 0.1]}

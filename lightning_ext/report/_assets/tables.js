@@ -44,20 +44,13 @@ function countList(title, pairs) {
   return [make("h4", {}, title), make("dl", {}, ...pairs.map(row))];
 }
 
-function example(row) {
-  const [input, ...others] = row.cells;
-  const facts = others.map((cell) => `${cell.dataset.label}: ${cell.textContent}`).join(" · ");
-  return make("li", {}, input.textContent, make("small", {}, facts));
-}
-
 function makeExplorer(explorer) {
   const details = DATA.items[explorer.dataset.item].rows, panel = explorer.querySelector("aside");
-  const mistakes = explorer.closest("section").querySelector(".mistakes");
   const buttons = all("tbody button", explorer);
   function choose(chosen) {
     for (const button of buttons) button.ariaPressed = button === chosen;
     const { missed, wrong, examples } = details[chosen.closest("tr").dataset.row];
-    const rows = examples.map((index) => example(mistakes.querySelector(`[data-row="${index}"]`)));
+    const rows = examples.map(([input, facts]) => make("li", {}, input, make("small", {}, facts)));
     panel.replaceChildren(
       make("h3", {}, chosen.textContent),
       ...countList("Was predicted as", missed),
