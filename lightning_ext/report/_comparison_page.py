@@ -71,7 +71,8 @@ def _overlay(board: Scoreboard, name: str, points: int) -> Chart:
     found = {i: run.scalars[name] for i, run in enumerate(board.runs) if name in run.scalars}
     window = smoothing_window(max(found.values(), key=lambda series: len(series.steps)))
     title = name
-    if window and is_per_step(name) and direction(name):  # or the noise would hide the other runs
+    is_noisy = is_per_step(name) or (split_name(name)[2] == "avg" and (window or 0) > 50)
+    if window and is_noisy and direction(name):  # or the noise would hide the other runs
         found = {index: series.smoothed(window) for index, series in found.items()}
         title += f", mean of the last {window} points"
     lines, means = [], []

@@ -19,7 +19,7 @@ _NO_CHANGE, _CLEARLY_WORSE = 0.01, 0.03
 # to a quarter of it in macro F1.
 _SLIGHT_GAIN, _MORE_THAN_CHANCE = 0.05, 0.35
 _LEADING = (keys.ENTITY_F1, keys.MICRO_F1, keys.ACCURACY, keys.MAE)
-_STRETCHES = 5
+_STRETCHES, _ENOUGH_TO_SEE_NOISE = 5, 20
 
 Tone = Literal["good", "plain", "warning", "bad"]
 
@@ -116,7 +116,9 @@ def _validation_trend(run: Run) -> Verdict | None:
         return f"{name} {went} from {figure(values[start])} to {figure(values[-1])}"
 
     lately = np.median(merit[best + 1 :][-3:]) if merit[best + 1 :].size else merit[best]
-    if merit[best] - max(lately, merit[-1]) > _CLEARLY_WORSE * scale:
+    # The best of many noisy scores is far above the rest by luck alone.
+    noise = float(np.median(np.abs(np.diff(merit)))) if len(steps) >= _ENOUGH_TO_SEE_NOISE else 0
+    if merit[best] - max(lately, merit[-1]) > max(_CLEARLY_WORSE * scale, 3 * noise):
         since = f"since {run.epochs.when(steps[best])}: {change(best)}"
         if _training_loss_fell(run, steps[best]):
             text = f"The model has been overfitting {since} while the training loss kept falling."

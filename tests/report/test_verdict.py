@@ -36,6 +36,7 @@ def verdict_of(page):
         ({"train/loss": [2, 1, 3, 9], "val/loss": [2, 1, 3, 9]}, "worse since step 19 (epoch 1)"),
         ({"val/loss": [2, 1.2, 1.005, 1, 1.01, 1.003]}, "levelled off since step 29 (epoch 2)"),
         ({"val/loss": [0.693, 0.694, 0.692]}, "not improving"),
+        ({"val/loss": [2, *np.random.default_rng(0).normal(1, 0.03, 40)]}, "levelled off"),
         ({"val/loss": [-1, -2, -3]}, "still improving"),
         ({"train/loss": FALLING}, "No validation score was logged"),
         ({"loss": np.random.default_rng(0).normal(1, 0.2, 200)}, "has not fallen"),

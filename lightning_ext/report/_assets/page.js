@@ -2,7 +2,7 @@
 
 all("table.sortable").forEach(makeSortable);
 all(".explorer").forEach(makeExplorer);
-all(".chart figcaption span, .matrix tbody th").forEach(breakAtSeparators);
+all(".chart figcaption span, .matrix tbody th, .tile span").forEach(breakAtSeparators);
 all(".scroll").forEach(noteOverflow);
 
 const viewers = new Map();
