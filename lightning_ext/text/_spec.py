@@ -21,6 +21,7 @@ class DataSpec:
         target_mean: For numeric targets, each one's mean over the training rows that have it.
         target_std: And its standard deviation.
         task: The kind of target that the model takes. Its class says so, and it is not stored.
+        tag_scheme: For tags of entities, the scheme that the training rows follow, if any.
     """
 
     labels: tuple[str, ...] | None = None
@@ -30,6 +31,7 @@ class DataSpec:
     target_mean: tuple[float, ...] | None = None
     target_std: tuple[float, ...] | None = None
     task: TaskName | None = None
+    tag_scheme: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return what is known, in a form that JSON can hold."""
@@ -42,9 +44,11 @@ class DataSpec:
     def from_dict(cls, stored: dict[str, Any]) -> "DataSpec":
         """Undo `to_dict`."""
         values: dict[str, Any] = {
-            name: Tokenizer(**value) if name == "tokenizer" else tuple(value)
+            name: tuple(value) if isinstance(value, list) else value
             for name, value in stored.items()
         }
+        if "tokenizer" in values:
+            values["tokenizer"] = Tokenizer(**values["tokenizer"])
         return cls(**values)
 
 
