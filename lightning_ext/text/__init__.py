@@ -1,18 +1,44 @@
 """Tokenizers and label names: made by a DataModule, kept by a model. Not public."""
 
+from lightning_ext.text._passages import Passage, passages
 from lightning_ext.text._pieces import Piece, cut_words
 from lightning_ext.text._spec import DataSpec, DescribesData, KeepsDataSpec, TaskName
+from lightning_ext.text._tag_schemes import (
+    OUTSIDE,
+    Span,
+    Tag,
+    continues,
+    find_scheme,
+    may_follow,
+    parse_tags,
+    spans,
+    tags_of,
+)
 from lightning_ext.text._tokenizer import EncodedTexts, Tokenizer
 from lightning_ext.text._vectors import read_word_vectors
+from lightning_ext.text._words import split_words, word_spans
 
 __all__ = [
+    "OUTSIDE",
     "DataSpec",
     "DescribesData",
     "EncodedTexts",
     "KeepsDataSpec",
+    "Passage",
     "Piece",
+    "Span",
+    "Tag",
     "TaskName",
     "Tokenizer",
+    "continues",
     "cut_words",
+    "find_scheme",
+    "may_follow",
+    "parse_tags",
+    "passages",
     "read_word_vectors",
+    "spans",
+    "split_words",
+    "tags_of",
+    "word_spans",
 ]
