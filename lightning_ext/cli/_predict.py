@@ -64,7 +64,7 @@ def _inputs(trainer: Trainer) -> Sequence[Any] | None:
     """Return the texts or sentences that the model's task can show beside its answers."""
     model, data = trainer.lightning_module, datamodule_of(trainer)
     if isinstance(model, TokenClassifier):
-        return data.predict_sentences if isinstance(data, TokenClassificationData) else None
+        return data._whole_predict_sentences if isinstance(data, TokenClassificationData) else None
     return data.predict_texts if isinstance(data, TextClassificationData) else None
 
 

@@ -1,6 +1,7 @@
 """The DataModule for sentences that have a label for each word."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning_ext._core import InputError
@@ -13,7 +14,7 @@ from lightning_ext.data._holding_out import DEFAULT_VAL_FRACTION
 from lightning_ext.data._options import check_encoding
 from lightning_ext.data._tagged_sentences import read_sentences
 from lightning_ext.data._tokenizing import DEFAULT_MAX_LENGTH, TokenizerOptions, in_pieces
-from lightning_ext.text import DataSpec, cut_words
+from lightning_ext.text import DataSpec, continues, cut_words, find_scheme, parse_tags, passages
 
 _PASSAGE = 64  # words, which seldom make more tokens than the default max_length
 
@@ -89,10 +90,26 @@ class TokenClassificationData(SequenceData):
         """The words of each sentence in ``predict_file``, in order.
 
         Once its loader is made, a sentence past ``max_length`` is here as the pieces that it was
-        cut into, so that there is one list for each row of the batches.
+        cut into, so that there is one list for each row of the batches. For a tagger of entities,
+        those overlap.
         """
         encoded = self._encoded.get("predict")
         return (encoded.examples if encoded else self._examples("predict")).inputs
+
+    @property
+    def _whole_predict_sentences(self) -> list[list[str]]:
+        return self._examples("predict").inputs
+
+    def complete_spec(self, known: DataSpec) -> DataSpec:
+        spec = super().complete_spec(known)
+        # Outside a fit, a model that knows its labels needs no training file.
+        fitting = self.trainer is None or self.trainer.state.fn in (None, "fit")
+        if spec.tag_scheme or (known.labels and not fitting) or not self._can_read_training_rows():
+            return spec
+        if spec not in self._specs:
+            scheme = find_scheme(spec.labels or (), self._examples("train").labels)
+            self._specs[spec] = replace(spec, tag_scheme=scheme)
+        return self._specs[spec]
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"reading": dict(self._columns)}
@@ -134,5 +151,29 @@ class TokenClassificationData(SequenceData):
     def _encode(self, examples: Examples, spec: DataSpec) -> Encoded:
         if spec.tokenizer is None:
             raise self._untrained("tokenizer")
-        examples, tokens = self._tokenizing.encode_words(examples, spec.tokenizer)
+        in_rows = partial(_in_rows, examples, spec)
+        examples, tokens = self._tokenizing.encode_words(examples, spec.tokenizer, in_rows)
         return self._codec.with_targets(tokens.ids, tokens.offsets, examples, spec, tokens)
+
+
+def _in_rows(sentences: Examples, spec: DataSpec, cut: list[int]) -> Examples:
+    """Return a row for each passage. Words that it sees only as context have no tag there."""
+    assert spec.tokenizer is not None
+    meaning = dict(zip(spec.labels or (), parse_tags(spec.labels or ()) or (), strict=False))
+
+    def inside_entity(sentence: int, word: int) -> bool:
+        pair = sentences.labels[sentence][word - 1 : word + 1] if sentences.labels else ()
+        tags = [meaning[label] for label in pair if label in meaning]
+        return len(tags) == 2 and continues(*tags)
+
+    overlap = spec.tag_scheme is not None
+    found = passages(
+        spec.tokenizer, sentences.inputs, cut, overlap=overlap, inside_entity=inside_entity
+    )
+    pieces = [(index, slice(seen.start, seen.stop)) for index, seen, _ in found]
+    rows = in_pieces(sentences, pieces, f"{spec.tokenizer.max_length} tokens")
+    labels = [
+        [label if word in tagged else "" for word, label in zip(seen, row, strict=True)]
+        for (_, seen, tagged), row in zip(found, rows.labels, strict=False)
+    ]
+    return replace(rows, labels=labels)

@@ -51,14 +51,13 @@ class TokenizerOptions:
         return tokens
 
     def encode_words(
-        self, examples: Examples, tokenizer: Tokenizer
+        self, examples: Examples, tokenizer: Tokenizer, in_rows: Callable[[list[int]], Examples]
     ) -> tuple[Examples, EncodedTexts]:
-        """Encode sentences, a long one in pieces. Return the rows that this makes of them too."""
+        """Return rows and their tokens. ``in_rows`` cuts up the sentences that are too long."""
         self._report_ignored_length(tokenizer)
         tokens = _in_blocks(examples.inputs, tokenizer.encode_words)
         if tokens.cut:
-            pieces = tokenizer.pieces(examples.inputs, tokens.cut)
-            examples = in_pieces(examples, pieces, f"{tokenizer.max_length} tokens")
+            examples = in_rows(tokens.cut)
             tokens = _in_blocks(examples.inputs, tokenizer.encode_words)
             _report_cuts(examples, tokens, tokenizer, "row")  # each is one very long word
         return examples, tokens
