@@ -18,6 +18,7 @@ from lightning_ext.data._guessing._tag_columns import (
     is_tag,
 )
 from lightning_ext.data._notices import at, counted, inform, shown, warn
+from lightning_ext.text import split_words
 
 Word = tuple[int, Any, Any]  # where it is, the word, and its tag
 
@@ -37,9 +38,9 @@ def sentences_in_lines(
     opening = list(islice(read_lines(text, name), sure[0][0]))
     marked = "\t" in opening[-1].strip() or any(map(_METADATA.match, opening))
     if not labelled and not has_columns(sure, name, options, marked=marked):
-        inform(f"{name}: each line is read as a sentence, and split into words at its spaces.")
+        inform(f"{name}: each line is read as a sentence, and split at spaces and punctuation.")
         for number, line in enumerate(read_lines(text, name), 1):
-            if words := line.split():
+            if words := split_words(line):
                 yield [(number, word, None) for word in words]
         return
     columns = choose_tag_columns(sure, name, options, labelled=labelled)

@@ -16,6 +16,7 @@ from lightning_ext.data._formats._records import class_names, is_list, named_rec
 from lightning_ext.data._formats._sources import Source, as_path
 from lightning_ext.data._guessing._tag_columns import TagOptions
 from lightning_ext.data._notices import counted, inform, progress, shown, warn
+from lightning_ext.text import split_words
 
 _Sentence = tuple[int, list[Word]]  # where it starts, and its words
 
@@ -85,7 +86,7 @@ def _from_records(
         words: Any = next((fields[key] for key in _WORD_FIELDS if key in fields), None)
         tags: Any = next((fields[key] for key in _TAG_FIELDS if key in fields), None)
         if isinstance(words, str) and not labelled:
-            words = words.split()
+            words = split_words(words)
         where = f"{examples.source}, {examples.unit} {number}"
         if not is_list(words) or (labelled and not is_list(tags)):
             raise InputError(
