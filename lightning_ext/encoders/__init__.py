@@ -7,6 +7,7 @@ from lightning_ext.encoders._building import (
     built_width as built_width,
 )
 from lightning_ext.encoders._cnn import CNNEncoder
+from lightning_ext.encoders._context import ContextEncoder as ContextEncoder
 from lightning_ext.encoders._embedding import (
     Standardise as Standardise,
     TokenEmbedding as TokenEmbedding,
@@ -21,7 +22,9 @@ from lightning_ext.encoders._padding import (
 from lightning_ext.encoders._pooling import Pooler as Pooler
 from lightning_ext.encoders._pretrained import PretrainedEncoder
 from lightning_ext.encoders._rnn import RNNEncoder
+from lightning_ext.encoders._spelling import SpelledEmbedding as SpelledEmbedding
 from lightning_ext.encoders._transformer import TransformerEncoder
+from lightning_ext.encoders._transitions import Transitions as Transitions
 
 __all__ = [
     "BagEncoder",
