@@ -3,10 +3,5 @@
 #     [--data.train_file wnut17train.conll --data.val_file emerging.dev.conll]
 model:
   class_path: lightning_ext.TokenClassifier
-  init_args:
-    encoder:
-      class_path: lightning_ext.encoders.RNNEncoder
-      init_args: {cell: lstm, hidden_size: 128, bidirectional: true}
-    learning_rate: 3.0e-3
 data:
   class_path: examples.synthetic.TokenClassificationData

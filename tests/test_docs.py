@@ -9,6 +9,7 @@ import torch
 from torchmetrics.classification import MulticlassRecall
 
 import lightning_ext as ext
+from tests.support.entities import tagged_sentences
 from tests.support.models import labelled_texts
 from tests.support.trainers import ROOT, quiet_trainer
 
@@ -66,6 +67,8 @@ def test_the_table_of_keys_is_what_a_run_logs():
     with pytest.warns(UserWarning, match="forgotten|NaN"):
         trainer.fit(model, data)
     trainer.test(model, data, verbose=False)
+    tagged = ext.TokenClassificationData(tagged_sentences(20))
+    quiet_trainer(logger=logger).validate(ext.TokenClassifier(), tagged, verbose=False)
 
     logged = set()
     for file in Path(logger.log_dir).glob("*.jsonl"):

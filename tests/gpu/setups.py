@@ -14,6 +14,7 @@ from lightning_ext import (
     TokenClassifier,
 )
 from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedHuberLoss
+from tests.support.entities import tagged_sentences
 from tests.support.models import ENCODERS, Regressor, labelled_texts, make_encoder, sgd
 
 STEADY = {"dropout": 0.0, "token_dropout": 0.0, "optimizer": sgd()}
@@ -62,6 +63,11 @@ def _tagger(count=12):
     return TokenClassifier(ENCODERS["bigru"](), **STEADY), data
 
 
+def _entities(count=12):
+    rows = tagged_sentences(count)
+    return TokenClassifier(**STEADY), TokenClassificationData(rows, rows, batch_size=4)
+
+
 def _features(count=12):
     rows = [(torch.randn(2 + i % 4, 3).numpy(), str(i % 2)) for i in range(count)]
     model = SequenceClassifier(ENCODERS["cnn"](), **STEADY)
@@ -94,6 +100,7 @@ SETUPS = {
     "transformer": _classifier("transformer", pooling="mean"),
     "pretrained": _classifier("pretrained"),
     "tagger": _tagger,
+    "entities": _entities,
     "features": _features,
     "multilabel": _multilabel,
     "regressor": _regressor,

@@ -4,6 +4,6 @@ from lightning_ext.modules._tasks._base import Task
 from lightning_ext.modules._tasks._classes import ClassTask
 from lightning_ext.modules._tasks._multiclass import Multiclass
 from lightning_ext.modules._tasks._multilabel import Multilabel
-from lightning_ext.modules._tasks._tagging import Tagging
+from lightning_ext.modules._tasks._tagging import Tagged as Tagged, Tagging
 
 __all__ = ["ClassTask", "Multiclass", "Multilabel", "Tagging", "Task"]
