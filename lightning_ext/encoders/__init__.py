@@ -19,10 +19,12 @@ from lightning_ext.encoders._padding import (
     check_lengths as check_lengths,
     clear_padding as clear_padding,
 )
+from lightning_ext.encoders._pairs import PairComparison as PairComparison, in_second as in_second
 from lightning_ext.encoders._pooling import Pooler as Pooler
 from lightning_ext.encoders._pretrained import PretrainedEncoder
 from lightning_ext.encoders._rnn import RNNEncoder
 from lightning_ext.encoders._spelling import SpelledEmbedding as SpelledEmbedding
+from lightning_ext.encoders._tfidf import TfIdfScores as TfIdfScores
 from lightning_ext.encoders._transformer import TransformerEncoder
 from lightning_ext.encoders._transitions import Transitions as Transitions
 

@@ -1,5 +1,6 @@
 """Tokenizers and label names: made by a DataModule, kept by a model. Not public."""
 
+from lightning_ext.text._learning import case_matters
 from lightning_ext.text._passages import Passage, passages
 from lightning_ext.text._pieces import Piece, cut_words
 from lightning_ext.text._spec import DataSpec, DescribesData, KeepsDataSpec, TaskName
@@ -30,6 +31,7 @@ __all__ = [
     "Tag",
     "TaskName",
     "Tokenizer",
+    "case_matters",
     "continues",
     "cut_words",
     "find_scheme",
