@@ -168,7 +168,7 @@ class MulticlassEvaluation(TaskEvaluation):
         logits, label = rows[:, :-2], rows[:, -2].long()
         if not 0 <= label.min() <= label.max() < len(labels):
             raise InputError(f"targets holds a label that is not from 0 to {len(labels) - 1}.")
-        confidence, predicted = self._task.probabilities(logits).max(-1)
+        confidence, predicted = self._answer(logits, label, counted)
         self._pairs.update(zip(label.tolist(), predicted.tolist(), strict=True))
         self._sample.add(logits, label)
         self._mistakes.add(
@@ -178,6 +178,11 @@ class MulticlassEvaluation(TaskEvaluation):
             lambda index: (int(label[index]), logits[index].numpy().copy()),
             groups=label,
         )
+
+    def _answer(self, logits: Tensor, label: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the confidence and the class of each counted element. All is on the host."""
+        confidence, predicted = self._task.probabilities(logits).max(-1)
+        return confidence, predicted
 
     def calibrate(self, gather: Gather) -> None:
         logits, label = self._logits(gather)
