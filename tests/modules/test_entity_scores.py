@@ -147,6 +147,7 @@ def test_tags_keep_to_the_training_scheme_alike_everywhere(scheme):
     model, trainer = Erratic(BagEncoder()), quiet_trainer()
     data = TokenClassificationData(tagged_sentences(100, scheme), rows, batch_size=7)
     trainer.validate(model, data, verbose=False)
+    model._task.calibration.temperature = 3.0
     trainer.save_checkpoint("tagger.ckpt")
     model = Erratic.load_from_checkpoint("tagger.ckpt")
 

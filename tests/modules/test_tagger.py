@@ -37,7 +37,7 @@ def tagger():
 def found_in(tagger, text):
     [entities] = tagger.entities([text])
     assert all(text[each.start : each.end] == each.text for each in entities)
-    assert all(0.3 < each.probability <= 1 for each in entities)
+    assert all(0 < each.probability <= 1 for each in entities)
     return [(each.text, each.label) for each in entities]
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_ext._core import InputError, overrides
@@ -22,7 +21,6 @@ from lightning_ext.encoders import (
 )
 from lightning_ext.modules._classifier._base import READERS, Classifier
 from lightning_ext.modules._classifier._inference import logits_by_row
-from lightning_ext.modules._classifier._inputs import check_inputs
 from lightning_ext.modules._optimizers import table_group
 from lightning_ext.modules._tasks import Tagged, Tagging
 from lightning_ext.text import OUTSIDE, may_follow, parse_tags, word_spans
@@ -55,6 +53,9 @@ class TokenClassifier(Classifier):
     Batches are ``((inputs, lengths), targets)``, with targets of shape ``[batch, time]``. The loss
     and the metrics leave out the padding, whatever its targets are, and targets of -100.
 
+    With the default encoder and a DataModule of text, it reads whole words with their spelling.
+    Tags such as ``B-place`` are also scored as entities, which `entities` finds in raw text.
+
     Example:
         >>> import torch
         >>> model = TokenClassifier(vocab_size=100, num_classes=3)
@@ -74,18 +75,6 @@ class TokenClassifier(Classifier):
             return logits
         words = self.embedding.words(inputs, lengths)
         return words.spread(self.transitions(words.first(logits), words.lengths))
-
-    def encode(self, inputs: Tensor, lengths: Lengths) -> Tensor:
-        """Return what `Classifier.encode` does. By default, the tokens of a word get the same."""
-        if not isinstance(self.embedding, SpelledEmbedding):
-            return super().encode(inputs, lengths)
-        lengths = as_lengths(lengths)
-        check_inputs(inputs, lengths, self._blueprint.sizes)
-        if inputs.shape[1] == 0:
-            inputs = F.pad(inputs, (0, 1))
-        words = self.embedding.words(inputs, lengths)
-        vectors = words.first(self.embedding(inputs, lengths))
-        return words.spread(self.encoder(vectors, words.lengths))
 
     def tag(
         self, sentences: Iterable[Sequence[str]], batch_size: int = 64
@@ -153,6 +142,13 @@ class TokenClassifier(Classifier):
     def _may_read_batches_otherwise(self) -> bool:
         return overrides(self, TokenClassifier, *READERS)
 
+    def _features(self, inputs: Tensor, lengths: Tensor) -> Tensor:
+        if not isinstance(self.embedding, SpelledEmbedding):
+            return super()._features(inputs, lengths)
+        words = self.embedding.words(inputs, lengths)
+        vectors = words.first(self.embedding(inputs, lengths))
+        return words.spread(self.encoder(vectors, words.lengths))
+
     def _make_embedding(self, vocab_size: int, width: int) -> TokenEmbedding:
         if self._blueprint.sizes.revision == 1:
             return super()._make_embedding(vocab_size, width)
@@ -168,7 +164,7 @@ class TokenClassifier(Classifier):
                 self.encoder = ContextEncoder(dropout=self.dropout.p)
             width = self.embedding.output_size
         elif self._has_default_encoder and isinstance(self.encoder, ContextEncoder):
-            self.encoder = CNNEncoder()  # for the weights of a first revision, which came later
+            self.encoder = CNNEncoder()  # weights of the first revision replace those just built
         super()._build_encoder(width)
 
     def _build_head(self, width: int, num_classes: int) -> None:

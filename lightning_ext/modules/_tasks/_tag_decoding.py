@@ -36,7 +36,7 @@ class TagDecoder:
     def classes(self, probabilities: Array) -> list[int]:
         """Return the tags of the likeliest spans that are likely enough, and do not overlap."""
         likeliest = [int(index) for index in probabilities.argmax(1)]
-        if self._scheme is None:
+        if self._scheme is None or probabilities.shape[1] != len(self.tags):
             return likeliest
         chosen, free = [], [True] * len(likeliest)
         for span, _ in sorted(self._candidates(probabilities), key=lambda found: -found[1]):

@@ -76,13 +76,12 @@ class Tagging(Multiclass):
     ) -> Evaluation:
         if self.decoder is None:
             return super().evaluation(loss, metrics, device, warn)
-        own, none = MetricSet(metrics, device, warn), MetricSet({}, device, warn)
-        return EntityEvaluation(self, loss, own, none, self.decoder)
+        return EntityEvaluation(self, loss, MetricSet(metrics, device, warn), self.decoder)
 
     def decode(self, output: Tensor, inputs: Sequence[Any] | None) -> list[Any]:
         if inputs is None:  # without the words, nothing says which positions are real
             return Task.decode(self, output, inputs)
-        return list(self.probabilities(output.float()).detach().cpu().numpy())
+        return list(output.float().detach().cpu().numpy())
 
     def prediction_table(self, decoded: list[Any], inputs: Sequence[Any] | None) -> Table:
         if inputs is None:
@@ -118,6 +117,8 @@ class Tagging(Multiclass):
             words += own
             parts.append(values[list(own.values())])
         for words, parts in sentences.values():
-            joined = np.concatenate(parts)
-            classes = self.decoder.classes(joined) if self.decoder else joined.argmax(1).tolist()
-            yield Tagged(words, classes, joined)
+            logits = torch.from_numpy(np.concatenate(parts))
+            # Tags do not depend on the temperature, which validation sets after it has decoded.
+            plain = logits.softmax(1).numpy()
+            classes = self.decoder.classes(plain) if self.decoder else plain.argmax(1).tolist()
+            yield Tagged(words, classes, self.probabilities(logits).numpy())
