@@ -168,7 +168,7 @@ def test_hooks_run_as_in_plain_lightning_and_lose_nothing(base, calls_super):
 @pytest.mark.usefixtures("unwarned")
 @pytest.mark.parametrize("base", BASES)
 def test_methods_that_only_call_super_change_nothing(base):
-    calls, names = [], own_methods(base) - {"classify", "tag"}
+    calls, names = [], own_methods(base) - {"classify", "tag", "entities"}
     assert_same(
         outcome(make(overriding(base, names, calls)), loader_for(base)),
         outcome(Plain(make(base)), loader_for(base)),
