@@ -112,8 +112,17 @@ def test_it_exports_for_any_batch_and_length(tagger):
     shapes = {"inputs": {0: batch, 1: time}, "lengths": {0: batch}}
     example = torch.ones(2, 5, dtype=torch.long), torch.tensor([5, 3])
     exported = torch.export.export(tagger, example, dynamic_shapes=shapes, strict=False).module()
-    other = torch.randint(40, (3, 9)), torch.tensor([9, 1, 4])
-    torch.testing.assert_close(exported(*other), tagger(*other))
+    for lengths in [9, 1, 4], [3], [1]:
+        other = torch.randint(40, (len(lengths), max(lengths))), torch.tensor(lengths)
+        torch.testing.assert_close(exported(*other), tagger(*other))
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
+def test_it_trains_and_tags_in_other_precisions(precision):
+    model, trainer = TokenClassifier(), quiet_trainer(precision=precision)
+    trainer.fit(model, TokenClassificationData(tagged_sentences(30, "BIOES")))
+    assert trainer.callback_metrics["val/loss"].isfinite()
+    assert len(model.entities(["Ana flew", ""])) == 2
 
 
 def test_transitions_give_the_marginals_of_all_valid_sequences():
