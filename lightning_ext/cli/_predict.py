@@ -163,7 +163,7 @@ class PredictionFile(BasePredictionWriter):
 def _sentences(trainer: Trainer) -> Sequence[Any] | None:
     model, data = trainer.lightning_module, datamodule_of(trainer)
     has_words = isinstance(model, TokenClassifier) and isinstance(data, TokenClassificationData)
-    return data.predict_sentences if has_words else None  # type: ignore[union-attr]
+    return data._whole_predict_sentences if has_words else None  # type: ignore[union-attr]
 
 
 def _inputs(trainer: Trainer, task: Any) -> Sequence[Any] | None:

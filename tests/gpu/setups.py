@@ -15,6 +15,7 @@ from lightning_ext import (
     TokenClassifier,
 )
 from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedHuberLoss
+from tests.support.entities import tagged_sentences
 from tests.support.jobs import pair_rows
 from tests.support.models import ENCODERS, Regressor, labelled_texts, make_encoder, sgd
 
@@ -64,6 +65,11 @@ def _tagger(count=12):
     return TokenClassifier(ENCODERS["bigru"](), **STEADY), data
 
 
+def _entities(count=12):
+    rows = tagged_sentences(count)
+    return TokenClassifier(**STEADY), TokenClassificationData(rows, rows, batch_size=4)
+
+
 def _features(count=12):
     rows = [(torch.randn(2 + i % 4, 3).numpy(), str(i % 2)) for i in range(count)]
     model = SequenceClassifier(ENCODERS["cnn"](), **STEADY)
@@ -101,6 +107,7 @@ SETUPS = {
     "transformer": _classifier("transformer", pooling="mean"),
     "pretrained": _classifier("pretrained"),
     "tagger": _tagger,
+    "entities": _entities,
     "features": _features,
     "multilabel": _multilabel,
     "numbers for pairs": _estimator,
