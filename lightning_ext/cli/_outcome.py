@@ -62,7 +62,7 @@ def warn_if_no_better(trainer: Trainer, scores: Mapping[str, Any]) -> None:
     """Warn if the main score is what an answer that ignores the input would get, or nearly."""
     for stage in (keys.VAL, keys.TEST) if speaks(trainer) else ():
         main = next((key for name in _MAIN_SCORES if (key := f"{stage}/{name}") in scores), None)
-        constant = main and _constant_score(main, scores)
+        constant = _constant_score(main, scores) if main else None
         if main is None or constant is None or (gain := _gain(main, scores)) >= _SLIGHT_GAIN:
             continue
         if main.endswith(keys.ACCURACY) and _gain(f"{stage}/{keys.MACRO_F1}", scores) > _BY_CHANCE:

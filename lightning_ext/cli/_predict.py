@@ -162,8 +162,9 @@ class PredictionFile(BasePredictionWriter):
 
 def _sentences(trainer: Trainer) -> Sequence[Any] | None:
     model, data = trainer.lightning_module, datamodule_of(trainer)
-    has_words = isinstance(model, TokenClassifier) and isinstance(data, TokenClassificationData)
-    return data._whole_predict_sentences if has_words else None  # type: ignore[union-attr]
+    if isinstance(model, TokenClassifier) and isinstance(data, TokenClassificationData):
+        return data._whole_predict_sentences
+    return None
 
 
 def _inputs(trainer: Trainer, task: Any) -> Sequence[Any] | None:

@@ -66,5 +66,5 @@ class PairComparison(nn.Module):
         alone = torch.stack([(real & (roles == side)).sum(1) for side in (0, 1)], dim=1).to(u.dtype)
         shares = alone / torch.stack([start, rest], dim=1).clamp(min=1)
         compared: Tensor = self.compare(torch.cat([u, v, (u - v).abs(), u * v], dim=1))
-        compared = compared + self.overlap(torch.cat([4 * shares - 2, alone.log1p() - 1], dim=1))
-        return compared.relu()
+        overlap: Tensor = self.overlap(torch.cat([4 * shares - 2, alone.log1p() - 1], dim=1))
+        return (compared + overlap).relu()

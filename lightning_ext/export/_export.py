@@ -68,7 +68,8 @@ def _copy_of(model: Classifier | SequenceRegressor) -> Classifier | SequenceRegr
 
 
 def _config(served: Served) -> dict[str, Any]:
-    task, spec = served.model._current_task(), served.model.data_spec
+    task: Any = served.model._current_task()
+    spec = served.model.data_spec
     tokenizer, thresholds = spec.tokenizer, getattr(task, "thresholds", None)
     return {
         "format": FORMAT,

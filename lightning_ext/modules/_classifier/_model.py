@@ -262,7 +262,7 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
         self._task = replace(self._task, labels=blueprint.labels, tokenizer=spec.tokenizer)
         self._task.check_outputs(self.loss)
         path = None if weights_follow else self._word_vectors
-        self._separator = spec.tokenizer and spec.tokenizer.separator
+        self._separator = None if spec.tokenizer is None else spec.tokenizer.separator
         waiting = self._awaits_checkpoint() or (path is not None and spec.tokenizer is None)
         outdated = self.head is None or blueprint.sizes != before.sizes
         outdated |= before.spec.tokenizer is None and self._separator is not None

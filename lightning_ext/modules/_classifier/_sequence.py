@@ -7,9 +7,7 @@ from typing import Any, Literal
 from torch import nn
 
 from lightning_ext._core import check_choice, overrides
-from lightning_ext.encoders import (
-    Pooling,
-)
+from lightning_ext.encoders import Pooling
 from lightning_ext.modules._classifier._base import READERS, Classifier
 from lightning_ext.modules._classifier._pooled import PooledModel, Text
 from lightning_ext.modules._tasks import Multiclass, Multilabel
