@@ -129,8 +129,8 @@ def best_threshold(logits: NDArray[np.float32], present: NDArray[np.bool_]) -> f
 def calibration_error(confidence: Tensor, right: Tensor) -> Tensor:
     """Return the expected calibration error over 15 bins of equal width."""
     rows, sure, hits = _by_bin(confidence, right)
-    gaps: Tensor = (sure - hits).abs()
-    return gaps.sum() / rows.sum()
+    error: Tensor = (sure - hits).abs().sum() / rows.sum()
+    return error
 
 
 def confidence_tables(confidence: Tensor, right: Tensor) -> dict[str, Table]:
