@@ -69,7 +69,7 @@ BENCHMARKS = {
     "losses": ["Masked Huber", "Masked MSE", "MaskedLoss(", "Cross-entropy", "Linear head"],
     "models": ["Step of 50", "Step of 300", "An epoch"],
     "reading": [".csv", ".jsonl"],
-    "report": ["Report of"],
+    "report": ["Report of", "Comparison of"],
     "summaries": ["Histogram and", "161 tensors", "300 small", "10 moving averages"],
 }
 

@@ -58,7 +58,8 @@ class TfIdfScores(nn.Module):
         tokens, real = self._tokens(ids, lengths)
         found = torch.cat([self.within[tokens].long(), self._find(self._pair_keys(tokens))], dim=2)
         features = (found * real.unsqueeze(2)).flatten(1)
-        values = F.normalize(self.values[features].float(), dim=1) * _GAIN
+        wide = torch.promote_types(self.values.dtype, torch.float32)
+        values = F.normalize(self.values[features].to(wide), dim=1) * _GAIN
         return _weighted_sum(self.weight, features, values.to(self.weight.dtype)) + self.bias
 
     def _tokens(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,7 +109,8 @@ class TfIdfScores(nn.Module):
 
         uses = torch.bincount(token, minlength=len(within)).unsqueeze(1) * (within != _NO_FEATURE)
         keys, index = torch.cat([within.flatten(), pair.flatten()]).unique(return_inverse=True)
-        counts = torch.bincount(index, torch.cat([uses.flatten(), torch.ones(pair.numel())]))
+        each = torch.cat([uses.flatten(), torch.ones_like(pair).flatten()])
+        counts = torch.bincount(index, each.double())
         num_outputs = self.weight.shape[1]
         most = max(_MAX_WEIGHTS // num_outputs, _MIN_FEATURES)
         common = counts.argsort(descending=True, stable=True)[

@@ -19,7 +19,7 @@ from lightning_ext.writers import METRICS_FILE
 
 _DEPENDENCIES = {"lightning", "lightning_ext", "torch", "torchmetrics"}
 _SELF_CONTAINED = ("torchmetrics.classification.", "torchmetrics.regression.")  # others download
-_FETCHES_MORE = re.compile(r"backbone|timm|auto_map|_implementation")
+_FETCHES_MORE = re.compile(r"backbone|timm|auto_map|_implementation$")
 
 
 def find_class(path: str, *, trusted: bool = True) -> type:

@@ -116,9 +116,9 @@ def _validation_trend(run: Run) -> Verdict | None:
         return f"{name} {went} from {figure(values[start])} to {figure(values[-1])}"
 
     lately = np.median(merit[best + 1 :][-3:]) if merit[best + 1 :].size else merit[best]
-    # The best of many noisy scores is far above the rest by luck alone.
+    # By luck alone, the best of many noisy scores is far above the rest, and the last may be below.
     noise = float(np.median(np.abs(np.diff(merit)))) if len(steps) >= _ENOUGH_TO_SEE_NOISE else 0
-    if merit[best] - max(lately, merit[-1]) > max(_CLEARLY_WORSE * scale, 3 * noise):
+    if merit[best] - max(lately, merit[-1]) > max(_CLEARLY_WORSE * scale, 5 * noise):
         since = f"since {run.epochs.when(steps[best])}: {change(best)}"
         if _training_loss_fell(run, steps[best]):
             text = f"The model has been overfitting {since} while the training loss kept falling."

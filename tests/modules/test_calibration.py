@@ -78,8 +78,9 @@ def test_scores_and_tables_are_those_of_classifys_probabilities():
     assert tables["test/coverage"][0]["kept"] == 1
     for row in tables["test/coverage"]:
         kept = confidence >= row["confidence"]
-        assert row["kept"] == pytest.approx(kept.float().mean(), abs=1e-4)
-        assert row["accuracy"] == pytest.approx((answers == labels)[kept].float().mean(), abs=1e-4)
+        assert row["kept"] == pytest.approx(kept.float().mean().item(), abs=1e-4)
+        accuracy = sk.accuracy_score(labels[kept], answers[kept])
+        assert row["accuracy"] == pytest.approx(accuracy, abs=1e-4)
     for label in TOPICS:
         shown = [r["probability"] for r in tables["test/mistakes_by_class"] if r["label"] == label]
         wrong = (labels == model.labels.index(label)) & (answers != labels)

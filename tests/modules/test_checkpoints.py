@@ -162,7 +162,7 @@ def test_a_missing_cut_foreign_or_newer_checkpoint_is_explained():
         "text": "not a checkpoint",
         "foreign": "not a checkpoint of a lightning_ext module",
         "unsafe": "unsafe to load",
-        "newer": "format version 2.*Upgrade",
+        "newer": "format version 3.*Upgrade",
     }
     for name, message in messages.items():
         with pytest.raises(ValueError, match=message):

@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 from torchmetrics import MeanAbsoluteError, SpearmanCorrCoef
 from torchmetrics.classification import BinaryAccuracy, MulticlassAUROC
+from torchmetrics.functional.classification import multiclass_calibration_error
 
 from lightning_ext import SequenceClassifier
 from lightning_ext.data import pad_collate
@@ -112,10 +113,14 @@ def test_scores_and_predictions_depend_on_neither_batch_size_nor_ranks(ranks, tm
     classifier, sequences = classifier_and_rows()
     inputs, labels = pad_collate(sequences)
     logits = classifier(*inputs).detach()
+    commonest = labels.mode().values.expand_as(labels)
     expected = regression_scores(rows()) | {
         "test/loss": torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1).item(),
         "test/accuracy": accuracy_score(labels, logits.argmax(1)),
         "test/macro_f1": f1_score(labels, logits.argmax(1), average="macro"),
+        "test/calibration_error": multiclass_calibration_error(logits.softmax(1), labels, 3).item(),
+        "test/constant_accuracy": accuracy_score(labels, commonest),
+        "test/constant_macro_f1": f1_score(labels, commonest, average="macro"),
     }
     close = partial(pytest.approx, abs=1e-5)
     for rank, scores in enumerate(results):

@@ -260,7 +260,7 @@ def test_a_name_that_does_not_match_is_refused(batch, message):
     model = Pricer(loss={"price": MaskedL1Loss(), "size": MaskedL1Loss()})
     with pytest.raises(InputError, match=message):
         model.training_loss(batch)
-    with pytest.raises(InputError, match="A classifier has one loss"):
+    with pytest.raises(InputError, match="A SequenceClassifier has one loss"):
         SequenceClassifier(loss={"price": MaskedL1Loss()})
 
 

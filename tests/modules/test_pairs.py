@@ -18,9 +18,12 @@ def fitted(model, epochs=1):
     return SequenceClassifier.load_from_checkpoint("model.ckpt")
 
 
-@pytest.mark.parametrize("encoder", [lambda: None, lambda: RNNEncoder(hidden_size=16)])
-def test_the_two_sides_are_compared_alike_in_any_batch(encoder):
-    model = fitted(SequenceClassifier(encoder(), learning_rate=0.005), epochs=12)
+@pytest.mark.parametrize(
+    "options", [dict, lambda: {"ngrams": True}, lambda: {"encoder": RNNEncoder(hidden_size=16)}]
+)
+def test_the_two_sides_are_compared_alike_in_any_batch(options):
+    model = fitted(SequenceClassifier(**options(), learning_rate=0.005), epochs=12)
+    assert (model.ngrams is not None) == ("ngrams" in options())
     answers = model.classify(PAIRS)
     assert [answer.label for answer in answers[:30]] == [row[2] for row in pair_rows(30, seed=1)]
     for answer, alone in zip(answers, model.classify(PAIRS, batch_size=1), strict=True):

@@ -77,7 +77,8 @@ def test_wandb_gets_a_fits_tables_ever_more_rarely_and_the_last_ones(tmp_path):
     data = TextClassificationData(labelled_texts(40), batch_size=64)
     quiet_trainer(logger=[online, files], max_epochs=6).fit(SequenceClassifier(BagEncoder()), data)
     rare, every = read_back(online).tables, read_back(files).tables
-    assert rare.keys() == every.keys() == {"val/per_class", "val/mistakes", "val/confusion"}
+    names = ["per_class", "mistakes", "mistakes_by_class", "confusion", "reliability", "coverage"]
+    assert rare.keys() == every.keys() == {f"val/{name}" for name in names}
     for name, tables in every.items():
         assert len(tables) == 6
         assert rare[name] == [tables[run - 1] for run in (1, 2, 4, 6)]

@@ -240,7 +240,8 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
         if trainer.state.fn == "fit" or self.head is None:
             self._adopt(settle(self._given, self._blueprint, data.complete_spec(self.data_spec)))
         if trainer.state.fn == "fit" and self.head is not None:
-            self._study(data)
+            with torch.device("cpu"):  # Lightning has made the accelerator the default device
+                self._study(data)
 
     def _on_detach(self) -> None:
         self._cache.clear()

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import torch
 import torch.nn.functional as F
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_ext._core import InputError, check_choice, overrides
 from lightning_ext._lightning import attached_trainer
@@ -51,6 +51,7 @@ class PooledModel(SequenceModel):
         self._member: Literal["network", "ngrams"] | None = None  # None for their average
         self._member_ran = False
         self._wants_ngrams = encoder is None if ngrams is None else ngrams
+        self._wants_ngrams_for_pairs = bool(ngrams)  # on SICK they make the network worse
 
     def forward(self, inputs: Tensor, lengths: Lengths) -> Tensor:
         """Return logits, ``[batch, num_classes]``. The arguments are `encode`'s."""
@@ -141,7 +142,8 @@ class PooledModel(SequenceModel):
         if self._separator is not None and isinstance(self.embedding, TokenEmbedding):
             self.pairs = PairComparison(self._separator, self.embedding.embedding_dim, width)
         super()._build_head(width, num_classes)
-        if not self._wants_ngrams or not sizes.vocab_size:
+        wanted = self._wants_ngrams if self.pairs is None else self._wants_ngrams_for_pairs
+        if not wanted or not sizes.vocab_size:
             return
         if sizes.revision == 1:
             self.ngrams = NGramScores(sizes.vocab_size, num_classes)
@@ -164,14 +166,15 @@ class PooledModel(SequenceModel):
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         groups = super()._parameter_groups()
-        if self.ngrams is None or self._make_optimizer is not None:
+        is_tuned = self.ngrams is not None or (self.pairs is not None and self._has_default_encoder)
+        if not is_tuned or self._make_optimizer is not None:
             return groups
-        tables: list[nn.Parameter] = list(self.ngrams.parameters())
+        tables = [] if self.ngrams is None else list(self.ngrams.parameters())
         if self.embedding is not None and self._word_vectors is None:
             tables += self.embedding.parameters()
         known = set(tables)
         groups[0]["params"] = [p for p in groups[0]["params"] if p not in known]
         group = table_group(tables, self.learning_rate, attached_trainer(self))
-        if isinstance(self.ngrams, TfIdfScores):
+        if self._blueprint.sizes.revision == 2:
             group["eps"] *= self._task.steepness
         return [*groups, group]

@@ -42,7 +42,7 @@ class SequenceClassifier(PooledModel, Classifier):
         task: ``"multiclass"`` takes a class index for each row, also for two classes.
             ``"multilabel"`` takes a 0 or 1 for each class, with NaN or a mask where it is unknown.
         ngrams: Average the logits with those of a linear model of word and character n-grams. By
-            default it is on for token ids with the default encoder, and off with any other.
+            default it is on for token ids with the default encoder, except for pairs of texts.
         **kwargs: Sizes, dropout, class weights, optimizer and the rest: see `Classifier`.
 
     Example:
