@@ -86,7 +86,8 @@ def _multilabel(count=12):
 
 def _estimator(count=12):
     rows = [(*row[:2], 900.0 + i % 3) for i, row in enumerate(pair_rows(count))]
-    return SequenceRegressor(**STEADY), TextClassificationData(rows, rows, batch_size=4)
+    data = TextClassificationData(rows, rows, text_column=[0, 1], batch_size=4)
+    return SequenceRegressor(**STEADY), data
 
 
 def _regressor(count=12):

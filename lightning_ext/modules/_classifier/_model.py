@@ -280,9 +280,8 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
             sizes = replace(sizes, revision=2 if newer else 1)
             self._blueprint = replace(self._blueprint, sizes=sizes)
         assert sizes.num_classes is not None
-        width = (
-            sizes.input_size or sizes.embedding_dim or built_width(self.encoder) or _EMBEDDING_DIM
-        )
+        width = sizes.input_size or sizes.embedding_dim or built_width(self.encoder)
+        width = width or self._default_width()
         if word_vectors is not None:
             vectors = read_word_vectors(word_vectors, self._tokenizer())
             width = len(next(iter(vectors.values())))
@@ -305,6 +304,9 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
 
     def _takes_revision_2(self) -> bool:
         return self._has_default_encoder
+
+    def _default_width(self) -> int:
+        return _EMBEDDING_DIM
 
     def _make_embedding(self, vocab_size: int, width: int) -> TokenEmbedding:
         return TokenEmbedding(vocab_size, width, self._token_dropout)

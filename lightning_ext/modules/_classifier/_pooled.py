@@ -36,6 +36,9 @@ Text = str | tuple[str, str]
 
 _SAMPLED_TOKENS = 1_000_000  # from which the linear model's features are chosen
 _LINEAR_SHARE = {1: 0.5, 2: 0.6}  # of the output, by revision
+# For the default network on text. In cross-validation on TREC, Banking77 and customer reviews, this
+# was as accurate as twice the width at half the rate.
+_WIDTH, _LEARNING_RATE = 64, 2e-3
 
 
 class PooledModel(SequenceModel):
@@ -133,6 +136,12 @@ class PooledModel(SequenceModel):
         is_own = not isinstance(self.encoder, PretrainedEncoder)
         return self._has_default_encoder or (self._wants_ngrams and is_own)
 
+    def _is_default_on_text(self) -> bool:
+        return self._has_default_encoder and self._blueprint.sizes.revision == 2
+
+    def _default_width(self) -> int:
+        return _WIDTH if self._is_default_on_text() else super()._default_width()
+
     def _build_head(self, width: int, num_classes: int) -> None:
         encoder, sizes = self.encoder, self._blueprint.sizes
         default = encoder.default_pooling if isinstance(encoder, Encoder) else "max"
@@ -166,7 +175,7 @@ class PooledModel(SequenceModel):
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         groups = super()._parameter_groups()
-        is_tuned = self.ngrams is not None or (self.pairs is not None and self._has_default_encoder)
+        is_tuned = self.ngrams is not None or self._is_default_on_text()
         if not is_tuned or self._make_optimizer is not None:
             return groups
         tables = [] if self.ngrams is None else list(self.ngrams.parameters())
@@ -174,6 +183,8 @@ class PooledModel(SequenceModel):
             tables += self.embedding.parameters()
         known = set(tables)
         groups[0]["params"] = [p for p in groups[0]["params"] if p not in known]
+        if self.learning_rate is None and self._is_default_on_text():
+            groups[0]["lr"] = _LEARNING_RATE
         group = table_group(tables, self.learning_rate, attached_trainer(self))
         if self._blueprint.sizes.revision == 2:
             group["eps"] *= self._task.steepness
