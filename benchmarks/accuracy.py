@@ -1,17 +1,17 @@
-"""Test accuracy and training time of the command line's defaults, beside TF-IDF with an SVM.
+"""Test scores and CPU time of the command line's defaults, with each task on public data.
 
-The data folder holds trec/ and banking77/, each with train.csv and test.csv, and japanese_vowels/
-with JapaneseVowels_TRAIN.ts and JapaneseVowels_TEST.ts. Times are of the whole `fit` command.
+docs/performance.md says where each set comes from. The files' names are in SETS.
 """
 
 import argparse
 import json
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+from typing import NamedTuple
 
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_pipeline
@@ -19,69 +19,118 @@ from sklearn.svm import LinearSVC
 
 from lightning_ext.data import read_labelled_texts
 
-ROOT = Path(__file__).parents[1]
-MINILM = ["--config", ROOT / "examples/pretrained.yaml"]
-FEATURES = ["--data=FeatureSequenceData"]
-# Name: the data's folder, further arguments of `fit`, and the number of seeds.
-RUNS = {
-    "trec": ("trec", [], 5),
-    "banking77": ("banking77", [], 1),
-    "japanese_vowels": ("japanese_vowels", FEATURES, 5),
-    "trec-minilm": ("trec", MINILM, 1),
-    "banking77-minilm": ("banking77", MINILM, 1),
+
+class Job(NamedTuple):
+    folder: str
+    files: dict[str, str]  # by the DataModule's argument, with the test file last
+    score: str
+    flags: tuple[str, ...] = ()
+
+
+def files(*names):
+    splits = ("train", "val", "test") if len(names) == 3 else ("train", "test")
+    return {f"{split}_file": name for split, name in zip(splits, names, strict=True)}
+
+
+CSV, TSV = files("train.csv", "test.csv"), files("train.tsv", "dev.tsv", "test.tsv")
+PAIR = "--data.text_column=[sentence_a,sentence_b]"
+TAGGER = ("--model=TokenClassifier",)
+SETS = {
+    "trec": Job("trec", CSV, "accuracy"),
+    "banking77": Job("banking77", CSV, "accuracy"),
+    "reviews": Job("customer_reviews", CSV, "accuracy"),
+    "goemotions": Job(
+        "goemotions",
+        TSV,
+        "macro_f1",
+        (
+            "--model.task=multilabel",
+            "--data.text_column=0",
+            "--data.label_column=1",
+            "--data.label_separator=,",
+        ),
+    ),
+    "sick-class": Job("sick", TSV, "accuracy", (PAIR, "--data.label_column=entailment")),
+    "sick-relatedness": Job(
+        "sick",
+        TSV,
+        "pearson",
+        ("--model=SequenceRegressor", PAIR, "--data.label_column=relatedness"),
+    ),
+    "mit": Job(
+        "mit_restaurant",
+        files("restauranttrain.bio", "restaurantvalid.bio", "restauranttest.bio"),
+        "entity_f1",
+        TAGGER,
+    ),
+    "wnut": Job(
+        "wnut17",
+        files("wnut17train.conll", "emerging.dev.conll", "emerging.test.annotated"),
+        "entity_f1",
+        TAGGER,
+    ),
+    "vowels": Job(
+        "japanese_vowels",
+        {"train": "JapaneseVowels_TRAIN.ts", "test": "JapaneseVowels_TEST.ts"},
+        "accuracy",
+        ("--data=FeatureSequenceData",),
+    ),
 }
 
 
-def lightning_ext(*arguments):
-    command = [sys.executable, "-m", "lightning_ext", *arguments]
-    subprocess.run([*command, "--trainer.devices=1"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
+def cpu_seconds_of(*arguments):
+    def used():
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    command, before = [sys.executable, "-m", "lightning_ext", *arguments], used()
+    subprocess.run([*command, "--trainer.devices=1"], check=True, stdout=subprocess.PIPE)
+    return used() - before
 
 
-def neural(folder, arguments, seed):
-    if arguments is FEATURES:
-        train = f"--data.train={folder / 'JapaneseVowels_TRAIN.ts'}"
-        test = f"--data.test={folder / 'JapaneseVowels_TEST.ts'}"
-    else:
-        train = f"--data.train_file={folder / 'train.csv'}"
-        test = f"--data.test_file={folder / 'test.csv'}"
+def fit_and_test(job, data, flags):
+    """Return the best checkpoint's test scores, and the CPU seconds of the whole `fit` command."""
+    *training, test = (f"--data.{k}={data / job.folder / name}" for k, name in job.files.items())
     with tempfile.TemporaryDirectory() as logs:
-        root, start = f"--trainer.default_root_dir={logs}", time.perf_counter()
-        lightning_ext("fit", *arguments, train, root, f"--seed_everything={seed}")
-        seconds = time.perf_counter() - start
-        lightning_ext("test", f"--ckpt_path={next(Path(logs).rglob('best.ckpt'))}", test, root)
-        last_line = (
-            Path(logs, "lightning_logs/version_1/metrics.jsonl").read_text().splitlines()[-1]
-        )
-    return json.loads(last_line)["scalars"]["test/accuracy"], seconds
+        root = f"--trainer.default_root_dir={logs}"
+        seconds = cpu_seconds_of("fit", *job.flags, *training, *flags, root)
+        cpu_seconds_of("test", f"--ckpt_path={next(Path(logs).rglob('best.ckpt'))}", test, root)
+        lines = Path(logs, "lightning_logs/version_1/metrics.jsonl").read_text().splitlines()
+    return json.loads(lines[-1])["scalars"] | {"seconds": seconds}
 
 
-def tfidf(folder):
-    train, test = (read_labelled_texts(folder / f"{part}.csv") for part in ("train", "test"))
+def tfidf_accuracy(folder):
+    train, test = (read_labelled_texts(folder / name) for name in CSV.values())
     words_and_marks = r"\w+|[^\w\s]"  # the default drops one-letter words and punctuation
     features = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=words_and_marks)
-    model = make_pipeline(features, LinearSVC())
-    start = time.perf_counter()
-    model.fit(*zip(*train, strict=True))
-    seconds = time.perf_counter() - start
-    return model.score(*zip(*test, strict=True)), seconds
+    model = make_pipeline(features, LinearSVC()).fit(*zip(*train, strict=True))
+    return model.score(*zip(*test, strict=True))
 
 
-def print_row(name, results):
-    scores, seconds = zip(*results, strict=True)
-    each = ", ".join(f"{100 * score:.1f}" for score in scores)
-    mean = 100 * statistics.mean(scores)
-    print(f"| {name} | {mean:.2f} | {each} | {max(seconds):.1f} s |", flush=True)
+def print_row(name, score, results):
+    def mean(key, digits):
+        values = [result[key] for result in results if key in result]
+        return f"{statistics.mean(values):.{digits}f}" if values else ""
+
+    each = ", ".join(f"{result[f'test/{score}']:.4f}" for result in results)
+    cells = mean(f"test/{score}", 4), each, mean("test/calibration_error", 3), mean("seconds", 0)
+    print(f"| {name} | {score} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS)
+    parser.add_argument("--only", nargs="+", choices=SETS, default=SETS)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--encoder", help="a pretrained model's name, in place of the default")
     options = parser.parse_args()
-    print("| Run | Accuracy, % | By seed | Longest training |\n|---|---|---|---|")
+    encoder = [f"--model.encoder={options.encoder}"] if options.encoder else []
+    print(
+        "| Data | Score | Mean | By seed | Calibration error | CPU seconds |\n" + "|---" * 6 + "|"
+    )
     for name in options.only:
-        folder, arguments, seeds = RUNS[name]
-        folder = options.data.resolve() / folder
-        if not arguments:
-            print_row(f"{name}, TF-IDF and SVM", [tfidf(folder)])
-        print_row(name, [neural(folder, arguments, seed) for seed in range(seeds)])
+        job, data = SETS[name], options.data.resolve()
+        if job.files is CSV and not encoder:
+            baseline = {"test/accuracy": tfidf_accuracy(data / job.folder)}
+            print_row(f"{name}, TF-IDF and SVM", job.score, [baseline])
+        seeds = (f"--seed_everything={seed}" for seed in range(options.seeds))
+        print_row(name, job.score, [fit_and_test(job, data, [*encoder, seed]) for seed in seeds])
