@@ -1,64 +1,20 @@
-"""The ``lightning-ext`` command."""
+"""The ``lightning-ext`` command. Nothing here imports torch until there is work to do."""
 
-import errno
-import gc
 import sys
 
-from lightning_ext._core import InputError, MissingExtraError, UntestedVersionError, for_terminal
-from lightning_ext.cli._console import plain_messages
+from lightning_ext.cli._help import answer, command_fault
 
 __all__ = ["main"]
-
-_DISK_ERRORS = {errno.EACCES, errno.EDQUOT, errno.EEXIST, errno.ENOSPC, errno.ENOTDIR, errno.EROFS}
 
 
 def main(args: list[str] | None = None) -> None:
     """Run the command with these arguments, or else with the process's own."""
     arguments = sys.argv[1:] if args is None else args
-    try:
-        with plain_messages():
-            if arguments[:1] == ["report"]:
-                from lightning_ext.cli._report import run
+    if (text := answer(arguments)) is not None:
+        print(text)
+        sys.exit(0)
+    if (fault := command_fault(arguments)) is not None:
+        sys.exit(f"Error: {fault}")
+    from lightning_ext.cli._dispatch import dispatch
 
-                run(arguments[1:])
-            elif arguments[:1] == ["compare"]:
-                from lightning_ext.cli._report import compare
-
-                compare(arguments[1:])
-            else:
-                _run(arguments)
-    except (ValueError, MissingExtraError, UntestedVersionError) as error:
-        cause: BaseException | None = error
-        while cause is not None:  # jsonargparse wraps what a constructor raises
-            if isinstance(cause, InputError | MissingExtraError | UntestedVersionError):
-                sys.exit(f"Error: {for_terminal(cause)}")
-            cause = cause.__cause__
-        raise
-    except OSError as error:
-        if error.errno not in _DISK_ERRORS:
-            raise
-        sys.exit(
-            f"Error: {for_terminal(error)}. Check the path, its permissions and the free space."
-        )
-
-
-def _run(arguments: list[str]) -> None:
-    # Lightning's imports make a great many objects that never die, which the garbage collector
-    # would walk over and over: while they are made, and all through training.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        if arguments[:1] == ["export"]:
-            from lightning_ext.cli._export import run
-
-            arguments = arguments[1:]
-        else:
-            from lightning_ext.cli._commands import run
-    finally:
-        if collecting:
-            gc.enable()
-    gc.freeze()
-    try:
-        run(arguments)
-    finally:
-        gc.unfreeze()
+    dispatch(arguments)

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from lightning_ext._core import InputError, local_path
+from lightning_ext._core import InputError, local_path, logged_keys
 from lightning_ext._lightning import callbacks_of, is_trial
 from lightning_ext.callbacks import StepGuard
 from lightning_ext.cli._columns import TopK
@@ -26,24 +27,26 @@ from lightning_ext.cli._defaults import (
     tensorboard_beside,
     with_file_logger,
 )
-from lightning_ext.cli._outcome import print_outcome, print_report, warn_if_no_better
+from lightning_ext.cli._help import COMMANDS, TRAINER_COMMANDS, asks_for_all
+from lightning_ext.cli._mistyped import refusal
+from lightning_ext.cli._mixes import check_mix
+from lightning_ext.cli._outcome import print_evaluation, print_outcome
 from lightning_ext.cli._predict import PredictionFile
 from lightning_ext.cli._pretrained import spelled_out
 from lightning_ext.cli._record import RunRecord
+from lightning_ext.cli._reference import full_help
 from lightning_ext.cli._restore import DEFAULT_MODEL, data_class, peek, restore_model
 from lightning_ext.cli._resume import Resumable, data_to_keep, earlier_settings, warn_of_dropped
+from lightning_ext.cli._testing import has_test_rows, score_best
 from lightning_ext.data import SequenceData
 from lightning_ext.modules import MaskedLossModule, is_run_folder, read_checkpoint
 from lightning_ext.text import KeepsDataSpec
 from lightning_ext.writers import SafeCheckpointIO
 
-_ALL_OPTIONS = "lightning-ext fit --print_config"
-_DESCRIPTIONS = {
-    "fit": f"Train: fit --data.train_file train.csv. For all options: {_ALL_OPTIONS}",
-    "validate": "Score the validation rows: validate --ckpt_path FILE --data.val_file val.csv",
-    "test": "Score test rows: test --ckpt_path FILE --data.test_file test.csv",
-    "predict": "Classify new rows: predict --ckpt_path FILE --data.predict_file new.csv",
-}
+_CHECKS_THE_TRAINER = re.compile(
+    r"lightning\.\w+\.(accelerators|loops\.fit_loop|utilities\.device_parser|trainer\.setup"
+    r"|trainer\.connectors\.accelerator_connector)"
+)
 
 
 def import_from_here() -> None:
@@ -59,6 +62,11 @@ def run(arguments: list[str]) -> None:
         _Commands(spelled_out(arguments))
     except SIGTERMException:  # whose own exit status is 0, as if the run had finished
         sys.exit(128 + signal.SIGTERM)
+    except (MisconfigurationException, ValueError) as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if not _CHECKS_THE_TRAINER.match(frame.f_globals.get("__name__", "")):
+            raise
+        raise InputError(f"{str(error).strip()}\nCheck the --trainer options.") from None
 
 
 class _Commands(LightningCLI):
@@ -78,13 +86,10 @@ class _Commands(LightningCLI):
             auto_configure_optimizers=False,  # it needs layers before the data has been seen
             parser_kwargs={
                 "prog": "lightning-ext",
-                "description": "Train, evaluate and run sequence models.",
-                "epilog": "To show a run as one HTML page: lightning-ext report RUN_FOLDER. "
-                "To serve a model without torch: lightning-ext export --ckpt_path FILE",
                 "exit_on_error": False,
                 **{
-                    command: {"exit_on_error": False, "description": description}
-                    for command, description in _DESCRIPTIONS.items()
+                    command: {"exit_on_error": False, "description": COMMANDS[command].summary}
+                    for command in TRAINER_COMMANDS
                 },
             },
             args=arguments,
@@ -94,13 +99,17 @@ class _Commands(LightningCLI):
     def _settings(self) -> Any:
         return self.config[self.config.subcommand]
 
+    @property
+    def _data_arguments(self) -> dict[str, Any]:
+        return dict((self._saved_settings.get("data") or {}).get("init_args", {}))
+
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.set_defaults({"model": DEFAULT_MODEL, "data": self._data})
         parser.add_argument(
             "--default_callbacks",
             type=bool,
             default=True,
-            help="Whether fit adds the five watchers, early stopping and checkpoints.",
+            help="Whether fit adds default_callbacks(), early stopping and checkpoints.",
         )
         parser.add_argument(
             "--trust_checkpoint",
@@ -114,7 +123,7 @@ class _Commands(LightningCLI):
             default="predictions.csv",
             help="Where predict writes: CSV, or by the suffix, .jsonl or .parquet.",
         )
-        if parser.description == _DESCRIPTIONS["predict"]:
+        if parser.description == COMMANDS["predict"].summary:
             parser.add_argument(
                 "--keep_columns",
                 type=list[str | int] | str | None,
@@ -127,10 +136,14 @@ class _Commands(LightningCLI):
             )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        command = next((word for word in args if word in TRAINER_COMMANDS), "fit")
+        if asks_for_all(args):
+            print(full_help(command, self._parser(command), args))
+            sys.exit(0)
         try:
             super().parse_arguments(parser, args)
         except ArgumentError as error:
-            raise InputError(f"{essence(error)}\nFor all options: {_ALL_OPTIONS}") from None
+            raise refusal(command, self._parser(command), args, error) from None
         # Hidden for now, or LightningCLI would build whatever classes the checkpoint names.
         self._checkpoint, self._settings.ckpt_path = self._settings.ckpt_path, None
 
@@ -178,6 +191,7 @@ class _Commands(LightningCLI):
         data = self.datamodule
         if isinstance(data, SequenceData) and isinstance(self.model, KeepsDataSpec):
             data._follow(self.model.data_spec.task)
+        check_mix(self.model, data)
         if state := self._stored.get(type(data).__qualname__):
             data.load_state_dict(state)
 
@@ -210,8 +224,7 @@ class _Commands(LightningCLI):
 
     def _output(self) -> Path:
         output = Path(self._settings.output).expanduser()
-        data = self._saved_settings["data"].get("init_args", {})
-        inputs = {f"--data.{name}": source for name, source in data.items()}
+        inputs = {f"--data.{name}": source for name, source in self._data_arguments.items()}
         inputs["--ckpt_path"] = self._checkpoint
         for flag, source in [
             *inputs.items(),
@@ -228,15 +241,19 @@ class _Commands(LightningCLI):
         self.trainer.predict(**kwargs)
 
     def after_fit(self) -> None:
-        print_outcome(self.trainer)
-        if any(isinstance(c, StepGuard) and c.stopped for c in callbacks_of(self.trainer)):
+        trainer, data, tested = self.trainer, self.datamodule, {}
+        stopped = any(isinstance(c, StepGuard) and c.stopped for c in callbacks_of(trainer))
+        if not stopped and has_test_rows(data, self._data_arguments):
+            tested = score_best(trainer, self.model, data, self._settings.weights_only)
+        print_outcome(trainer, tested)
+        if stopped:
             raise InputError("StepGuard has stopped the fit before its end, as it says above.")
 
     def after_validate(self) -> None:
-        warn_if_no_better(self.trainer, self.trainer.callback_metrics)
-        print_report(self.trainer)
+        print_evaluation(self.trainer, logged_keys.VAL)
 
-    after_test = after_validate
+    def after_test(self) -> None:
+        print_evaluation(self.trainer, logged_keys.TEST)
 
 
 def _is_part_of(source: object, output: Path) -> bool:
@@ -247,12 +264,3 @@ def _is_part_of(source: object, output: Path) -> bool:
         return path is not None and str(source) != "" and any(map(path.samefile, places))
     except (OSError, RuntimeError, ValueError):  # either may not exist, or be no path at all
         return False
-
-
-def essence(error: ArgumentError) -> str:
-    """Return a parser's message without its list of the types that it tried."""
-    noise = re.compile(
-        r"Does not validate|Subtypes:|Errors:|Given value|.*'NoneType'>$|Problem with"
-    )
-    lines = (line.strip(" -") for line in str(error).splitlines())
-    return " ".join(dict.fromkeys(line for line in lines if line and not noise.match(line)))

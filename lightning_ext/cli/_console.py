@@ -15,6 +15,7 @@ _NOT_ACTIONABLE = (
     ".*LeafSpec.* is deprecated",  # Lightning's own use of torch
     "You defined a `validation_step` but have no",  # the user has asked for no validation
     "Total length of `list` across ranks is zero",  # the same, with one of our DataModules
+    "Using `DistributedSampler` with the dataloaders",  # repeated rows are left out of the scores
     "LightningCLI's args parameter",
     "Checkpoint directory .* exists and is not empty",  # a resumed run carries on in its folder
     "Experiment logs directory .* exists",

@@ -3,7 +3,8 @@
 from jsonargparse import ArgumentError, ArgumentParser
 
 from lightning_ext._core import InputError, for_terminal
-from lightning_ext.cli._commands import essence, import_from_here
+from lightning_ext.cli._commands import import_from_here
+from lightning_ext.cli._mistyped import refusal
 from lightning_ext.cli._restore import DEFAULT_MODEL, peek, restore_model
 from lightning_ext.export import export_onnx
 from lightning_ext.modules import MaskedLossModule, read_checkpoint
@@ -12,29 +13,15 @@ from lightning_ext.modules import MaskedLossModule, read_checkpoint
 def run(arguments: list[str]) -> None:
     """Parse the arguments and write the folder."""
     import_from_here()
-    parser = ArgumentParser(
-        prog="lightning-ext export",
-        description="Write a folder that runs on onnxruntime and tokenizers alone.",
-        exit_on_error=False,
-    )
-    parser.add_argument("--ckpt_path", type=str, help="The trained model.")
-    parser.add_argument("--output", type=str, default="model", help="The folder to write.")
-    parser.add_argument(
-        "--trust_checkpoint",
-        type=bool,
-        default=True,
-        help="With false, nothing that --ckpt_path names is imported or downloaded.",
-    )
-    parser.add_argument(
-        "--model",
-        type=MaskedLossModule,
-        default=DEFAULT_MODEL,
-        help="Only for the arguments that the checkpoint could not store.",
-    )
+    parser = ArgumentParser(prog="lightning-ext export", exit_on_error=False)
+    parser.add_argument("--ckpt_path", type=str)
+    parser.add_argument("--output", type=str, default="model")
+    parser.add_argument("--trust_checkpoint", type=bool, default=True)
+    parser.add_argument("--model", type=MaskedLossModule, default=DEFAULT_MODEL)
     try:
         options = parser.parse_args(arguments)
     except ArgumentError as error:
-        raise InputError(f"{essence(error)}\nFor all options: {parser.prog} --help") from None
+        raise refusal("export", parser, arguments, error) from None
     if (path := peek(arguments)) is None:
         raise InputError("export needs a trained model. Pass --ckpt_path.")
     model = restore_model(read_checkpoint(path), options.model, trusted=options.trust_checkpoint)

@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_ext._core import logged_keys as keys
 from lightning_ext._lightning import datamodule_of
+from lightning_ext.cli._breakdown import breakdowns
 from lightning_ext.cli._record import checkpoints, config_flag, run_folder, say, short, speaks
 from lightning_ext.cli._report import report_on
 from lightning_ext.cli._resume import early_stoppers, is_out_of_patience
@@ -27,11 +28,20 @@ def print_report(trainer: Trainer) -> None:
         say("Report", short(report_on(run_folder(trainer))))
 
 
-def print_outcome(trainer: Trainer) -> None:
+def print_evaluation(trainer: Trainer, stage: str) -> None:
+    """Print what follows Lightning's own table of scores after ``validate`` or ``test``."""
+    _print_breakdowns(trainer, stage)
+    warn_if_no_better(trainer, trainer.callback_metrics)
+    print_report(trainer)
+
+
+def print_outcome(trainer: Trainer, tested: Mapping[str, float]) -> None:
     """Print a fit's best checkpoint with its scores, the report, and the command to run next."""
     if not speaks(trainer):
         return
     print()
+    if tested:
+        _print_breakdowns(trainer, keys.TEST)
     for stopper in filter(is_out_of_patience, early_stoppers(trainer)):
         say(
             "Early stop",
@@ -39,10 +49,21 @@ def print_outcome(trainer: Trainer) -> None:
             "on, resume with an EarlyStopping of more patience in --trainer.callbacks.",
         )
     if not (paths := checkpoints(trainer)):
+        _print_scores(trainer, tested)
         print_report(trainer)
         return
     checkpoint = read_checkpoint(paths[0])
-    scores = checkpoint[SECTION]["validation_scores"]
+    _print_scores(trainer, checkpoint[SECTION]["validation_scores"])
+    _print_scores(trainer, tested)
+    say("Checkpoint", f"{short(paths[0])} (epoch {checkpoint['epoch']})")
+    print_report(trainer)
+    source = config_flag(trainer)
+    if isinstance(data := datamodule_of(trainer), SequenceData):
+        source = f"--data.predict{data._source_suffix} YOUR_FILE"
+    say("Next", f"lightning-ext predict --ckpt_path {short(paths[0])} {source}")
+
+
+def _print_scores(trainer: Trainer, scores: Mapping[str, float]) -> None:
     own = {name: s for name, s in scores.items() if f"/{keys.CONSTANT_PREFIX}" not in name}
     constants = {name: _constant_score(name, scores) for name in own}
     if known := [f"{name} {_shown(s)}" for name, s in constants.items() if s is not None]:
@@ -50,12 +71,11 @@ def print_outcome(trainer: Trainer) -> None:
     for name, score in own.items():
         say(name, _shown(score))
     warn_if_no_better(trainer, scores)
-    say("Checkpoint", f"{short(paths[0])} (epoch {checkpoint['epoch']})")
-    print_report(trainer)
-    source = config_flag(trainer)
-    if isinstance(data := datamodule_of(trainer), SequenceData):
-        source = f"--data.predict{data._source_suffix} YOUR_FILE"
-    say("Next", f"lightning-ext predict --ckpt_path {short(paths[0])} {source}")
+
+
+def _print_breakdowns(trainer: Trainer, stage: str) -> None:
+    for table in breakdowns(run_folder(trainer), stage) if speaks(trainer) else ():
+        print(table, end="\n\n")
 
 
 def warn_if_no_better(trainer: Trainer, scores: Mapping[str, Any]) -> None:

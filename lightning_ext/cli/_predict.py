@@ -49,18 +49,20 @@ class PredictionFile(BasePredictionWriter):
         check_top_k(self._top_k, model)
         check_writable(self.path)
         task = model._current_task()
-        is_table = isinstance(data, TextClassificationData) and task.name != "tagging"
-        if not is_table or "predict" not in data._sources:
+        is_tagger = task.name == "tagging"
+        has_rows = isinstance(
+            data, TokenClassificationData if is_tagger else TextClassificationData
+        )
+        if not has_rows or "predict" not in data._sources:
             if self._keep:
                 raise InputError(
-                    "--keep_columns copies from a table with a text in each row, as "
-                    "TextClassificationData reads from --data.predict_file, but this is a "
-                    f"{type(model).__name__} with {type(data).__name__}. Leave it out."
+                    "--keep_columns copies from a table of texts in --data.predict_file, but this "
+                    f"is a {type(model).__name__} with {type(data).__name__}. Leave it out."
                 )
             return False
         # Another writer is promised the indices of rows, and a stream has those of batches.
         alone = sum(isinstance(c, BasePredictionWriter) for c in callbacks_of(trainer)) == 1
-        streams = bool(alone and task.name and data._can_stream(model.data_spec))
+        streams = bool(alone and task.name and not is_tagger and data._can_stream(model.data_spec))
         if streams or self._keep:
             self._stream = data._survey(model, self._keep, streams=streams)
             self._columns(task, task.prediction_table([], [])[0])
@@ -127,9 +129,13 @@ class PredictionFile(BasePredictionWriter):
         inputs: Sequence[Any] | None = [answer.text for answer in answers]
         kept = [answer.kept for answer in answers]
         if self._batches is None:
-            inputs, kept = _inputs(trainer, task), self._kept_cells(trainer, len(answers))
+            inputs = _inputs(trainer, task)
+            is_tagger = task.name == "tagging"
+            kept = self._kept_cells(trainer, len(inputs or ()) if is_tagger else len(answers))
         own, rows = task.prediction_table([answer.decoded for answer in answers], inputs)
-        if self._keep or self._top_k:
+        if self._keep and task.name == "tagging":  # a row for each word
+            rows = [(*kept[row[own.index("sentence")]], *row) for row in rows]
+        elif self._keep or self._top_k:
             beside = zip(kept, rows, answers, strict=False)
             rows = [(*cells, *row, *answer.ranking) for cells, row, answer in beside]
         if self._write is None:

@@ -15,6 +15,8 @@ def spelled_out(arguments: list[str]) -> list[str]:
         flag, joined, value = argument.partition("=")
         stop = at + 1 if joined else at + 2
         name = value if joined else "".join(arguments[at + 1 : stop])
+        if _FLAG.fullmatch(flag) and name == "TransformerEncoder":  # torch has one of that name too
+            return [*arguments[:at], f"{flag}=lightning_ext.encoders.{name}", *arguments[stop:]]
         if _FLAG.fullmatch(flag) and _is_a_model(name):
             long = {"class_path": _CLASS, "init_args": {"name": name, "learning_rate": None}}
             return [*arguments[:at], f"{flag}={json.dumps(long)}", *arguments[stop:]]

@@ -70,6 +70,8 @@ class RunRecord(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        if trainer.state.fn != "fit":  # the weights may be the best checkpoint's, not the last's
+            return
         saved = checkpoints(trainer)[-1:]
         if isinstance(exception, SIGTERMException) and trainer.checkpoint_callbacks:
             saved = [_save_last(trainer)]

@@ -8,32 +8,38 @@ from pathlib import Path
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from lightning_ext._core import InputError, for_terminal, local_path, write_file
+from lightning_ext.cli._mistyped import refusal
 from lightning_ext.report import compare_runs, write_report
-
-_A_RUN = "a path, such as lightning_logs/version_0, or a URL"
 
 
 def run(arguments: list[str]) -> None:
     """Parse the arguments and write the report."""
-    parser = argparse.ArgumentParser("lightning-ext report", description="Show a run as one page.")
-    parser.add_argument("run_folder", help=_A_RUN)
-    parser.add_argument("--output", type=Path, help="by default, report.html in that folder")
-    options = parser.parse_args(arguments)
+    parser = argparse.ArgumentParser("lightning-ext report")
+    parser.add_argument("run_folder", metavar="RUN")
+    parser.add_argument("--output", type=Path)
+    options = _parsed("report", parser, arguments)
     print(for_terminal(f"Report: {report_on(options.run_folder, options.output)}"))
 
 
 def compare(arguments: list[str]) -> None:
     """Parse the arguments and write the comparison."""
-    parser = argparse.ArgumentParser(
-        "lightning-ext compare",
-        description="Compare runs' scores, settings and curves on one page.",
-    )
-    parser.add_argument("runs", nargs="+", metavar="RUN", help=f"{_A_RUN}; or a folder of runs")
-    parser.add_argument("--output", type=Path, default="runs.html", help="by default, runs.html")
-    options = parser.parse_intermixed_args(arguments)
+    parser = argparse.ArgumentParser("lightning-ext compare")
+    parser.add_argument("runs", nargs="+", metavar="RUN")
+    parser.add_argument("--output", type=Path, default="runs.html")
+    options = _parsed("compare", parser, arguments)
     with tempfile.TemporaryDirectory() as scratch:
         folders = [local_path(run) or _fetch(run, scratch) for run in dict.fromkeys(options.runs)]
         print(for_terminal(f"Comparison: {compare_runs(folders, options.output)}"))
+
+
+def _parsed(
+    command: str, parser: argparse.ArgumentParser, arguments: list[str]
+) -> argparse.Namespace:
+    options, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        error = f"unrecognized arguments: {' '.join(unknown)}"
+        parser.error(for_terminal(refusal(command, parser, arguments, error)))
+    return options
 
 
 def report_on(folder: str, output: Path | None = None) -> str:

@@ -24,6 +24,12 @@ def peek(arguments: list[str]) -> str | None:
     path = parser.parse_known_args(arguments)[0].ckpt_path
     if path in ("best", "last") and not Path(path).exists():
         raise InputError(f"--ckpt_path needs a path, such as RUN_FOLDER/checkpoints/{path}.ckpt.")
+    if path and Path(path).is_dir():
+        inside = sorted(Path(path).glob("*.ckpt")) or sorted(Path(path).glob("checkpoints/*.ckpt"))
+        example = inside[0] if inside else "RUN_FOLDER/checkpoints/best.ckpt"
+        raise InputError(
+            f"--ckpt_path is the folder {path}, but must be a file, such as {example}."
+        )
     return None if path == "null" else path
 
 

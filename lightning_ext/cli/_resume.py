@@ -137,7 +137,7 @@ class Resumable(Callback):
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = {"format_version": _FORMAT_VERSION, **_plain_settings(settings)}
-        self._signalled = False
+        self.signalled = False
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -163,12 +163,12 @@ class Resumable(Callback):
             signal.signal(signal.SIGTERM, self._note_signal)
 
     def _note_signal(self, *_: Any) -> None:
-        self._signalled = True
+        self.signalled = True
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         # With several ranks, Lightning waits for the device here anyway.
         if trainer.world_size > 1 and trainer.strategy.reduce_boolean_decision(
-            self._signalled, all=False
+            self.signalled, all=False
         ):
             stop_as_on_sigterm(trainer)
 

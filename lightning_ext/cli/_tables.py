@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ Rows = Sequence[Sequence[Any]]
 Write = Callable[[Rows], None]
 
 _JSON_LINES, _PARQUET = (".jsonl", ".ndjson"), (".parquet", ".pq")
+_NOT_WRITTEN = (".json", ".tsv", ".xls", ".xlsx", ".feather", ".gz", ".zip")
 _GROUP_ROWS, _GROUP_BYTES = 2**16, 2**24  # in a Parquet row group, which is built in memory
 _ESCAPE = "backslashreplace"  # for half an emoji, which JSON can hold and UTF-8 cannot
 
@@ -27,6 +29,11 @@ def check_writable(path: Path) -> None:
     """Refuse what is sure to fail, before any work is done for it."""
     if path.is_dir():
         raise InputError(f"{path} cannot be written: it is a folder. Name a file in it.")
+    if path.suffix.lower() in _NOT_WRITTEN:
+        warnings.warn(
+            f"{path} will hold CSV, despite its suffix. Name a .csv, .jsonl or .parquet file.",
+            stacklevel=1,
+        )
     if is_parquet(path):
         require("pyarrow.parquet", extra="tables", purpose="Writing Parquet")
 

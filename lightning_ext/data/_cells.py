@@ -15,6 +15,7 @@ _SURROGATES = re.compile("[\ud800-\udfff]")
 # Three zeros after the mark may be a thousand. The exponent is how NumPy saves a number.
 _WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]00?|(\.0+)?[eE]\+00)")
 _INVISIBLE = "\u200b\u200e\u200f\u2060\ufeff"
+_FOR_FEATURES = " For sequences of numbers, use FeatureSequenceData (--data.train)."
 
 
 class CellError(InputError):
@@ -64,7 +65,10 @@ def _spelled(value: Any) -> str:
     if isinstance(value, list | tuple) and len(value) <= 1:  # as labelling tools export one label
         return _spelled(value[0]) if value else ""
     if isinstance(value, list | tuple | dict | set):
-        raise CellError(f"a cell holds {shown(value)}, but one value was expected. Keep one.")
+        raise CellError(
+            f"a cell holds {shown(value)}, but one value was expected. Keep one."
+            + _FOR_FEATURES * str(value).startswith("[[")
+        )
     return str(value)
 
 

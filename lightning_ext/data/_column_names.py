@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Hashable, Iterable
+from difflib import get_close_matches
 from functools import lru_cache
 
 # Each role's own name, and then the names that are used for it if no column has that one.
@@ -39,6 +40,21 @@ def fold(name: Hashable) -> str:
     text = unicodedata.normalize("NFKC", str(name)).casefold()
     text = re.sub(r"[\s_\-\u200b\ufeff]+", " ", text).strip(" #*:")
     return "" if re.fullmatch(r"unnamed: \d+|index level \d+", text) else text
+
+
+def did_you_mean(wanted: str | int, names: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest of a table's names, if one is near.
+
+    Example:
+        >>> did_you_mean("Lable", ["text", "label"]), did_you_mean("topic", ["text", "label"])
+        (" Did you mean 'label'?", '')
+    """
+    spelt = {fold(name): name for name in names if fold(name)}
+    parts = [fold(part) for part in str(wanted).split(",")]
+    if len(parts) > 1 and all(part in spelt for part in parts):
+        return f" For several, write a list: '[{', '.join(spelt[part] for part in parts)}]'."
+    close = get_close_matches(fold(wanted)[:100], spelt, n=1)
+    return f" Did you mean {spelt[close[0]]!r}?" if close else ""
 
 
 def is_id(name: str) -> bool:

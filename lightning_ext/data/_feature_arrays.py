@@ -177,7 +177,8 @@ def _ts_records(lines: Iterator[str], name: str) -> _Records:
     if "@data" not in settings or "@timestamps true" in settings:
         raise InputError(
             f"{name} is not .npz, JSON Lines, or a .ts file without time stamps. Convert it to one "
-            "of those, or pass (arrays, labels) in Python."
+            "of those, or pass (arrays, labels) in Python. For texts, use TextClassificationData "
+            "(--data.train_file)."
         )
     for number, line in filled:
         series = line.split(":")

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from lightning_ext._core import InputError
 from lightning_ext.data._batches import Batch, FlatSequences
-from lightning_ext.data._column_names import fold
+from lightning_ext.data._column_names import did_you_mean, fold
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._formats._records import LateFieldError
 from lightning_ext.data._formats._sources import Source, open_table
@@ -101,6 +101,7 @@ def _find(column: str | int, table: Table, layout: Layout) -> int:
         f"keep_columns has {shown(column)}, but {table.name} has "
         f"{'several such columns' if found else 'no such column'}: it has {listed(columns, 20)}. "
         "Give one of those, or a position counted from 0."
+        + ("" if found else did_you_mean(column, (each.name for each in columns)))
     )
 
 

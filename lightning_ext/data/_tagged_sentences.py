@@ -3,7 +3,8 @@
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import repeat
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from lightning_ext._core import InputError
 from lightning_ext.data._cells import CellError, cell_text
@@ -14,8 +15,11 @@ from lightning_ext.data._formats._files import decode, open_bytes
 from lightning_ext.data._formats._json import is_json, json_records
 from lightning_ext.data._formats._records import class_names, is_list, named_records
 from lightning_ext.data._formats._sources import Source, as_path
+from lightning_ext.data._guessing._raw_texts import is_table_of_texts
 from lightning_ext.data._guessing._tag_columns import TagOptions
+from lightning_ext.data._labelled_texts import read_texts
 from lightning_ext.data._notices import counted, inform, progress, shown, warn
+from lightning_ext.data._options import TableOptions
 from lightning_ext.text import split_words
 
 _Sentence = tuple[int, list[Word]]  # where it starts, and its words
@@ -31,12 +35,43 @@ def read_sentences(source: Source, name: str, options: TagOptions, *, labelled: 
         examples = Examples(name, "position", class_names=class_names(source, *_TAG_FIELDS))
         records = enumerate(named_records(source, name, ("tokens", "tags")))
         return _collect(_from_records(records, examples, labelled), examples, labelled)
+    is_table = path.is_file() and is_table_of_texts(path, options.encoding)
+    if is_table and not labelled:
+        return _from_table(path, name, options)
+    try:
+        return _from_file(path, name, options, labelled)
+    except InputError:
+        if not is_table:
+            raise
+        raise InputError(
+            f"{name} is a table, but a tagger learns from a word and its tag on each line, or "
+            "from JSON Lines with lists of 'tokens' and 'tags'. For a label on each whole text, "
+            "use SequenceClassifier (--model SequenceClassifier)."
+        ) from None
+
+
+def _from_table(path: Path, name: str, options: TagOptions) -> Examples:
+    texts, _ = read_texts(path, name, TableOptions(encoding=options.encoding), None)
+    if texts.are_pairs:
+        raise InputError(f"{name} has pairs of texts, but a tagger takes one text in each row.")
+    rows = zip(texts.positions, texts.inputs, strict=True)
+    records = ((cast(int, number), {"text": text}) for number, text in rows)
+    examples = Examples(name, texts.unit)
+    return _collect(_from_records(records, examples, False), examples, False)
+
+
+def _from_file(path: Path, name: str, options: TagOptions, labelled: bool) -> Examples:
     examples = Examples(name)
     with open_bytes(path) as stream:
         text = decode(stream, name, options.encoding)
         if is_json(text, name):
             sentences = _from_records(json_records(text, name), examples, labelled)
         else:
+            if not labelled and path.suffix.lower() == ".csv" and "," in text.readline(10_000):
+                warn(
+                    f"{name} is read line by line, commas included. If it is a table, give it a "
+                    "header that calls the column to tag 'text'."
+                )
             in_lines = sentences_in_lines(text, name, options, labelled=labelled)
             sentences = ((words[0][0], words) for words in in_lines)
         return _collect(sentences, examples, labelled)

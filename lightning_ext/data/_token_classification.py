@@ -1,5 +1,6 @@
 """The DataModule for sentences that have a label for each word."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,10 +9,11 @@ from lightning_ext._core import InputError
 from lightning_ext.data._base import SequenceData, Split
 from lightning_ext.data._codecs import Encoded, TagCodec
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._formats._sources import Source
+from lightning_ext.data._formats._sources import Source, as_path
 from lightning_ext.data._guessing._tag_columns import TagOptions
 from lightning_ext.data._holding_out import DEFAULT_VAL_FRACTION
-from lightning_ext.data._options import check_encoding
+from lightning_ext.data._options import TableOptions, check_encoding
+from lightning_ext.data._streaming import TextStream
 from lightning_ext.data._tagged_sentences import read_sentences
 from lightning_ext.data._tokenizing import DEFAULT_MAX_LENGTH, TokenizerOptions, in_pieces
 from lightning_ext.text import DataSpec, continues, cut_words, find_scheme, parse_tags, passages
@@ -120,6 +122,19 @@ class TokenClassificationData(SequenceData):
         if (columns := state_dict.get("reading", self._columns) | given) != self._columns:
             self._columns = columns
             self._forget()
+
+    def _survey(self, model: object, keep: Sequence[str | int], *, streams: bool) -> TextStream:
+        """Find the columns to keep. The sentences themselves are never streamed."""
+        source = self._source("predict")
+        name, sentences = str(as_path(source) or "predict_file"), self._whole_predict_sentences
+        stream = TextStream(source, name, TableOptions(encoding=self._encoding), keep)
+        stream.survey(None, quiet=True)
+        if stream.size != len(sentences):
+            raise InputError(
+                f"keep_columns needs a table or JSON Lines with one text in each row, but {name} "
+                f"has {stream.size:,} rows and {len(sentences):,} sentences. Leave it out."
+            )
+        return stream
 
     def _read(self, source: Source, name: str, split: Split) -> Examples:
         columns = self._columns["text_column"], self._columns["label_column"]

@@ -112,12 +112,13 @@ def _sample(texts: list[str], characters: int) -> list[str]:
 def in_pieces(sentences: Examples, pieces: list[Piece], size: str) -> Examples:
     """Return the pieces, of at most ``size``, as examples, and report the sentences so cut."""
     counts = Counter(index for index, _ in pieces)
+    has_tags = bool(sentences.labels)
     if cut := [index for index, count in counts.items() if count > 1]:
         warn(
             f"{sentences.source}: cut {len(cut):,} of {counted(len(counts), 'sentence')} into "
             f"{sum(counts[index] for index in cut):,} pieces of at most {size} "
             f"({sentences.at([sentences.positions[index] for index in cut])}). Every word is "
-            "kept. If these are several sentences, put a blank line after each."
+            "kept." + " If these are several sentences, put a blank line after each." * has_tags
         )
     return sentences.in_pieces(pieces)
 

@@ -13,6 +13,7 @@ from lightning_ext.data._column_names import (
     ANY_TEXT_NAME,
     LABEL_NAMES,
     TEXT_NAMES,
+    did_you_mean,
     fold,
     is_id,
 )
@@ -154,6 +155,7 @@ class _Choice:
         if not matches:
             raise InputError(
                 f"{self.source} has no column {wanted!r}. {self.found} Set {option} to one of them."
+                + did_you_mean(wanted, (column.name for column in self.columns))
             )
         return [self.only(option, matches)]
 
