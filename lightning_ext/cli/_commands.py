@@ -31,6 +31,7 @@ from lightning_ext.cli._help import COMMANDS, TRAINER_COMMANDS, asks_for_all
 from lightning_ext.cli._mistyped import refusal
 from lightning_ext.cli._mixes import check_mix
 from lightning_ext.cli._outcome import print_evaluation, print_outcome
+from lightning_ext.cli._parser import Parser
 from lightning_ext.cli._predict import PredictionFile
 from lightning_ext.cli._pretrained import spelled_out
 from lightning_ext.cli._record import RunRecord
@@ -84,11 +85,16 @@ class _Commands(LightningCLI):
             trainer_defaults=TRAINER_DEFAULTS,
             seed_everything_default=0,
             auto_configure_optimizers=False,  # it needs layers before the data has been seen
+            parser_class=Parser,
             parser_kwargs={
                 "prog": "lightning-ext",
                 "exit_on_error": False,
                 **{
-                    command: {"exit_on_error": False, "description": COMMANDS[command].summary}
+                    command: {
+                        "exit_on_error": False,
+                        "arguments": arguments,
+                        "description": COMMANDS[command].summary,
+                    }
                     for command in TRAINER_COMMANDS
                 },
             },

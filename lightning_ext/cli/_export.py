@@ -1,10 +1,11 @@
 """The ``export`` command."""
 
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError
 
 from lightning_ext._core import InputError, for_terminal
 from lightning_ext.cli._commands import import_from_here
 from lightning_ext.cli._mistyped import refusal
+from lightning_ext.cli._parser import Parser
 from lightning_ext.cli._restore import DEFAULT_MODEL, peek, restore_model
 from lightning_ext.export import export_onnx
 from lightning_ext.modules import MaskedLossModule, read_checkpoint
@@ -13,7 +14,7 @@ from lightning_ext.modules import MaskedLossModule, read_checkpoint
 def run(arguments: list[str]) -> None:
     """Parse the arguments and write the folder."""
     import_from_here()
-    parser = ArgumentParser(prog="lightning-ext export", exit_on_error=False)
+    parser = Parser(prog="lightning-ext export", arguments=arguments, exit_on_error=False)
     parser.add_argument("--ckpt_path", type=str)
     parser.add_argument("--output", type=str, default="model")
     parser.add_argument("--trust_checkpoint", type=bool, default=True)

@@ -109,7 +109,9 @@ def _ratio(first: str, second: str) -> float:
 def _value(name: str, value: str, flags: Flags) -> str | None:
     """Say what is wrong with a word or a class's name, if the flag takes such."""
     classes, choices = flags.classes(name), flags.choices(name)
-    if value in (*classes, *choices, "null", "true", "false") or not value.isidentifier():
+    if value in (*classes, *choices, "null", "true", "false") or not re.fullmatch(
+        r"[A-Za-z][\w-]*", value
+    ):
         return None
     if choices:
         close = get_close_matches(value.lower(), choices, n=1)

@@ -50,6 +50,14 @@ def read_sentences(source: Source, name: str, options: TagOptions, *, labelled: 
         ) from None
 
 
+def has_a_row_for_each(source: Source, name: str, encoding: str | None) -> bool:
+    """Say whether the sentences to tag are a table's rows or records, and not lines of words."""
+    if (path := as_path(source)) is None or is_table_of_texts(path, encoding):
+        return True
+    with open_bytes(path) as stream:
+        return is_json(decode(stream, name, encoding), name)
+
+
 def _from_table(path: Path, name: str, options: TagOptions) -> Examples:
     texts, _ = read_texts(path, name, TableOptions(encoding=options.encoding), None)
     if texts.are_pairs:

@@ -14,7 +14,7 @@ from lightning_ext.data._guessing._tag_columns import TagOptions
 from lightning_ext.data._holding_out import DEFAULT_VAL_FRACTION
 from lightning_ext.data._options import TableOptions, check_encoding
 from lightning_ext.data._streaming import TextStream
-from lightning_ext.data._tagged_sentences import read_sentences
+from lightning_ext.data._tagged_sentences import has_a_row_for_each, read_sentences
 from lightning_ext.data._tokenizing import DEFAULT_MAX_LENGTH, TokenizerOptions, in_pieces
 from lightning_ext.text import DataSpec, continues, cut_words, find_scheme, parse_tags, passages
 
@@ -128,11 +128,12 @@ class TokenClassificationData(SequenceData):
         source = self._source("predict")
         name, sentences = str(as_path(source) or "predict_file"), self._whole_predict_sentences
         stream = TextStream(source, name, TableOptions(encoding=self._encoding), keep)
-        stream.survey(None, quiet=True)
-        if stream.size != len(sentences):
+        if has_rows := has_a_row_for_each(source, name, self._encoding):
+            stream.survey(None, quiet=True)
+        if not has_rows or stream.size != len(sentences):
             raise InputError(
                 f"keep_columns needs a table or JSON Lines with one text in each row, but {name} "
-                f"has {stream.size:,} rows and {len(sentences):,} sentences. Leave it out."
+                "is not one. Leave it out."
             )
         return stream
 

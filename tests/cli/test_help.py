@@ -1,11 +1,13 @@
 import re
+from inspect import signature
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from lightning.pytorch import Callback
 
-from lightning_ext import SequenceClassifier, __version__
+from lightning_ext import SequenceClassifier, SequenceRegressor, __version__
 from lightning_ext.cli import main
 from lightning_ext.cli._defaults import default_epochs
 from lightning_ext.cli._help import COMMANDS, TRAINER_COMMANDS
@@ -18,6 +20,11 @@ EXAMPLES = {"N": "3", "X": "0.25", "BOOL": "false", "TASK": "multilabel", "WEIGH
 EXAMPLES |= {"--model": "SequenceClassifier", "--model.encoder": "TransformerEncoder"}
 EXAMPLES |= {"--trainer.precision": "bf16-mixed", "--config": "settings.yaml"}
 EXAMPLES |= {"--ckpt_path": "null"}
+
+
+class StopsAtOnce(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = True
 
 
 def printed(capsys, *arguments):
@@ -38,7 +45,7 @@ def flattened(config, start="--"):
     if not isinstance(config, dict):
         return {start[:-1]: config}
     own = {start[:-1]: config["class_path"].split(".")[-1]} if "class_path" in config else {}
-    for name, value in config.get("init_args", config).items():
+    for name, value in (config.get("init_args", {}) if own else config).items():
         own |= flattened(value, f"{start}{name}.")
     return own
 
@@ -82,7 +89,7 @@ WORKED_OUT |= {"--trainer.max_epochs", "--trainer.precision", "--trainer.default
 def test_the_defaults_that_are_worked_out_are_those_of_a_real_run(capsys):
     shown = entries(printed(capsys, "fit", "--help"))
     write_csv("train.csv", labelled_texts(30))
-    quick = ["--trainer.accelerator=cpu", "--trainer.max_time=00:00:00:00"]
+    quick = ["--trainer.accelerator=cpu", f"--trainer.callbacks+={__name__}.StopsAtOnce"]
     main(["fit", "--data.train_file=train.csv", *quick, "--trainer.enable_progress_bar=false"])
     used = yaml.safe_load((RUN / "setup.yaml").read_text())
     model = SequenceClassifier.load_from_checkpoint(RUN / "checkpoints/last.ckpt")
@@ -113,6 +120,18 @@ def test_the_defaults_that_are_worked_out_are_those_of_a_real_run(capsys):
         assert "--zzz is not an option" in f"{refused.value}{capsys.readouterr().err}"
 
 
+@pytest.mark.parametrize("by_file", [False, True])
+def test_a_class_that_is_chosen_gets_its_own_defaults(by_file, capsys):
+    chosen = {"model": "SequenceRegressor", "data": "TokenClassificationData"}
+    Path("run.yaml").write_text(yaml.safe_dump({k: {"class_path": v} for k, v in chosen.items()}))
+    flags = ["--config=run.yaml"] if by_file else [f"--{k}={v}" for k, v in chosen.items()]
+    real = flattened(yaml.safe_load(printed(capsys, "fit", *flags, "--print_config")))
+    assert real["--model.dropout"] == signature(SequenceRegressor).parameters["dropout"].default
+    assert real["--data.lowercase"] is False
+    changed = yaml.safe_load(printed(capsys, "fit", *flags, "--print_config=skip_default"))
+    assert flattened(changed) == {f"--{name}": value for name, value in chosen.items()}
+
+
 def test_the_full_help_has_every_setting_with_the_default_that_the_command_uses(capsys):
     chosen = ["--model=SequenceRegressor", "--model.encoder=RNNEncoder"]
     shown = entries(printed(capsys, "fit", *chosen, "--help", "all"))
@@ -124,6 +143,4 @@ def test_the_full_help_has_every_setting_with_the_default_that_the_command_uses(
     for flag, value in real.items():
         assert value is None or yaml.safe_load(shown[flag]) == value, flag
     assert shown["--trainer.num_sanity_val_steps"] == "2"
-    assert "--model.init_args.pooling" in printed(
-        capsys, "fit", "--model.help", "SequenceClassifier"
-    ).replace("--model.pooling", "--model.init_args.pooling")
+    assert "pooling" in printed(capsys, "fit", "--model.help", "SequenceClassifier")

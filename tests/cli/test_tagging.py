@@ -42,7 +42,7 @@ def test_a_table_of_texts_of_any_length_is_tagged_word_by_word_beside_its_kept_c
         main(["predict", *flags, *QUIET])
         rows = map(json.loads, Path("out.jsonl").read_text().splitlines())
         assert [(r["id"], r["text"], r["label"], r["sentence"]) for r in rows] == expected
-    with pytest.raises(SystemExit, match="80 rows and 20 sentences"):
+    with pytest.raises(SystemExit, match="one text in each row, but"):
         main(["predict", "--data.predict_file=tags.conll", "--keep_columns=1", *QUIET])
 
 
