@@ -3,6 +3,7 @@
 import collections.abc
 import contextlib
 import inspect
+import os
 import pkgutil
 import re
 from argparse import SUPPRESS, Action, ArgumentParser
@@ -17,6 +18,7 @@ import yaml
 from lightning_utilities.core.inheritance import get_all_subclasses
 
 _PLAIN_FLAG = re.compile(r"--[\w.]+(?<!\.help)")  # not the variants that append or explain
+_TAKE_A_FILE = ("c", "config", "model", "data", "trainer")
 _NO_CHOICE_OF_CLASS = ("builtins", "collections", "os", "pathlib", "typing", "datetime")
 _ABSTRACT: dict[type, type] = {dict: collections.abc.Mapping, list: collections.abc.Sequence}
 
@@ -129,7 +131,7 @@ def settings_in(arguments: list[str]) -> Iterator[tuple[str, object, str]]:
             continue
         name = flag.lstrip("-").rstrip("+").replace(".init_args", "").removesuffix(".class_path")
         value = value if joined else "" if after.startswith("--") else after
-        content, file = _parsed(value)
+        content, file = _parsed(name, value)
         if name in ("c", "config") and isinstance(content, dict):
             yield from ((n, v, file) for n, v in _flattened("", content))
         elif isinstance(content, dict | list):
@@ -139,9 +141,11 @@ def settings_in(arguments: list[str]) -> Iterator[tuple[str, object, str]]:
             yield name, value, ""
 
 
-def _parsed(value: str) -> tuple[object, str]:
-    is_file = value.endswith((".yaml", ".yml", ".json"))
+def _parsed(name: str, value: str) -> tuple[object, str]:
+    # Any other flag's JSON file may hold a whole data set, and a pipe can be read only once.
+    may_be_file = name in _TAKE_A_FILE or value.endswith((".yaml", ".yml"))
     try:
+        is_file = may_be_file and os.path.isfile(value)  # noqa: PTH113  # which takes any text
         return yaml.safe_load(Path(value).read_bytes() if is_file else value), value * is_file
     except (OSError, ValueError, yaml.YAMLError):
         return None, ""

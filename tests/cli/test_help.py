@@ -1,4 +1,5 @@
 import re
+import shutil
 from inspect import signature
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import yaml
 from lightning.pytorch import Callback
 
 from lightning_ext import SequenceClassifier, SequenceRegressor, __version__
-from lightning_ext.cli import main
+from lightning_ext.cli import _export, main
 from lightning_ext.cli._defaults import default_epochs
 from lightning_ext.cli._help import COMMANDS, TRAINER_COMMANDS
 from lightning_ext.data import TextClassificationData
@@ -86,7 +87,7 @@ WORKED_OUT = {"--data.max_length", "--model.encoder", "--model.learning_rate"}
 WORKED_OUT |= {"--trainer.max_epochs", "--trainer.precision", "--trainer.default_root_dir"}
 
 
-def test_the_defaults_that_are_worked_out_are_those_of_a_real_run(capsys):
+def test_the_defaults_that_are_worked_out_are_those_of_a_real_run(capsys, monkeypatch):
     shown = entries(printed(capsys, "fit", "--help"))
     write_csv("train.csv", labelled_texts(30))
     quick = ["--trainer.accelerator=cpu", f"--trainer.callbacks+={__name__}.StopsAtOnce"]
@@ -109,8 +110,14 @@ def test_the_defaults_that_are_worked_out_are_those_of_a_real_run(capsys):
         "--trainer.default_root_dir": str(RUN.parents[1]),
     }
 
+    shutil.copytree(RUN, "copy")
+    monkeypatch.setattr(_export, "export_onnx", lambda _, folder: Path(folder).mkdir())
     best = f"--ckpt_path={RUN}/checkpoints/last.ckpt"
-    for name, arguments in ("report", [str(RUN)]), ("compare", [str(RUN)]), ("export", [best]):
+    for name, arguments in (
+        ("report", [str(RUN)]),
+        ("compare", [str(RUN), "copy"]),
+        ("export", [best]),
+    ):
         capsys.readouterr()
         own = entries(printed(capsys, name, "--help"))
         main([name, *arguments])
