@@ -119,8 +119,9 @@ _FIT = {
         Option(
             "--model.learning_rate",
             "X",
-            "AdamW's peak rate. Pretrained weights have --model.encoder.learning_rate.",
-            "0.001",
+            "AdamW's peak rate, which follows the encoder: see the run's report. Pretrained "
+            "weights have --model.encoder.learning_rate.",
+            "0.002",
         ),
         Option("--model.dropout", "X", "Before the head.", "0.4"),
     ),

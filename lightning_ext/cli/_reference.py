@@ -32,6 +32,8 @@ def full_help(command: str, parser: ArgumentParser, arguments: list[str]) -> str
         f"{name}.": cls.__name__ in ("SequenceClassifier", "TextClassificationData")
         for name, cls in flags.chosen.items()
     }
+    if "model.encoder" in flags.chosen:  # which the default learning rate depends on
+        short.pop("--model.learning_rate", None)
     groups: dict[str, list[Option]] = {"data": [], "model": [], "trainer": [], "": []}
     for name, action in flags.actions.items():
         option, group = _described(name, action, flags), name.partition(".")[0]
