@@ -105,6 +105,7 @@ def test_the_third_tutorial_serves_what_it_predicts(run):
 
 
 def test_the_page_of_pretrained_encoders_runs_on_a_local_model(run):
+    Path("sentence-transformers").mkdir()
     save_tiny_bert("sentence-transformers/all-MiniLM-L6-v2")
     assert run(DOCS / "pretrained.md")["frozen"].labels == ("person", "place")
 
@@ -146,7 +147,9 @@ def test_the_recipes_for_an_export_give_the_models_answers(run):
     tokens = tagger.data_spec.tokenizer.encode_words([names["words"]])
     classes = tagger(torch.tensor(tokens.ids)[None], [len(tokens.ids)])[0].argmax(1)
     assert len(classes) > len(names["words"])
-    assert names["tags"] == [tagger.labels[classes[at]] for at in tokens.word_positions()[0].values()]
+    assert names["tags"] == [
+        tagger.labels[classes[at]] for at in tokens.word_positions()[0].values()
+    ]
     table = page.read_text("utf-8").partition("| In `config.json`")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*", table, re.M)))
     assert listed == list(json.loads(Path("model/config.json").read_text("utf-8")))

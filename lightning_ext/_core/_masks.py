@@ -32,8 +32,8 @@ def check_mask_values(mask: Tensor, name: str = "mask") -> None:
     stray = mask[(mask != 0) & (mask != 1)]
     if stray.numel():
         raise InputError(
-            f"{name} holds {stray[0].item()}, but a mask holds only 0 and 1, or True where an "
-            "element counts. To weigh elements, pass weights beside the mask."
+            f"{name} holds {stray[0].item()}, but a mask holds only 0 and 1, or True for the "
+            "elements to keep. To weight elements, pass weights beside the mask."
         )
 
 

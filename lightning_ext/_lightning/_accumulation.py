@@ -156,7 +156,7 @@ class TermsWindow(Window):
             )
         elif batch_index(trainer) == 0 and not can_rescale_gradients(trainer):
             rank_zero_warn(
-                f"{type(trainer.strategy).__name__} keeps accumulated gradients to itself, and the "
+                f"{type(trainer.strategy).__name__} does not expose accumulated gradients, and the "
                 "counts are not known from the batches, so each micro-batch has the same weight. "
                 "For exact training, override loss_counts(batch)."
             )
@@ -188,8 +188,8 @@ class TermsWindow(Window):
             message = (
                 "The losses' counts are not those that loss_counts(batch) gave for the batches as "
                 "the loader made them, so accumulation is not exact. If a hook or an override "
-                "changes what counts, override loss_counts too, or use accumulate_grad_batches=1. "
-                "One-hot targets are counted as such only if they are floats."
+                "changes which targets are masked, override loss_counts too, or use "
+                "accumulate_grad_batches=1. One-hot targets are recognized only if they are floats."
             )
             if len(counted) > 1:
                 raise InputError(message)

@@ -112,7 +112,9 @@ class Resumption:
         go_on_from(position, self._stored.get("loop", {}), trainer)
         self._stored = {}
         if lost:
-            rank_zero_warn(f"The resumed run will differ from an unbroken one: {'; '.join(lost)}.")
+            rank_zero_warn(
+                f"The resumed run will differ from an uninterrupted one: {'; '.join(lost)}."
+            )
 
     def _own_state(self, trainer: Trainer) -> dict[str, Any]:
         ranks = self._stored.get("ranks", [])

@@ -92,7 +92,7 @@ class SummaryCollector(AveragingCallback):
         elif not self._wrote:
             rank_zero_warn(
                 f"{owner} logged nothing: no summary call named that collection on a step that "
-                "was due. Calls count only in a training step, and not inside compiled code."
+                "was due. Calls are recorded only in a training step, and not inside compiled code."
             )
 
     def _drop_step(self) -> None:

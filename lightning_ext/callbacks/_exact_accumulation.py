@@ -214,7 +214,7 @@ class ExactAccumulation(Callback):
         if not math.isclose(found, self._running, rel_tol=0.01):
             raise InputError(
                 f"ExactAccumulation counted {self._running:g} in a batch as the loader gave it, "
-                f"but {found:g} once it reached the step. Decide what counts in the data set or "
+                f"but {found:g} once it reached the step. Mask targets in the data set or "
                 "the collate function, and not in a transfer hook."
             )
 

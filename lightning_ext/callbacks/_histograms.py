@@ -146,7 +146,7 @@ class HistogramSummary(Callback):
             self._kinds = [kind for kind in self._asked if kind == "activations"]
             rank_zero_warn(
                 f"HistogramSummary logs no weights, gradients or updates under "
-                f"{type(trainer.strategy).__name__}, which keeps whole tensors out of reach. "
+                f"{type(trainer.strategy).__name__}, which does not expose whole tensors. "
                 "DDP and ModelParallelStrategy (FSDP2) are supported."
             )
         if self.histograms and not trainer.loggers and not is_trial(trainer):

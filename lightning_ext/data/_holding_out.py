@@ -21,7 +21,7 @@ def choose_split(
         if stored is not None:
             warn(
                 f"{examples.source} is not as it was when the checkpoint was trained, so the "
-                "validation rows differ, and may include some that the model has learnt."
+                "validation rows differ, and may include some that the model was trained on."
             )
         return {"fraction": asked[0], "seed": asked[1], "rows": rows}
     if asked not in ((stored["fraction"], stored["seed"]), (DEFAULT_VAL_FRACTION, 0)):

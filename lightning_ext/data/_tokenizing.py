@@ -76,8 +76,8 @@ class TokenizerOptions:
         if self.max_length not in (None, tokenizer.max_length):
             warn(
                 f"max_length={self.max_length} is ignored: the model has a tokenizer of its own, "
-                f"which cuts at {tokenizer.max_length} tokens. To change that, train a new model "
-                f"with {_length_setting(tokenizer)}."
+                f"which truncates at {tokenizer.max_length} tokens. To change that, train a new "
+                f"model with {_length_setting(tokenizer)}."
             )
 
 
@@ -114,7 +114,7 @@ def in_pieces(sentences: Examples, pieces: list[Piece], size: str) -> Examples:
     counts = Counter(index for index, _ in pieces)
     if cut := [index for index, count in counts.items() if count > 1]:
         warn(
-            f"{sentences.source}: cut {len(cut):,} of {counted(len(counts), 'sentence')} into "
+            f"{sentences.source}: split {len(cut):,} of {counted(len(counts), 'sentence')} into "
             f"{sum(counts[index] for index in cut):,} pieces of at most {size} "
             f"({sentences.at([sentences.positions[index] for index in cut])}). Every word is "
             "kept. If these are several sentences, put a blank line after each."
@@ -133,7 +133,7 @@ def report_cuts(
     """Warn of the rows that lost their end, among ``total`` from the source of ``examples``."""
     if cut:
         warn(
-            f"{examples.source}: cut {len(cut):,} of {counted(total, noun)} at "
+            f"{examples.source}: truncated {len(cut):,} of {counted(total, noun)} at "
             f"{tokenizer.max_length} tokens ({examples.at(cut)}). To keep more, "
             f"train a new model with a larger value of {_length_setting(tokenizer)}."
         )

@@ -55,7 +55,7 @@ def flag(value: Any) -> bool | None:
     hint = f' For numbers, use {REGRESSOR}, or task="regression".' * is_number(text)
     raise CellError(
         f"{shown(cell_text(value))} is not 0, 1, true, false, yes or no, or empty for a label "
-        f"that is not known. Mend it, or leave that column out of label_column.{hint}"
+        f"that is not known. Fix it, or leave that column out of label_column.{hint}"
     )
 
 
@@ -83,7 +83,7 @@ def number(value: Any, mark: str | None = None) -> float:
     readings = _readings(text)
     if not readings:
         raise CellError(
-            f"{shown(text)} is not a number. Mend it, leave it empty, or set label_column to a "
+            f"{shown(text)} is not a number. Fix it, leave it empty, or set label_column to a "
             "column of numbers. For classes, use SequenceClassifier (--model SequenceClassifier)."
         )
     if "," in text and mark is None and len(readings) > 1:

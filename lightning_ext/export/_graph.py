@@ -40,10 +40,10 @@ def cannot_hold(served: Served, reason: str) -> InputError:
     """Return the error for a model that cannot be exported."""
     model = served.model
     return InputError(
-        f"ONNX cannot hold this {type(model).__name__} with its {type(model.encoder).__name__}: "
-        f"{reason.rstrip('.')}. Nothing was written. An exported forward must use torch's "
-        "operators alone, and must not branch on a tensor's values or its length. Choose another "
-        "encoder, or serve the checkpoint with torch."
+        f"ONNX cannot represent this {type(model).__name__} with its "
+        f"{type(model.encoder).__name__}: {reason.rstrip('.')}. Nothing was written. An exported "
+        "forward must use only torch's operators, and must not branch on a tensor's values or its "
+        "length. Choose another encoder, or serve the checkpoint with torch."
     )
 
 

@@ -129,7 +129,7 @@ def per_class(name: str, values: Numbers | float, classes: int, like: Tensor) ->
     if tensor.ndim and tensor.shape != (classes,):
         raise InputError(
             f"{name} has shape {tuple(tensor.shape)}, but there are {classes} classes, so it must "
-            f"have shape ({classes},). To weigh elements and not classes, pass weights."
+            f"have shape ({classes},). To weight elements and not classes, pass weights."
         )
     if (stray := first_outside(tensor, None, 0, math.inf)) is not None:
         raise InputError(f"{name} holds {stray}, but each class's must be at least 0.")

@@ -82,7 +82,7 @@ def _load(file: IO[bytes], source: Source, map_location: Any, weights_only: bool
         if map_location is None:  # it was saved from a device that this machine lacks
             return on_cpu
         raise InputError(
-            f"{source} is whole, but cannot be loaded with map_location={map_location!r}: {error}"
+            f"{source} is intact, but cannot be loaded with map_location={map_location!r}: {error}"
         ) from error
 
 

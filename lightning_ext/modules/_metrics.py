@@ -207,7 +207,7 @@ class MetricSet:
                 self._warn(
                     f"The metric {name} pools the last dimension. If that holds columns, their "
                     "different means alone give a constant answer a good score. To score them "
-                    f"apart, pass PerColumn({type(metric).__name__}())."
+                    f"separately, pass PerColumn({type(metric).__name__}())."
                 )
             predictions, target = inputs.flat
             metric.update(predictions, targets_for(metric, target))

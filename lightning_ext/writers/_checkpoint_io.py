@@ -40,7 +40,7 @@ class SafeCheckpointIO(TorchCheckpointIO):
                 raise
             raise InputError(
                 f"The checkpoint {path} cannot be written: {cause.strerror or cause}. Any earlier "
-                "one there is still whole."
+                "one there is still intact."
             ) from error
 
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:

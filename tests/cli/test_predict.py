@@ -168,7 +168,7 @@ def test_blank_and_cut_rows_keep_their_place_and_are_reported_once(capsys):
     printed = capsys.readouterr()
     blank, cut = printed.err.splitlines()
     assert "9 rows with no text (lines 3, 6, 9, 12, 15 and 4 more)" in blank
-    assert "cut 9 of 27 texts at 12 tokens (lines 4, 7, 10, 13, 16 and 4 more)" in cut
+    assert "truncated 9 of 27 texts at 12 tokens (lines 4, 7, 10, 13, 16 and 4 more)" in cut
     assert printed.out.count("27 rows") == 1
 
 

@@ -74,7 +74,9 @@ def test_accents_emoji_and_scripts_without_spaces_get_tokens_of_their_own():
 def test_a_very_long_text_is_cut_and_reported():
     rows = [*numbered_rows(20), ("word " * 40_000, "a"), ("x" * 200_000, "b")]
     data = TextClassificationData(rows, val_fraction=0, max_length=64)
-    with pytest.warns(UserWarning, match=r"cut [12] of 22 texts at 64 tokens \(positions? 20"):
+    with pytest.warns(
+        UserWarning, match=r"truncated [12] of 22 texts at 64 tokens \(positions? 20"
+    ):
         (ids, _), _ = next(iter(data.train_dataloader()))
     assert ids.shape == (22, 64)
 
@@ -98,7 +100,7 @@ def test_the_split_follows_its_seed_alone():
     def validation(**options):
         torch.seed()
         spec = DataSpec(tokenizer=Tokenizer.train(["0 1 2 3 4 5 6 7 8 9"] * 2, max_length=3))
-        with pytest.warns(UserWarning, match="cut"):
+        with pytest.warns(UserWarning, match="truncated"):
             model = fitted(TextClassificationData(numbered_rows(60), **options), Keeper(spec))
         assert Counter(model.targets("val")) == {0: 2, 1: 2, 2: 2}
         return model.rows("val")

@@ -80,7 +80,7 @@ def test_each_words_label_is_on_its_first_token_only():
         (["\u200b", "Paris", "in"], ["O", "loc", None]),
     ]
     with pytest.warns(
-        UserWarning, match=r"cut 1 of 2 sentences into 2 pieces.*\(position 0\)"
+        UserWarning, match=r"split 1 of 2 sentences into 2 pieces.*\(position 0\)"
     ) as caught:
         quiet_trainer().test(model, TokenClassificationData(test_file=sentences), verbose=False)
     for message in r"1 word with no tag \(position 1\)", r"1 word with no token.*\(position 1\)":
@@ -105,7 +105,7 @@ def test_a_file_with_no_blank_lines_is_trained_and_validated_on_every_word():
     words = run_on(3000)
     path = save("".join(f"{word}\t{tag}\n" for word, tag in words))
     data, model = TokenClassificationData(path, max_length=50), Keeper()
-    with pytest.warns(UserWarning, match=r"cut 1 of 1 sentence into .* \(line 1\)"):
+    with pytest.warns(UserWarning, match=r"split 1 of 1 sentence into .* \(line 1\)"):
         quiet_trainer().fit(model, data)
     assert "z" in model.spec.tokenizer.words()
     batches = model.batches["train"] + model.batches["val"]

@@ -56,7 +56,7 @@ def config():
 
 
 def assert_serves_as_classify(model, texts):
-    with pytest.warns(UserWarning, match="were cut"):
+    with pytest.warns(UserWarning, match="were truncated"):
         expected = np.array([list(own.probabilities.values()) for own in model.classify(texts)])
     assert config()["labels"] == list(model.labels)
     np.testing.assert_allclose(serve(texts), expected, atol=1e-5)
@@ -129,7 +129,7 @@ class ByLength(SequenceClassifier):
 
 @pytest.mark.parametrize("cls", [Branching, ByLength])
 def test_what_onnx_cannot_hold_gets_one_error_and_no_folder(cls, capfd):
-    with pytest.raises(InputError, match=f"^ONNX cannot hold this {cls.__name__} [^\n]*$"):
+    with pytest.raises(InputError, match=f"^ONNX cannot represent this {cls.__name__} [^\n]*$"):
         export_onnx(cls(BagEncoder(), vocab_size=9, num_classes=2), "model")
     assert (list(Path().iterdir()), *capfd.readouterr()) == ([], "", "")
 

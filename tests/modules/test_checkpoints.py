@@ -279,5 +279,5 @@ def test_a_checkpoint_from_a_device_that_is_not_here_opens_on_the_cpu(device, mo
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     loaded = Regressor.load_from_checkpoint("there.ckpt")
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    with pytest.raises(ValueError, match=f"is whole, but.*map_location='{device}'"):
+    with pytest.raises(ValueError, match=f"is intact, but.*map_location='{device}'"):
         Regressor.load_from_checkpoint("there.ckpt", map_location=device)

@@ -29,7 +29,7 @@ from lightning_ext.losses import MaskedHuberLoss, MaskedMSELoss
 from tests.support.models import labelled_texts, sgd
 from tests.support.trainers import quiet_trainer, run_on_ranks
 
-DIFFERS = "will differ from an unbroken one"
+DIFFERS = "will differ from an uninterrupted one"
 HOOKS = (
     "on_train_epoch_start",
     "on_train_batch_end",

@@ -15,10 +15,10 @@ HEADLINES = {
     "not_updating": "Gradients arrive, but nothing changes in {}",
 }
 
-_IF_MEANT = "If this is meant, freeze them with requires_grad_(False), or list them in `exclude`."
+_IF_MEANT = "If intended, freeze them with requires_grad_(False), or list them in `exclude`."
 
 FIXES = {
-    "detach": f"Use the tensor itself here, and detach only what you log. {_IF_MEANT}",
+    "detach": f"Keep this tensor attached, and detach only what you log. {_IF_MEANT}",
     "copy": (
         "Build it from the tensors with torch.stack, torch.cat, .clone() or .to(), which keep the "
         "graph."
@@ -34,7 +34,7 @@ FIXES = {
         "Function as inputs."
     ),
     "create_graph": "Pass create_graph=True.",
-    "unused": f"Use it on the way to the loss, or delete it. {_IF_MEANT}",
+    "unused": f"Use it in computing the loss, or delete it. {_IF_MEANT}",
     "discarded": f"Check that this result is assigned, returned and used in the loss. {_IF_MEANT}",
     "dropped": (
         "Look for a custom backward that returns None, backward(inputs=...), or code that sets "
@@ -46,18 +46,18 @@ FIXES = {
         f"is never called. check_gradient_flow on the uncompiled model gives the line. {_IF_MEANT}"
     ),
     "flat": (
-        "Its slope is zero everywhere. Use a smooth stand-in, or a straight-through estimator: "
+        "Its slope is zero everywhere. Use a smooth surrogate, or a straight-through estimator: "
         "x + (f(x) - x).detach()."
     ),
     "dead": (
-        "If an activation is dead or saturated, lower the learning rate, check the initialisation "
+        "If an activation is dead or saturated, lower the learning rate, check the initialization "
         "and the inputs' scale, or use a leaky one. Otherwise look for a factor or mask that is "
         "always 0."
     ),
     "factor": "Look for a factor or a mask that is always 0 here.",
-    "zeros": "Check what feeds it.",
+    "zeros": "Check its input.",
     "one_step": (
-        "Check what feeds it. A recurrent layer's hidden weights get zeros if each sequence has "
+        "Check its input. A recurrent layer's hidden weights get zeros if each sequence has "
         "length 1, which a wrong batch_first can cause."
     ),
     "non_finite": (
@@ -66,7 +66,7 @@ FIXES = {
         "several steps, lower the learning rate or clip the gradients."
     ),
     "bad_input": "Replace NaN and inf before they enter the model. Masking later is too late.",
-    "bad_weights": "An earlier update or the initialisation put it there.",
+    "bad_weights": "An earlier update or the initialization put it there.",
     "plain": "Use nn.ModuleList, nn.ModuleDict or nn.ParameterList in its place.",
     "left_out": f"Add them to an optimizer in configure_optimizers. {_IF_MEANT}",
     "stale": "Replace layers before configure_optimizers runs, in __init__ or configure_model.",

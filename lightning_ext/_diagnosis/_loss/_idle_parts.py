@@ -67,8 +67,8 @@ class IdleParts:
             lost = choice.reaches & ~layer.reaches
             if choice.name == "argmin" and lost and layer.reaches & ~choice.reaches:
                 evidence = (
-                    f"a layer works on what `argmin` {place(choice.site)} has found, so its loss "
-                    "cannot reach what was looked for"
+                    f"a layer takes the code that `argmin` {place(choice.site)} has selected, so "
+                    "its gradient cannot reach the query"
                 )
                 yield Sign("idle_term", choice.site, "through", evidence, self._names(lost))
 
@@ -103,6 +103,6 @@ def _against_itself(term: Operation) -> Sign | None:
         if loss.name in REGRESSIONS and len(loss.parents) > 1:
             first, second = (p.parents[0] if p.name == "detach" else p for p in loss.parents[:2])
             if first is second:
-                evidence = f"`{loss.name}` {place(loss.site)} sets a tensor against itself"
+                evidence = f"`{loss.name}` {place(loss.site)} compares a tensor with itself"
                 return Sign("idle_term", loss.site, "constant", evidence)
     return None

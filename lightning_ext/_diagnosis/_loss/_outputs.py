@@ -118,8 +118,8 @@ def _broadcast(operation: Operation) -> Iterator[Sign]:
     grown = list(map(max, *((1,) * (size - len(o.shape)) + o.shape for o in (output, target))))
     if math.prod(grown) > output.numel:
         evidence = (
-            f"{_named(operation)} makes {grown} of an output {list(output.shape)} and a target "
-            f"{list(target.shape)}, so each output meets other targets than its own"
+            f"{_named(operation)} broadcasts an output {list(output.shape)} and a target "
+            f"{list(target.shape)} to {grown}, so outputs are compared with the wrong targets"
         )
         # Whoever wants all pairs gives both sides their new dimension, or the output its own.
         is_widened = output.operation.name in ("unsqueeze", "getitem") and len(output.shape) == size

@@ -50,7 +50,7 @@ def examine(case: Case, trainer: Trainer) -> Verdict:
     """Run the experiments on a loss that fails to fall."""
     course = case.course
     where = f"{course.level:.4g} after {course.steps} steps"
-    rise = f"The loss rises without end: from {course.start:.4g} to {where}"
+    rise = f"The loss keeps rising: from {course.start:.4g} to {where}"
     if not case.heads or not case.batches or not course.is_positive:
         # A loss of another kind may well rise a little, as its parts are weighed anew.
         explodes = course.rises and course.level > 10 * abs(course.start)
@@ -97,19 +97,21 @@ def _cause(
     batch = f"one batch in {STEPS_TO_FIT} steps"
     if own.fits and not is_unstable:
         fix = "noise" if own.carries_over else "labels"
-        gain = "and other batches gain too" if own.carries_over else "but no other batch gains"
-        return f"from its first weights the model fits {batch} at this rate, {gain}", fix, None
+        gain = "and other batches improve too" if own.carries_over else "but no other one improves"
+        evidence = f"from its initial weights the model fits {batch} at this learning rate"
+        return f"{evidence}, {gain}", fix, None
     if probes.fit(weights, rate / 30, optimizer).fits:
         why = "the run is unstable" if own.fits else "it does not"
         return (
-            f"the model fits {batch} at a rate of {rate / 30:.2g}, and at {rate:.2g} {why}",
+            f"the model fits {batch} at a learning rate of {rate / 30:.2g}, "
+            f"and at {rate:.2g} {why}",
             "high_rate",
             None,
         )
     usual = probes.fit(weights, _USUAL_RATE, None)
     if not usual.fits and not own.fits:
         return (
-            f"the model cannot even fit {batch}, at this rate, a lower one, or with Adam",
+            f"the model cannot even fit {batch}, at this learning rate, a lower one, or with Adam",
             "architecture",
             None,
         )
@@ -118,9 +120,13 @@ def _cause(
         _USUAL_RATE / 10 <= rate <= 3 * _USUAL_RATE and "Adam" in type(optimizer).__name__
     )
     if is_like_usual and (is_unstable or usual.carries_over):
-        return f"{evidence}, but not with this optimizer at a like rate", "settings", None
+        return (
+            f"{evidence}, but not with this optimizer at a similar learning rate",
+            "settings",
+            None,
+        )
     if is_unstable:
         return f"{evidence}, and this run, at {rate:.2g}, is unstable", "high_rate", None
     if usual.carries_over:
         return f"{evidence}, but not with this optimizer at {rate:.2g}", "low_rate", None
-    return f"{evidence}, but no other batch gains, and not at {rate:.2g}", "labels_or_rate", None
+    return f"{evidence}, but no other one improves, and not at {rate:.2g}", "labels_or_rate", None

@@ -9,14 +9,14 @@ _HEADLINES = {
     "wrong_loss_input": "The loss is given the wrong kind of value",
     "wrong_softmax": "A softmax runs over the wrong dimension",
     "broadcast": "The output and the target are broadcast against each other",
-    "idle_term": "A part of the loss does not train what it is about",
+    "idle_term": "A term of the loss does not train the model",
     "gradients_not_cleared": "The gradients are never cleared",
-    "layer_made_anew": "A layer is made anew in each step, so it never learns",
+    "layer_made_anew": "A layer is created again in each step, so it never learns",
     "non_finite_loss": "The loss is NaN or inf, although its gradients are finite",
 }
 _LABELS = (
-    "Check that the labels belong to their inputs: a shuffle or a join that parts them, a shift by "
-    "one, or inputs with too weak a signal."
+    "Check that the labels belong to their inputs: a shuffle or a join that misaligns them, a "
+    "shift by one, or inputs with too weak a signal."
 )
 _FIXES = {
     "logits": "Remove it, and give the loss the last layer's raw output.",
@@ -27,13 +27,13 @@ _FIXES = {
         "binary_cross_entropy_with_logits."
     ),
     "dimension": "Set dim to the classes' dimension, which is usually -1.",
-    "broadcast": "Give both the same shape, with squeeze(-1) on the one that has a dimension more.",
+    "broadcast": "Give both the same shape, with squeeze(-1) on the one with the extra dimension.",
     "python": "Add the tensor itself, and call .item() only on what you log.",
     "cut": "Keep the term a tensor in the graph, and detach only what you log.",
     "constant": "It has no gradient. Check that it is given the model's output.",
     "through": "Use a straight-through estimator: query + (code - query).detach().",
     "clear": "Call optimizer.zero_grad() before the backward pass that starts each step.",
-    "anew": "Make it once, in __init__ or configure_model.",
+    "anew": "Create it once, in __init__ or configure_model.",
     "domain": (
         "Keep this operation's inputs in its domain, as with log_softmax in place of log. The "
         "gradients may be finite, but they are not those of the loss that you meant."
@@ -49,10 +49,10 @@ _FIXES = {
     "settings": "Check the optimizer's settings, such as maximize and weight_decay.",
     "low_rate": "Raise the learning rate, and check the scheduler and the weight decay.",
     "architecture": (
-        "Look at the architecture: a step that loses the input, such as pooling at a padded "
+        "Look in the architecture for a layer that loses the input, such as pooling at a padded "
         "position, saturated activations, or inputs on a very large or small scale."
     ),
-    "unknown": "Try a lower learning rate, and whether the model can overfit one batch.",
+    "unknown": "Try a lower learning rate, and check that the model can overfit one batch.",
 }
 
 

@@ -95,7 +95,7 @@ def _evidence(fault: Fault, found: Clues) -> str:
         else:
             evidence = f"{cause.source} already holds NaN or inf at {operation}"
         is_weight = cause.came_from("parameter")
-        return evidence + ". No few rows cause it alone" * (not found.rows and not is_weight)
+        return evidence + ". No small set of rows causes it" * (not found.rows and not is_weight)
     if found.unknown is not None:
         fields = ", ".join(f"`{name}`" for name in found.fields)
         holds = (
@@ -104,16 +104,18 @@ def _evidence(fault: Fault, found: Clues) -> str:
             else "no line, because"
         )
         return f"{holds} {found.unknown}"
-    return "without those rows the batch is ordinary" if found.rows else "no few rows carry it"
+    if found.rows:
+        return "without those rows the batch is ordinary"
+    return "no small set of rows causes it"
 
 
 def too_many_skips(count: int, from_batches: bool) -> str:
     """Say why the fit stops."""
     if from_batches:
-        cause = "NaN or inf came with each of those batches, so mend the data."
+        cause = "NaN or inf came with each of those batches, so fix the data."
     else:
         cause = (
             "So the weights or the learning rate are the cause, and not one batch. Resume from an "
-            "earlier checkpoint with a lower rate, a warm-up or gradient clipping."
+            "earlier checkpoint with a lower learning rate, a warm-up or gradient clipping."
         )
     return f"It has skipped {count} steps in a row, and stops the fit. {cause}"

@@ -87,7 +87,7 @@ class AveragingCallback(Callback):
             if name not in self._reported and average.first_bad_step is not None:
                 self._reported.add(name)
                 rank_zero_warn(
-                    f"A value behind {name} was NaN or infinite, first at step "
+                    f"An input to {name} was NaN or infinite, first at step "
                     f"{average.first_bad_step}. The average leaves such values out while there are "
                     f"others, and {name}_non_finite counts them. StepGuard skips such a step, and "
                     "finds its row and its line."

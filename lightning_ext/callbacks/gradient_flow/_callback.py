@@ -211,7 +211,7 @@ class GradientFlowCheck(Check):
         self, trainer: Trainer, run: CheckedFit, findings: list[Finding], warned: bool = False
     ) -> None:
         for finding in run.judge.disproved(self.findings):
-            self._withdraw(trainer, finding, run.step, "those parameters have learnt since")
+            self._withdraw(trainer, finding, run.step, "those parameters have learned since")
         if findings and self.on_finding == "raise":
             self._draw(trainer, run)
         self._act(trainer, findings, run.step, warned=warned)

@@ -60,7 +60,7 @@ def check_gradient_flow(
     if not check.findings and not any(losses):
         warnings.warn(
             "check_gradient_flow had nothing to check: the loss was zero, NaN or missing on every "
-            "step. Pass a batch with targets that count.",
+            "step. Pass a batch with unmasked targets.",
             stacklevel=2,
         )
     return check.findings

@@ -63,7 +63,7 @@ def _parse(
             record = f", in the record that starts on line {line}" if fault > line else ""
             raise InputError(
                 f"{name}, line {fault}: this is not valid JSON ({error.msg.removesuffix(' at')})"
-                f"{record}. Mend it, or export the file again."
+                f"{record}. Fix it, or export the file again."
             ) from None
         if len(buffer) - start > MAX_RECORD_LENGTH:
             raise InputError(

@@ -195,7 +195,7 @@ def _warn_if_uneven(counts: Tensor, labels: Sequence[str]) -> None:
     others = ordered[1:][ordered[1:] > 0].float()
     if len(others) and ordered[0] >= _VERY_UNEVEN * others.quantile(0.5):
         rank_zero_warn(
-            f"The classes are very uneven: {labels[int(order[0])]!r} has "
+            f"The classes are very imbalanced: {labels[int(order[0])]!r} has "
             f"{ordered[0] / ordered.sum():.0%} of the training rows, so judge the model by "
             "its macro F1 and not its accuracy. To find more of the rare ones, pass "
             "class_weights='balanced' (--model.class_weights balanced)."

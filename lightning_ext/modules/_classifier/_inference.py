@@ -22,7 +22,8 @@ def logits_by_row(model: LightningModule, texts: EncodedTexts, batch_size: int) 
     if not len(lengths):
         return []
     if texts.num_cut:
-        warnings.warn(f"{texts.num_cut:,} texts were cut at the model's max_length.", stacklevel=5)
+        message = f"{texts.num_cut:,} texts were truncated at the model's max_length."
+        warnings.warn(message, stacklevel=5)
     rows = torch.from_numpy(texts.ids).long().split(lengths.tolist())
     logits: dict[int, Tensor] = {}
     with in_eval_mode(model):

@@ -155,9 +155,9 @@ class MulticlassEvaluation(TaskEvaluation):
         labels = self._task.labels
         if counted.shape != output.shape[:-1]:
             raise InputError(
-                f"{type(self._loss).__name__} scores each output by itself, but this task takes "
-                "one of the classes as its answer. Use MaskedCrossEntropyLoss. For several labels "
-                "a row pass task='multilabel', and for numbers subclass MaskedLossModule."
+                f"{type(self._loss).__name__} scores each output by itself, but this task "
+                "predicts one of the classes. Use MaskedCrossEntropyLoss. For several labels a row "
+                "pass task='multilabel', and for numbers use SequenceRegressor."
             )
         if output.shape[-1] > len(labels):
             raise InputError(

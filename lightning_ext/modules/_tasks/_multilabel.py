@@ -89,7 +89,7 @@ class _MultilabelEvaluation(TaskEvaluation):
         if counted.shape != output.shape:
             raise InputError(
                 f"{type(self._loss).__name__} scores a row's outputs together, but with "
-                "task='multilabel' each label stands alone. Use MaskedBCEWithLogitsLoss, or "
+                "task='multilabel' each label is independent. Use MaskedBCEWithLogitsLoss, or "
                 "task='multiclass'."
             )
         if output.shape[1:] != (len(labels),):

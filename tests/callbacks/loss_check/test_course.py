@@ -62,12 +62,12 @@ CAUSES = {
     "a lost input": lambda net: (
         Model(net(), lambda m, x, y: cross_entropy(m, x * 1e-9, y)),
         classes(STEPS),
-        "Look at the architecture",
+        "Look in the architecture",
     ),
     "ascent": lambda net: (
         Model(net(), cross_entropy, adam(3e-3, maximize=True)),
         classes(STEPS),
-        "rises without end",
+        "keeps rising",
     ),
 }
 

@@ -137,7 +137,7 @@ def test_a_scalers_overflow_is_a_skipped_step_and_no_incident():
 
 
 @pytest.mark.parametrize(
-    ("field", "cause"), [("y", "the weights or the learning rate"), ("x", "mend the data")]
+    ("field", "cause"), [("y", "the weights or the learning rate"), ("x", "fix the data")]
 )
 def test_it_stops_after_too_many_skips_and_says_what_the_cause_is(field, cause):
     data, guard = batches(), StepGuard(max_skips_in_a_row=3)
@@ -258,7 +258,7 @@ def test_rows_that_are_bad_only_together_are_not_named():
     train(Pairs(), data, [guard])
     [incident] = guard.incidents
     assert (incident.rows, incident.operation) == ([], "log")
-    assert "No few rows" in incident.message
+    assert "No small set of rows" in incident.message
 
 
 class Silent(Fragile):
