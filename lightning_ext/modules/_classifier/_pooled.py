@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import torch
 import torch.nn.functional as F
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_ext._core import InputError, check_choice, overrides
 from lightning_ext._lightning import attached_trainer
@@ -36,6 +36,9 @@ Text = str | tuple[str, str]
 
 _SAMPLED_TOKENS = 1_000_000  # from which the linear model's features are chosen
 _LINEAR_SHARE = {1: 0.5, 2: 0.6}  # of the output, by revision
+# For the default network on text. In cross-validation on TREC, Banking77 and customer reviews, this
+# was as accurate as twice the width at half the rate.
+_WIDTH, _LEARNING_RATE = 64, 2e-3
 
 
 class PooledModel(SequenceModel):
@@ -51,6 +54,7 @@ class PooledModel(SequenceModel):
         self._member: Literal["network", "ngrams"] | None = None  # None for their average
         self._member_ran = False
         self._wants_ngrams = encoder is None if ngrams is None else ngrams
+        self._wants_ngrams_for_pairs = bool(ngrams)  # on SICK they make the network worse
 
     def forward(self, inputs: Tensor, lengths: Lengths) -> Tensor:
         """Return logits, ``[batch, num_classes]``. The arguments are `encode`'s."""
@@ -132,6 +136,12 @@ class PooledModel(SequenceModel):
         is_own = not isinstance(self.encoder, PretrainedEncoder)
         return self._has_default_encoder or (self._wants_ngrams and is_own)
 
+    def _is_default_on_text(self) -> bool:
+        return self._has_default_encoder and self._blueprint.sizes.revision == 2
+
+    def _default_width(self) -> int:
+        return _WIDTH if self._is_default_on_text() else super()._default_width()
+
     def _build_head(self, width: int, num_classes: int) -> None:
         encoder, sizes = self.encoder, self._blueprint.sizes
         default = encoder.default_pooling if isinstance(encoder, Encoder) else "max"
@@ -141,7 +151,8 @@ class PooledModel(SequenceModel):
         if self._separator is not None and isinstance(self.embedding, TokenEmbedding):
             self.pairs = PairComparison(self._separator, self.embedding.embedding_dim, width)
         super()._build_head(width, num_classes)
-        if not self._wants_ngrams or not sizes.vocab_size:
+        wanted = self._wants_ngrams if self.pairs is None else self._wants_ngrams_for_pairs
+        if not wanted or not sizes.vocab_size:
             return
         if sizes.revision == 1:
             self.ngrams = NGramScores(sizes.vocab_size, num_classes)
@@ -164,14 +175,17 @@ class PooledModel(SequenceModel):
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         groups = super()._parameter_groups()
-        if self.ngrams is None or self._make_optimizer is not None:
+        is_tuned = self.ngrams is not None or self._is_default_on_text()
+        if not is_tuned or self._make_optimizer is not None:
             return groups
-        tables: list[nn.Parameter] = list(self.ngrams.parameters())
+        tables = [] if self.ngrams is None else list(self.ngrams.parameters())
         if self.embedding is not None and self._word_vectors is None:
             tables += self.embedding.parameters()
         known = set(tables)
         groups[0]["params"] = [p for p in groups[0]["params"] if p not in known]
+        if self.learning_rate is None and self._is_default_on_text():
+            groups[0]["lr"] = _LEARNING_RATE
         group = table_group(tables, self.learning_rate, attached_trainer(self))
-        if isinstance(self.ngrams, TfIdfScores):
+        if self._blueprint.sizes.revision == 2:
             group["eps"] *= self._task.steepness
         return [*groups, group]
