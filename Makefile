@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Development pins torch. The package itself takes any release that pyproject.toml allows.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint test-lowest test-gpu test-install
+.PHONY: demo test lint docs test-lowest test-gpu test-install
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The variable turns off the theme's notice about its successor.
+docs: $(VENV)/.dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # The suite with every dependency and extra at the lower bound that pyproject.toml gives it,
 # and with the oldest pytorch_lightning that the callbacks work in.

@@ -1,6 +1,7 @@
 """The manual's code runs, prints what the manual shows, and its links lead somewhere."""
 
 import json
+import linecache
 import re
 import runpy
 import shlex
@@ -58,6 +59,7 @@ def run(monkeypatch, capsys):
 
     def run(page, code=None):
         Path("train.py").write_text(code or code_of(page), "utf-8")
+        linecache.clearcache()  # which knows another page's train.py
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             names = runpy.run_path("train.py", run_name="__main__")
@@ -93,7 +95,7 @@ def test_the_second_tutorial_learns_both_heads(run):
     names = run(SUBCLASS)
     assert names["scores"]["val/mae"] < 0.2
     assert float(re.search(r"val/alert/accuracy: (.*)", names["printed"])[1]) > 0.85
-    assert {1, 6} <= set((names["alert"][:400] >= 0).view(-1, 10).sum(1).tolist())
+    assert {1, 5} <= set((names["alert"][:400] >= 0).view(-1, 10).sum(1).tolist())
 
 
 def test_the_third_tutorial_serves_what_it_predicts(run):
@@ -157,7 +159,8 @@ def test_the_recipes_for_an_export_give_the_models_answers(run):
 
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+    anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+    return anchors | set(re.findall(r"^::: (.*)", page.read_text("utf-8"), re.M))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -15,6 +15,14 @@ class InputError(ValueError):
     """A bad argument, batch, file or checkpoint. The message says what to do about it.
 
     The command line prints it without a traceback, also when your own subclass raises it.
+
+    Example:
+        >>> from lightning_ext.losses import MaskedHuberLoss
+        >>> try:
+        ...     MaskedHuberLoss(delta=0)
+        ... except InputError as error:
+        ...     print(error)
+        delta is 0, but must be greater than 0.
     """
 
 

@@ -29,13 +29,23 @@ class Finding:
     """One reason why a model, or some of its parameters, does not learn.
 
     Attributes:
-        kind: What is wrong.
+        kind: The kind of problem, such as ``"no_gradient"`` or ``"broadcast"``.
         parameters: The parameters affected, named as ``named_parameters`` names them.
         message: The parameters, the evidence and the usual fix, for a person to read.
         module: The module where it goes wrong, if known. ``""`` is the LightningModule itself.
-        file: The file of the line to blame, if one is.
+        file: The file of the responsible line, if known.
         line: That line's number.
         operation: The operation on that line, such as ``"detach"`` or ``"no_grad"``.
+
+    Example:
+        >>> import torch
+        >>> from lightning_ext import check_gradient_flow
+        >>> def loss_fn(model, x):
+        ...     return (model(x).round() - 0.5).square().mean()
+        >>> layer, x = torch.nn.Linear(2, 1), 9 * torch.randn(8, 2)
+        >>> [finding] = check_gradient_flow(layer, x, loss_fn=loss_fn)
+        >>> finding.kind, finding.operation
+        ('zero_gradient', 'round')
     """
 
     kind: Kind
@@ -51,11 +61,21 @@ class Finding:
 
 
 class GradientFlowWarning(UserWarning):
-    """The category of the warning for a finding of ``GradientFlowCheck``."""
+    """The warning for a finding of `GradientFlowCheck`.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("ignore", GradientFlowWarning)  # it still goes to the loggers
+    """
 
 
 class LossCheckWarning(UserWarning):
-    """The same for ``LossCheck``."""
+    """The warning for a finding of `LossCheck`.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("ignore", LossCheckWarning)  # it still goes to the loggers
+    """
 
 
 class FindingsError(RuntimeError):
@@ -70,8 +90,34 @@ class FindingsError(RuntimeError):
 
 
 class GradientFlowError(FindingsError):
-    """Raised by ``GradientFlowCheck``. ``findings`` holds the reasons."""
+    """Raised by ``GradientFlowCheck(on_finding="raise")``.
+
+    Args:
+        findings: What was found. It is kept as the attribute ``findings``.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning_ext import GradientFlowCheck
+        >>> def fit(model, loader):
+        ...     try:
+        ...         Trainer(callbacks=[GradientFlowCheck("raise")]).fit(model, loader)
+        ...     except GradientFlowError as error:
+        ...         print(error.findings[0].line)
+    """
 
 
 class LossCheckError(FindingsError):
-    """Raised by ``LossCheck``. ``findings`` holds the reasons."""
+    """Raised by ``LossCheck(on_finding="raise")``.
+
+    Args:
+        findings: What was found. It is kept as the attribute ``findings``.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning_ext import LossCheck
+        >>> def fit(model, loader):
+        ...     try:
+        ...         Trainer(callbacks=[LossCheck("raise")]).fit(model, loader)
+        ...     except LossCheckError as error:
+        ...         print(error.findings[0].line)
+    """

@@ -18,17 +18,22 @@ from lightning_ext.writers import writer_for
 
 
 class SummaryCollector(AveragingCallback):
-    """Logs the ``summary`` calls of one collection, on a schedule.
+    """Logs the values that a model records with ``summary.scalar`` and the other summary calls.
 
-    On a step that is due, calls of one name are pooled over its batches and over all ranks; images
-    and texts are rank 0's. On other steps only ``summary.moving_average`` does anything.
+    On a step that it logs, calls with one name are pooled over the step's batches and all ranks.
+    Images and texts are rank 0's. On other steps, only ``summary.moving_average`` records.
 
     Args:
-        every_n_steps: Log on each step that ends a period of this many.
-        every_n_epochs: Log on the last step of every so many epochs. With neither period, it is 1.
-        collection: The ``collection`` of the calls to take.
-        decay: For moving averages, how much of the past each step keeps. The default is 0.95.
-        window: Average evenly over this many steps instead.
+        every_n_steps: Log every this many steps.
+        every_n_epochs: Log on the last step of every this many epochs. If neither is set, it is 1.
+        collection: The ``collection`` of the calls to log.
+        decay: The decay of the exponential moving averages, per step. The default is 0.95.
+        window: Use simple moving averages over this many steps instead.
+
+    Example:
+        >>> cheap = SummaryCollector(every_n_steps=10)
+        >>> costly = SummaryCollector(every_n_epochs=1, collection="heavy")
+        >>> trainer = Trainer(callbacks=[cheap, costly])
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""All the watchers in one line."""
+"""The monitoring callbacks in one line."""
 
 from lightning.pytorch import Callback
 
@@ -10,7 +10,7 @@ from lightning_ext.callbacks.step_guard import StepGuard
 
 
 def default_callbacks() -> list[Callback]:
-    """Return the five watchers that the command line uses, for any ``LightningModule``.
+    """Return a smoothed loss, histograms, both checks and the guard, for any ``LightningModule``.
 
     Example:
         >>> [type(callback).__name__ for callback in default_callbacks()]

@@ -34,21 +34,21 @@ _PRESETS: dict[str, Callable[[Any], Any]] = {
 
 
 class ExactAccumulation(Callback):
-    """Makes each optimizer step that of one large batch, over accumulation steps and devices.
+    """Makes each optimizer step equal that of one large batch, over accumulation and devices.
 
-    Lightning averages the micro-batches' means, so one with 3 targets weighs as much as one with
-    3,000. This reads a window's batches ahead, and weighs each one's gradient by its share of the
-    window's count. The loss that is returned and logged stays as it is. A micro-batch with a count
-    of 0 adds nothing, even if its mean is NaN. It logs ``train/elements_per_second``.
+    Lightning averages the micro-batches' mean losses, so one with 3 targets weighs as much as one
+    with 3,000. This callback prefetches a step's micro-batches, and weights each one's gradient by
+    its share of the step's targets. The loss that you return and log does not change. A micro-batch
+    with a count of 0 adds nothing, even if its mean is NaN. It logs ``train/elements_per_second``.
 
     Args:
         count: Returns how many elements a batch's mean is over, or their summed weights. It gets
-            the batch as the loader gives it. ``"labels"`` counts ``batch["labels"] != -100``, and
+            the batch as the loader yields it. ``"labels"`` counts ``batch["labels"] != -100``, and
             ``"next_token_labels"`` does so without the first position, for causal language models.
 
     Example:
         >>> exact = ExactAccumulation(count=lambda batch: batch[2].sum())  # (x, y, mask)
-        >>> callbacks = [exact]  # for Trainer(callbacks=callbacks, accumulate_grad_batches=8)
+        >>> trainer = Trainer(callbacks=[exact], accumulate_grad_batches=8)
     """
 
     # With a narrower return type, YAML would refuse every function that has no annotations.

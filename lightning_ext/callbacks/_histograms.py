@@ -66,21 +66,21 @@ class _Step:
 
 
 class HistogramSummary(Callback):
-    """Logs ``weights/<parameter>``, ``gradients/<parameter>`` and more, as exact histograms.
+    """Logs histograms of weights, gradients, activations and updates to all loggers.
 
     A tensor that holds NaNs or infinities also gets ``<key>/nan_count`` or ``<key>/inf_count``.
     Under FSDP2 each histogram is that of the whole tensor.
 
     Args:
-        every_n_steps: Log on each step that ends a period of this many. With neither period, 200.
-        every_n_epochs: Log on the last step of every so many epochs.
+        every_n_steps: Log every this many steps. If neither interval is set, it is 200.
+        every_n_epochs: Log on the last step of every this many epochs.
         first_step: Also log on step 0, to show where training started from.
-        bins: How many bins.
-        weights: Log the parameters, after the step's update.
-        gradients: Log what the optimizer gets, unscaled and before clipping, and the norm of all
-            of it as ``gradients/global_norm``.
-        activations: Log ``activations/<module>`` for each module that calls no other, or that
-            ``include`` names in full. Padding is left out for this package's modules.
+        bins: The number of bins.
+        weights: Log ``weights/<parameter>``, after the step's update.
+        gradients: Log ``gradients/<parameter>``, unscaled and before clipping, and the norm of
+            all gradients as ``gradients/global_norm``.
+        activations: Log ``activations/<module>`` for each leaf module, and any that
+            ``include`` names in full. Padding is excluded for this package's modules.
         updates: Log ``updates/<parameter>``, the step's change, and ``updates/<parameter>/ratio``,
             its norm over the parameter's. This holds a copy of the parameters during the step.
         include: Patterns for the names, or the whole keys, to log. The default is all.
@@ -89,9 +89,13 @@ class HistogramSummary(Callback):
         statistics: Also log these as ``<key>/<statistic>``: any of ``mean``, ``rms``, ``norm``,
             ``min``, ``max``, ``zero_share``, ``nan_count`` and ``inf_count``.
         histograms: Turn this off to log only the statistics.
-        max_series: The most tensors of each kind to log. More cost a warning, and are left out.
-        max_values: Of a larger weight, gradient or update, count a fixed sample of at most this
-            many values. One that holds a NaN or an infinity is still counted in full.
+        max_series: The most tensors of each kind to log. The rest are dropped, with a warning.
+        max_values: For a larger weight, gradient or update, bin a fixed sample of at most this
+            many values. One that holds a NaN or an infinity is still binned in full.
+
+    Example:
+        >>> histograms = HistogramSummary(every_n_steps=100, include=["encoder.*"], updates=True)
+        >>> trainer = Trainer(callbacks=[histograms])
     """
 
     def __init__(

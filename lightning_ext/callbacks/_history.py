@@ -14,10 +14,10 @@ FORMAT_VERSION = 1
 
 
 class ScalarHistory(ListeningCallback):
-    """Keeps the last values of each logged scalar, from ``self.log`` and from the writer alike.
+    """Keeps the last values of each logged scalar, from both ``self.log`` and the writer.
 
     List it before the callbacks that read it. It needs no logger, and is saved in checkpoints.
-    The writer runs on rank 0 only, so other ranks hear only ``self.log``.
+    The writer runs on rank 0 only, so other ranks get only ``self.log``.
 
     Args:
         max_length: How many values of each scalar to keep.

@@ -19,7 +19,7 @@ class LogFile(Callback):
     """Copies what Python's loggers emit to a file in the run's folder, and a crash's traceback.
 
     It changes no logger's level and nothing on the console. The file is appended to, so a resumed
-    run keeps its past. Rank ``r`` above 0 writes to ``run.rank<r>.log``. For a run on a remote
+    run keeps its log. Rank ``r`` above 0 writes to ``run.rank<r>.log``. For a run on a remote
     store it is a temporary file, uploaded with each checkpoint and at the end.
 
     Args:
@@ -27,6 +27,9 @@ class LogFile(Callback):
 
     Attributes:
         path: The file, once a run has started.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[LogFile("train.log")])
     """
 
     def __init__(self, filename: str = "run.log") -> None:

@@ -35,18 +35,21 @@ _LOGGED_LOSSES = (LOSS, "train_loss", "loss")
 class MovingAverageSummary(AveragingCallback):
     """Logs a moving average of the training loss, ``train/loss_avg``, and of any further values.
 
-    Every step counts, on every rank, and the average is logged at the Trainer's
-    ``log_every_n_steps``. It is a moving total over a moving count, so it is right from the first
-    step and does not depend on accumulation. It can be the ``monitor`` of a ``ModelCheckpoint``
-    or ``EarlyStopping``. NaN and infinite values are left out, and counted in
-    ``<name>_non_finite``. After five such steps in a row the average is NaN, until a good one.
+    It averages over every step and every rank, and logs at the Trainer's ``log_every_n_steps``.
+    The average is debiased, so it is right from the first step, and it can be the ``monitor`` of a
+    ``ModelCheckpoint`` or ``EarlyStopping``. NaN and infinite values are skipped, and counted in
+    ``<name>_non_finite``. After five such steps in a row the average is NaN, until a finite one.
 
     Args:
-        decay: How much of the past each step keeps. The default is 0.95.
-        window: Average evenly over this many steps instead.
-        keys: Further values, from the step's outputs or from ``self.log``.
+        decay: The decay of the exponential moving average, per step. The default is 0.95.
+        window: Use a simple moving average over this many steps instead.
+        keys: Further values to average, from the step's outputs or from ``self.log``.
         suffix: What is added to a key to name its average.
         prog_bar: Whether the progress bar shows the averages.
+
+    Example:
+        >>> average = MovingAverageSummary(window=100, keys=["accuracy"])  # adds accuracy_avg
+        >>> trainer = Trainer(callbacks=[average])
     """
 
     def __init__(

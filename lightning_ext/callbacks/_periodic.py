@@ -27,16 +27,20 @@ _EPOCH_HOOKS = {"on_train_epoch_start", "on_train_epoch_end"} | {
 
 
 class Periodic(Callback):
-    """Runs a callback's training-batch hooks every so many steps, or its epoch hooks likewise.
+    """Runs another callback less often.
 
-    Each period thins out its own hooks and leaves the rest alone. Set-up, clean-up, checkpoints
-    and the hooks of ``validate``, ``test`` and ``predict`` always get through.
+    Each interval applies only to its own hooks. Setup, teardown, checkpointing and the hooks of
+    ``validate``, ``test`` and ``predict`` always run.
 
     Args:
-        callback: The callback to run. Give the Trainer this wrapper in its place.
-        every_n_steps: The period of the hooks around training batches. On a step that is due, they
-            run for each of its batches.
-        every_n_epochs: The period of the hooks around training epochs, and of a fit's validation.
+        callback: The callback to run. Give the Trainer this wrapper instead.
+        every_n_steps: The interval of the hooks around training batches. With gradient
+            accumulation, they run for each batch of that step.
+        every_n_epochs: The interval of the hooks around training epochs, and of a fit's validation.
+
+    Example:
+        >>> from lightning.pytorch.callbacks import DeviceStatsMonitor
+        >>> trainer = Trainer(callbacks=[Periodic(DeviceStatsMonitor(), every_n_steps=100)])
     """
 
     def __init__(

@@ -10,15 +10,18 @@ from lightning_ext.callbacks._shared._schedule import Schedule
 
 
 class ScalarPrinter(ListeningCallback):
-    """Prints the last value of each scalar that was logged since the table before.
+    """Prints a table of the last value of each scalar that was logged since the previous table.
 
     It prints on rank 0, around a progress bar if there is one. What is left is printed when
     training ends.
 
     Args:
-        every_n_epochs: Print after every so many epochs.
+        every_n_epochs: Print after every this many epochs.
         include: Patterns for the names to print. The default is all.
         exclude: Patterns for those to leave out.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[ScalarPrinter(include=["val/*"])])
     """
 
     def __init__(

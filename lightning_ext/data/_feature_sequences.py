@@ -18,7 +18,7 @@ from lightning_ext.text import DataSpec
 
 
 class FeatureSequenceData(SequenceData):
-    """Labelled ``[time, features]`` arrays of unequal length.
+    """A DataModule for labeled ``[time, features]`` arrays of unequal length.
 
     Batches are ``((features, lengths), targets)``, with float32 ``[batch, time, features]``
     padded with 0. They are not scaled here: the model is told each feature's mean and standard
@@ -28,16 +28,16 @@ class FeatureSequenceData(SequenceData):
     Args:
         train: ``(arrays, labels)``, a list of ``(array, label)`` pairs, or the path of an ``.npz``,
             JSON Lines or ``.ts`` file.
-        val: Likewise. Without it, part of the training sequences is held out.
-        test: Likewise.
+        val: In the same forms. Without it, part of the training sequences is held out.
+        test: In the same forms.
         predict: A list of arrays, or a path.
-        batch_size: Sequences in a batch, on each device.
+        batch_size: Sequences in a batch, per device.
         task: ``"multiclass"``, ``"multilabel"`` or ``"regression"``. By default the model's. With
             a model that has none, it is multi-label if the labels are a matrix or lists.
         val_fraction: The share of each class to hold out when there is no ``val``.
-        split_seed: Chooses those sequences.
-        group_by_length: Whether a training batch holds sequences of like length.
-        num_workers: Loader processes.
+        split_seed: The seed of that split.
+        group_by_length: Whether to batch training sequences of similar length, to save padding.
+        num_workers: ``DataLoader`` worker processes.
 
     Example:
         >>> arrays = [np.ones((5, 3)), np.zeros((2, 3))]

@@ -42,7 +42,7 @@ def read_labelled_texts(
 ) -> list[tuple[str, str]]:
     """Return a file's ``(text, label)`` pairs, as ``TextClassificationData`` reads them.
 
-    The arguments are that class's. Rows with no text or no label are left out, with a warning.
+    The arguments are that class's. Rows with no text or no label are skipped, with a warning.
 
     Example:
         >>> read_labelled_texts({"Label": [1.0, 0], "Review": ["Good, really ", "NA"]})

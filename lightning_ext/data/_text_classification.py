@@ -30,7 +30,7 @@ _COLUMN_CHOICES = ("text_column", "label_column", "likely_text", "likely_label",
 
 
 class TextClassificationData(SequenceData):
-    """Texts and labels from CSV, TSV, xlsx, JSON or Parquet files, lists or DataFrames.
+    """A DataModule for labeled texts in CSV, TSV, xlsx, JSON or Parquet files, or in memory.
 
     Batches are ``((ids, lengths), targets)``, padded with 0 to their own longest row, and
     ``((ids, lengths),)`` for prediction. The targets follow the model's task: class indices
@@ -40,31 +40,32 @@ class TextClassificationData(SequenceData):
         train_file: A file, a folder with a folder for each class, or the examples: a DataFrame,
             a Hugging Face ``Dataset``, ``(texts, labels)``, or a list of ``(text, label)`` pairs
             or of dictionaries.
-        val_file: Likewise. Without it, part of the training rows is held out.
-        test_file: Likewise.
+        val_file: In the same forms. Without it, part of the training rows is held out.
+        test_file: In the same forms.
         predict_file: Texts to classify. It needs no labels.
-        text_column: A name, or a position counted from 0. Found automatically if left out. Two of
-            them make each input a pair of texts.
-        label_column: Likewise. Several, or a pattern such as ``"NR-*"``, hold 0/1 or numbers.
-        batch_size: Rows in a batch, on each device.
+        text_column: The texts' column: a name, or a position from 0. By default it is detected.
+            Two columns make each input a pair of texts.
+        label_column: The labels' column, likewise. For several columns of 0/1 or of numbers, give
+            a list or a pattern such as ``"NR-*"``.
+        batch_size: Examples in a batch, per device.
         task: ``"multiclass"``, ``"multilabel"`` or ``"regression"``. By default the model's. With
-            a model that has none, it is multi-label if rows plainly have several labels.
-        label_separator: What stands between several labels in one cell. For a multi-label model,
-            a comma, a semicolon or a bar is found if left out.
+            a model that has none, it is multi-label if rows clearly have several labels.
+        label_separator: The separator between labels in one cell. For a multi-label model, a
+            comma, a semicolon or a bar is detected by default.
         val_fraction: The share of each class to hold out when there is no ``val_file``.
-        split_seed: Chooses those rows. The order of training follows ``seed_everything``.
-        max_length: Tokens kept of each text: 256 unless the model brings its own tokenizer.
-        max_vocab_size: The most tokens to learn from the training rows.
-        min_frequency: How often a word or a piece must occur to become a token.
-        lowercase: Whether the tokenizer ignores case. ``True`` keeps it for codes and formulas,
-            which mix cases within words, and ``"always"`` does not.
-        header: Whether the files have a row of column names. Found automatically if left out.
-        delimiter: The character between cells, ``tab`` or ``space``. Found if left out.
-        encoding: Needed only if it is not UTF-8, UTF-16 or Windows-1252.
+        split_seed: The seed of that split. The order of training follows ``seed_everything``.
+        max_length: Texts are truncated at this many tokens: 256, unless the model has a tokenizer.
+        max_vocab_size: The largest vocabulary to learn from the training texts.
+        min_frequency: How often a word or a subword must occur to become a token.
+        lowercase: Whether the tokenizer ignores case. ``True`` still keeps case if many words are
+            in mixed case, as codes and formulas are. ``"always"`` does not.
+        header: Whether the files have a row of column names. By default it is detected.
+        delimiter: The character between cells, ``tab`` or ``space``. By default it is detected.
+        encoding: The files' encoding. Needed only if it is not UTF-8, UTF-16 or Windows-1252.
         sheet: The sheet to read, if several in a workbook hold data.
         quotes: ``False`` if quotes never enclose a cell, and are always part of a text.
-        group_by_length: Whether a training batch holds rows of like length, to save padding.
-        num_workers: Loader processes. Batches are cheap to make, so 0 is usually fastest.
+        group_by_length: Whether to batch training texts of similar length, to save padding.
+        num_workers: ``DataLoader`` worker processes. Batches are cheap, so 0 is usually fastest.
 
     Example:
         >>> data = TextClassificationData([("good", "pos"), ("bad", "neg")] * 10, batch_size=4)

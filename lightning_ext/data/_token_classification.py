@@ -20,7 +20,7 @@ _PASSAGE = 64  # words, which seldom make more tokens than the default max_lengt
 
 
 class TokenClassificationData(SequenceData):
-    """Tagged sentences from CoNLL-style files: a word and its tag a line, and a blank line between.
+    """A DataModule for tagged sentences, such as CoNLL files with a word and its tag per line.
 
     Batches are ``((ids, lengths), targets)``. ``targets`` is ``[batch, time]``, with each word's
     label on its first token, and -100 on its other tokens, on special tokens and on padding.
@@ -28,23 +28,30 @@ class TokenClassificationData(SequenceData):
     Args:
         train_file: A CoNLL-style file, JSON Lines with ``tokens`` and ``tags``, or a list of
             ``(words, tags)`` pairs.
-        val_file: Likewise. Without it, part of the training sentences is held out.
-        test_file: Likewise.
-        predict_file: Sentences to tag: one word or one sentence a line, or a list of texts or of
-            lists of words.
-        text_column: The words' column, counted from 0. Found automatically if left out.
+        val_file: In the same forms. Without it, part of the training sentences is held out.
+        test_file: In the same forms.
+        predict_file: Sentences to tag: one word or one sentence per line, or a list of texts or
+            of lists of words.
+        text_column: The words' column, counted from 0. By default it is detected.
         label_column: The tags' column, likewise.
-        batch_size: Sentences in a batch, on each device.
+        batch_size: Sentences in a batch, per device.
         val_fraction: The share of sentences to hold out when there is no ``val_file``.
-        split_seed: Chooses those sentences.
-        max_length: Tokens in a row: 256 unless the model brings its own tokenizer. A longer
-            sentence is cut into several rows.
-        max_vocab_size: The most tokens to learn from the training sentences.
-        min_frequency: How often a word or a piece must occur to become a token.
+        split_seed: The seed of that split.
+        max_length: The most tokens in a sequence: 256, unless the model has a tokenizer. A longer
+            sentence is split into several.
+        max_vocab_size: The largest vocabulary to learn from the training sentences.
+        min_frequency: How often a word or a subword must occur to become a token.
         lowercase: Whether the tokenizer ignores case, which is what marks most names.
-        encoding: Needed only if it is not UTF-8, UTF-16 or Windows-1252.
-        group_by_length: Whether a training batch holds sentences of like length.
-        num_workers: Loader processes.
+        encoding: The files' encoding. Needed only if it is not UTF-8, UTF-16 or Windows-1252.
+        group_by_length: Whether to batch training sentences of similar length, to save padding.
+        num_workers: ``DataLoader`` worker processes.
+
+    Example:
+        >>> sentences = [(["Ana", "sings"], ["B-person", "O"])] * 10
+        >>> data = TokenClassificationData(sentences, batch_size=1)
+        >>> (ids, lengths), targets = next(iter(data.train_dataloader()))
+        >>> ids.shape, targets.shape
+        (torch.Size([1, 2]), torch.Size([1, 2]))
     """
 
     _codec = TagCodec()
@@ -89,9 +96,9 @@ class TokenClassificationData(SequenceData):
     def predict_sentences(self) -> list[list[str]]:
         """The words of each sentence in ``predict_file``, in order.
 
-        Once its loader is made, a sentence past ``max_length`` is here as the pieces that it was
-        cut into, so that there is one list for each row of the batches. For a tagger of entities,
-        those overlap.
+        Once the prediction loader exists, a sentence longer than ``max_length`` appears as its
+        pieces, so that there is one list for each row of the batches. For a tagger of entities,
+        the pieces overlap.
         """
         encoded = self._encoded.get("predict")
         return (encoded.examples if encoded else self._examples("predict")).inputs

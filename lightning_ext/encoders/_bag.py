@@ -6,7 +6,15 @@ from lightning_ext.encoders._base import Encoder
 
 
 class BagEncoder(Encoder):
-    """Pass the embeddings through, so that pooling makes a bag of them, as fastText does."""
+    """Passes the embeddings through, so that pooling gives a bag of embeddings, as in fastText.
+
+    Example:
+        >>> import torch
+        >>> encoder = BagEncoder()
+        >>> encoder.build(input_size=4)  # a model calls this for you
+        >>> encoder(torch.randn(2, 5, 4), torch.tensor([5, 3])).shape
+        torch.Size([2, 5, 4])
+    """
 
     default_pooling = "mean"
 

@@ -12,15 +12,22 @@ from lightning_ext.encoders._padding import Lengths, as_lengths, clear_padding
 
 
 class CNNEncoder(Encoder):
-    """Filters of several widths side by side, each followed by a ReLU.
+    """Convolutions of several widths, each followed by a ReLU, with their outputs concatenated.
 
     A window that reaches past either end of its sequence sees zeros there.
 
     Args:
-        num_filters: Filters of each width.
+        num_filters: The number of filters of each width.
         kernel_sizes: The widths.
         num_layers: How many such layers are stacked.
         dropout: Dropout between layers.
+
+    Example:
+        >>> import torch
+        >>> encoder = CNNEncoder(num_filters=8, kernel_sizes=(2, 3))
+        >>> encoder.build(input_size=4)  # a model calls this for you
+        >>> encoder(torch.randn(2, 5, 4), torch.tensor([5, 3])).shape
+        torch.Size([2, 5, 16])
     """
 
     def __init__(

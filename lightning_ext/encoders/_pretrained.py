@@ -15,21 +15,28 @@ _PLAIN_ATTENTION = ("bert", "camembert", "distilbert", "electra", "roberta", "xl
 
 
 class PretrainedEncoder(Encoder):
-    """A Hugging Face model with its tokenizer. It takes token ids, so it needs no embedding.
+    """A pretrained Hugging Face model, with its own tokenizer and embedding matrix.
+
+    It needs the extra ``transformers``.
 
     Args:
         name: A model's name on the Hub, or a folder.
-        learning_rate: For the pretrained weights, which want a lower one than the head's. With
-            ``None`` it follows the model's width: 0.0001 at 384, 0.00004 at 768.
-        max_length: Texts are cut at this many tokens, or at the model's own limit.
-        freeze: Train the head alone. A fit then encodes each row once, without dropout.
-        lora_rank: Leave the pretrained weights as they are, and train LoRA adapters of this rank
-            on all linear layers, at the head's rate. It needs the extra ``lora``.
+        learning_rate: For the pretrained weights, which need a lower one than the head. With
+            ``None`` it depends on the hidden size: 0.0001 up to 384, and 0.00004 at 768.
+        max_length: Texts are truncated at this many tokens, or at the model's own limit.
+        freeze: Train only the head. A fit then encodes each example once, without dropout.
+        lora_rank: Freeze the pretrained weights, and train LoRA adapters of this rank on all
+            linear layers, at the head's learning rate. It needs the extra ``lora``.
         architecture: Set by checkpoints: the model's configuration as JSON. With it nothing is
             downloaded, and the weights and the tokenizer come from the checkpoint.
 
     Attributes:
         model: The ``transformers`` model.
+
+    Example:
+        >>> from lightning_ext import SequenceClassifier
+        >>> name = "sentence-transformers/all-MiniLM-L6-v2"
+        >>> model = SequenceClassifier(PretrainedEncoder(name, lora_rank=8))  # doctest: +SKIP
     """
 
     default_pooling = "mean"
@@ -102,7 +109,7 @@ class PretrainedEncoder(Encoder):
         return [parameter for name, parameter in self.named_parameters() if ".lora_" not in name]
 
     def build(self, input_size: int) -> None:
-        """Do nothing: the layers are made already."""
+        """Do nothing: the layers already exist."""
 
     def forward(self, x: Tensor, lengths: Lengths, segments: Tensor | None = None) -> Tensor:
         """Encode token ids, ``[batch, time]``. In a pair, ``segments`` marks the second text."""

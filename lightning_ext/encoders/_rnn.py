@@ -19,7 +19,7 @@ _CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}
 
 
 class RNNEncoder(Encoder):
-    """A recurrent network whose features equal torch's on packed sequences.
+    """An LSTM or GRU, whose outputs equal torch's on packed sequences.
 
     Args:
         cell: ``"lstm"`` or ``"gru"``.
@@ -30,6 +30,13 @@ class RNNEncoder(Encoder):
 
     Attributes:
         rnn: The ``nn.LSTM`` or ``nn.GRU`` that holds the weights.
+
+    Example:
+        >>> import torch
+        >>> encoder = RNNEncoder("gru", hidden_size=8)
+        >>> encoder.build(input_size=4)  # a model calls this for you
+        >>> encoder(torch.randn(2, 5, 4), torch.tensor([5, 3])).shape
+        torch.Size([2, 5, 16])
     """
 
     def __init__(

@@ -11,13 +11,20 @@ from lightning_ext.encoders._padding import Lengths, as_lengths, attended, clear
 
 
 class TransformerEncoder(Encoder):
-    """Pre-norm Transformer layers with sinusoidal positions, so no length is too long.
+    """Pre-norm Transformer layers with sinusoidal positions, for sequences of any length.
 
     Args:
         hidden_size: The width of the layers. Their feed-forward part is four times as wide.
         num_layers: How many are stacked.
-        num_heads: Attention heads. It must divide ``hidden_size``.
+        num_heads: The number of attention heads. It must divide ``hidden_size``.
         dropout: Dropout inside the layers.
+
+    Example:
+        >>> import torch
+        >>> encoder = TransformerEncoder(hidden_size=8, num_layers=1)
+        >>> encoder.build(input_size=4)  # a model calls this for you
+        >>> encoder(torch.randn(2, 5, 4), torch.tensor([5, 3])).shape
+        torch.Size([2, 5, 8])
     """
 
     default_pooling = "mean"

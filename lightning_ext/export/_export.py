@@ -24,14 +24,19 @@ def export_onnx(model: Classifier | SequenceRegressor, folder: str | os.PathLike
     It holds ``model.onnx``, ``config.json`` and, for a model of text, ``tokenizer.json``. The graph
     takes ``inputs`` and ``lengths`` of any batch size and length, and gives calibrated
     probabilities, or a regressor's estimates. The files are checked against the model before they
-    are put in place.
+    are put in place. It needs the extra ``onnx``.
 
     Args:
-        model: It is left as it is: a copy is exported, in float32 and in eval mode.
-        folder: One that does not exist, is empty, or holds an earlier export.
+        model: A trained model. It does not change: a copy is exported, in float32 and eval mode.
+        folder: A folder that does not exist, is empty, or holds an earlier export.
 
     Raises:
-        InputError: If ONNX cannot hold the model, or the export's answers are not the model's.
+        InputError: If ONNX cannot represent the model, or the export's outputs differ from it.
+
+    Example:
+        >>> from lightning_ext import SequenceClassifier
+        >>> model = SequenceClassifier.load_from_checkpoint("best.ckpt")  # doctest: +SKIP
+        >>> folder = export_onnx(model, "model")  # doctest: +SKIP
     """
     if not isinstance(model, Classifier | SequenceRegressor):
         raise InputError(

@@ -26,16 +26,20 @@ from lightning_ext.losses._terms import LossTerms
 
 
 class MaskedLossBase(nn.Module, RecordsArguments):
-    """The base of every masked loss. A subclass writes `elementwise`.
+    """The base class of every masked loss. A subclass implements `elementwise`.
 
-    The base adds masks, NaN targets, weights and reductions. A module's checkpoint records the
-    arguments that the loss was made with.
+    The base adds masks, NaN targets, weights and reductions, and lets checkpoints restore the
+    loss's arguments. With ``w`` as the weights, which are 1 by default, the mean is:
+
+    ```text
+    loss = elementwise(input, target)
+    mean = sum(w * loss) / sum(w), both over the unmasked elements
+    ```
 
     Args:
-        reduction: ``"mean"`` over the counted elements, ``"sample_mean"`` (the mean of each
-            non-empty row's mean), ``"sum"``, or ``"none"`` (zero where masked).
-        column_weights: A weight for each column, which is the target's last dimension. A mean
-            divides by the sum of the counted elements' weights.
+        reduction: ``"mean"`` over the unmasked elements, ``"sample_mean"`` (the mean of each
+            non-empty example's mean), ``"sum"``, or ``"none"`` (zero where masked).
+        column_weights: A weight for each column, which is the target's last dimension.
 
     Example:
         >>> class PoissonLoss(MaskedLossBase):
@@ -65,7 +69,7 @@ class MaskedLossBase(nn.Module, RecordsArguments):
     def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
         """Return each element's loss, which must depend on that element alone.
 
-        It never sees what is under the mask: there it gets copies of an element that counts.
+        It never sees a masked value: at those positions it gets copies of an unmasked element.
 
         Args:
             input: At least ``float32``. It has the target's shape, and may have further
@@ -90,11 +94,11 @@ class MaskedLossBase(nn.Module, RecordsArguments):
 
         Args:
             input: The model's output.
-            target: What it should have been.
-            mask: True where an element counts, lined up with the leading dimensions. With no mask,
-                every element counts unless its target is NaN.
-            weights: A weight for each element, lined up in the same way. A mean divides by the sum
-                of the counted elements' weights.
+            target: The expected output.
+            mask: True for the elements to keep, aligned with the leading dimensions. Without a
+                mask, NaN targets are ignored.
+            weights: A weight for each element, aligned like the mask. The mean divides by the sum
+                of the unmasked elements' weights.
         """
         return reduce(self._checked_scores(input, target, mask), weights, self.reduction)
 
@@ -119,11 +123,11 @@ class MaskedLossBase(nn.Module, RecordsArguments):
         return to_terms(self._by_column(self._blank(target, mask)), None, self.reduction).count
 
     def counted(self, input: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Return booleans in the shape of the elementwise loss, true where an element counts."""
+        """Return the effective mask, as booleans in the shape of the elementwise loss."""
         return in_full(keep_present(target, mask), target.shape, target.device)
 
     def check(self, target: Tensor, mask: Tensor | None = None) -> None:
-        """Refuse bad values while they are on the CPU: on a device, nothing reads them."""
+        """Raise for invalid targets or masks on the CPU. On a device, their values are not read."""
         if mask is not None:
             align_mask(mask, target.shape, to="target")
 

@@ -30,18 +30,24 @@ def masked_binary_cross_entropy_with_logits(
     weights: Tensor | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Return the binary cross-entropy of the elements that count.
+    """Return the binary cross-entropy over the unmasked elements.
+
+    ```text
+    p = sigmoid(input)
+    y = (1 - label_smoothing) * target + label_smoothing / 2
+    loss = -weight * (pos_weight * y * log(p) + (1 - y) * log(1 - p))
+    ```
 
     Args:
         input: Logits, of any shape, with the batch first and classes, if any, last.
         target: The same shape: booleans, 0 and 1, or probabilities.
-        mask: True where an element counts, lined up with the leading dimensions. With no mask,
-            every element counts unless its target is NaN.
-        weight: A factor for each class. As in torch, it leaves a mean's divisor alone.
+        mask: True for the elements to keep, aligned with the leading dimensions. Without a mask,
+            NaN targets are ignored.
+        weight: A factor for each class. As in torch, it does not change the mean's divisor.
         pos_weight: A factor for positive targets: one number, or one for each class.
-        label_smoothing: The share of each target that is spread evenly over yes and no.
-        weights: A weight for each element, lined up like the mask.
-        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        label_smoothing: The share of each target that is spread evenly over 0 and 1.
+        weights: A weight for each element, aligned like the mask.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
 
     Example:
         >>> target = torch.tensor([1.0, torch.nan])
@@ -54,14 +60,25 @@ def masked_binary_cross_entropy_with_logits(
 
 
 class MaskedBCEWithLogitsLoss(MaskedLossBase):
-    """`masked_binary_cross_entropy_with_logits` as a module.
+    """Binary cross-entropy: `masked_binary_cross_entropy_with_logits` as a module.
+
+    ```text
+    p = sigmoid(input)
+    y = (1 - label_smoothing) * target + label_smoothing / 2
+    loss = -weight * (pos_weight * y * log(p) + (1 - y) * log(1 - p))
+    ```
 
     Args:
-        weight: A factor for each class. As in torch, it leaves a mean's divisor alone.
+        weight: A factor for each class. As in torch, it does not change the mean's divisor.
         pos_weight: A factor for positive targets: one number, or one for each class.
-        label_smoothing: The share of each target that is spread evenly over yes and no.
-        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        label_smoothing: The share of each target that is spread evenly over 0 and 1.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
         column_weights: A weight for each column, as in `MaskedLossBase`.
+
+    Example:
+        >>> loss = MaskedBCEWithLogitsLoss(pos_weight=2.0)
+        >>> loss(torch.tensor([0.0, 9.0]), torch.tensor([1.0, torch.nan]))
+        tensor(1.3863)
     """
 
     weight: Tensor | None

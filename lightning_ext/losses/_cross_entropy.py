@@ -34,19 +34,25 @@ def masked_cross_entropy(
     weights: Tensor | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Return the cross-entropy of the positions that count.
+    """Return the cross-entropy over the unmasked positions.
+
+    ```text
+    p = softmax(input)
+    y = (1 - label_smoothing) * one_hot(target) + label_smoothing / classes
+    loss = -sum(weight[c] * y[c] * log(p[c]) for each class c)
+    ```
 
     Args:
         input: Logits, ``[..., classes]``. Unlike in torch, classes are the last dimension.
         target: Class indices ``[...]``, or one-hot rows or probabilities ``[..., classes]``.
-        mask: True where a position counts, lined up with the leading dimensions. With no mask, a
-            row of probabilities that holds a NaN does not count.
-        weight: A weight for each class. As in torch, a mean divides by the summed weights of
-            class indices, but by the number of rows of probabilities.
-        ignore_index: A label that never counts, with or without a mask.
+        mask: True for the positions to keep, aligned with the leading dimensions. Without a mask,
+            a row of probabilities that holds a NaN is ignored.
+        weight: A weight for each class. As in torch, the mean divides by the targets' summed
+            weights for class indices, but by the number of positions for probabilities.
+        ignore_index: A label that is always ignored, with or without a mask.
         label_smoothing: The share of each target that is spread evenly over the classes.
-        weights: A weight for each position, lined up like the mask.
-        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        weights: A weight for each position, aligned like the mask.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
 
     Example:
         >>> logits = torch.tensor([[[0.0, 0.0], [torch.nan, torch.nan]]])
@@ -60,13 +66,24 @@ def masked_cross_entropy(
 
 
 class MaskedCrossEntropyLoss(MaskedLossBase):
-    """`masked_cross_entropy` as a module.
+    """Cross-entropy with classes last: `masked_cross_entropy` as a module.
+
+    ```text
+    p = softmax(input)
+    y = (1 - label_smoothing) * one_hot(target) + label_smoothing / classes
+    loss = -sum(weight[c] * y[c] * log(p[c]) for each class c)
+    ```
 
     Args:
         weight: A weight for each class.
-        ignore_index: A label that never counts, with or without a mask.
+        ignore_index: A label that is always ignored, with or without a mask.
         label_smoothing: The share of each target that is spread evenly over the classes.
-        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
+
+    Example:
+        >>> logits = torch.zeros(1, 3, 2)  # [batch, time, classes]
+        >>> MaskedCrossEntropyLoss()(logits, torch.tensor([[1, 0, -100]]))
+        tensor(0.6931)
     """
 
     weight: Tensor | None
@@ -92,7 +109,7 @@ class MaskedCrossEntropyLoss(MaskedLossBase):
     def check(
         self, target: Tensor, mask: Tensor | None = None, *, num_classes: int | None = None
     ) -> None:
-        """Refuse bad values on the CPU. Only ``num_classes`` can show that a label is too high."""
+        """Raise for invalid targets on the CPU. Pass ``num_classes`` to catch too high a label."""
         if not target.is_floating_point():
             check_labels(target, keep_indices(target, mask, self.ignore_index), num_classes)
         elif target.ndim > 1:  # a flat one is refused, or checked, when it meets its input

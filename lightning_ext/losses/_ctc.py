@@ -14,17 +14,25 @@ Frames = Tensor | tuple[Tensor, Tensor]
 
 
 class MaskedCTCLoss(MaskedLossBase):
-    """CTC on logits, batch first.
+    """Connectionist temporal classification (CTC) on logits, batch first.
 
-    ``input`` is ``(logits, lengths)``: ``[batch, time, classes]`` and ``[batch]``. Logits alone
-    have no padding. ``target`` is ``[batch, labels]``, padded with -100 or under a mask. A row
-    without a label does not count. Metrics get the greedy decoding, padded with -100.
+    ``input`` is ``(logits, lengths)``, of shapes ``[batch, time, classes]`` and ``[batch]``, or
+    only logits if there is no padding. ``target`` is ``[batch, labels]``, padded with -100 or
+    masked. A sequence without a label is ignored. Metrics get the greedy decoding, padded with
+    -100.
+
+    ```text
+    p = softmax(logits)
+    P(a) = product(p[t, a[t]] for each frame t)
+    loss = -log(sum(P(a) for each alignment a that collapses to the target))
+    ```
 
     Args:
-        blank: The class that stands for no label.
-        zero_infinity: Give a loss of zero to a row that has too few frames for its labels.
-        reduction: ``"mean"`` divides by the number of labels. ``"sample_mean"`` is torch's mean:
-            that of each row's loss over its labels. Or ``"sum"``, or ``"none"`` for each row's.
+        blank: The index of the blank class.
+        zero_infinity: Give a loss of zero to a sequence that has too few frames for its labels.
+        reduction: ``"mean"`` divides the sum by the number of labels. ``"sample_mean"`` is torch's
+            mean: that of each sequence's loss per label. Or ``"sum"``, or ``"none"`` for each
+            sequence's loss.
 
     Example:
         >>> logits, lengths = torch.zeros(1, 3, 2), torch.tensor([1])

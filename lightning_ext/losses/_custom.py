@@ -12,15 +12,19 @@ from lightning_ext.losses._reduction import Reduction, Scores
 
 
 class MaskedLoss(MaskedLossBase):
-    """Mask any elementwise loss.
+    """Adds masking to any elementwise loss.
 
-    ``fn`` never sees what is under the mask: there it gets copies of an element that counts. So it
-    may be undefined at zero, refuse values outside its domain, or have parameters of its own.
+    ``fn`` never sees a masked value: at those positions it gets copies of an unmasked element. So
+    it may be undefined at zero, reject values outside its domain, or have parameters.
+
+    ```text
+    loss = fn(input, target)
+    ```
 
     Args:
-        fn: A function or module from ``input`` and ``target``, of one shape, to a loss of that
-            shape, in which each element depends on the same element of the arguments alone.
-        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        fn: A function or module that maps ``input`` and ``target``, of one shape, to a loss of
+            that shape. Each element must depend only on the same element of the arguments.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
         column_weights: A weight for each column, as in `MaskedLossBase`.
 
     Example:

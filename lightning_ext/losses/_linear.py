@@ -34,22 +34,27 @@ def masked_linear_cross_entropy(
     weights: Tensor | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Return `masked_cross_entropy` of a linear head's logits, without ever holding them all.
+    """Return the cross-entropy of a linear head's logits, without materializing them all.
 
-    Only the positions that count are projected, a chunk at a time. Selecting them reads the mask
-    on the host, which no other loss does. Compiled code cannot select, and projects them all.
+    Only the unmasked positions are projected, a chunk at a time. Selecting them costs one
+    host-device sync. Compiled code cannot select, and projects every position.
+
+    ```text
+    logits = input @ linear_weight.T + linear_bias
+    loss = masked_cross_entropy(logits, target)
+    ```
 
     Args:
         input: The features that the head takes, ``[..., width]``.
         linear_weight: The head's weight, ``[classes, width]``.
         target: Class indices, ``[...]``.
-        mask: True where a position counts, lined up with the leading dimensions.
+        mask: True for the positions to keep, aligned with the leading dimensions.
         linear_bias: The head's bias, ``[classes]``.
-        weight: A weight for each class. A mean divides by the counted labels' summed weights.
-        ignore_index: A label that never counts, with or without a mask.
+        weight: A weight for each class. The mean divides by the unmasked labels' summed weights.
+        ignore_index: A label that is always ignored, with or without a mask.
         label_smoothing: The share of each target that is spread evenly over the classes.
-        weights: A weight for each position, lined up like the mask.
-        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        weights: A weight for each position, aligned like the mask.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
 
     Example:
         >>> features, head = torch.ones(1, 3, 8), torch.zeros(1000, 8)

@@ -24,15 +24,19 @@ def masked_mse_loss(
     weights: Tensor | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Return the squared error of the elements that count.
+    """Return the squared error over the unmasked elements.
+
+    ```text
+    loss = (input - target) ** 2
+    ```
 
     Args:
         input: Predictions, of any shape, with the batch first.
         target: The same shape.
-        mask: True where an element counts, lined up with the leading dimensions. With no mask,
-            every element counts unless its target is NaN.
-        weights: A weight for each element, lined up in the same way.
-        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        mask: True for the elements to keep, aligned with the leading dimensions. Without a mask,
+            NaN targets are ignored.
+        weights: A weight for each element, aligned like the mask.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
 
     Example:
         >>> masked_mse_loss(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0.0, 0.0, torch.nan]))
@@ -49,7 +53,19 @@ def masked_l1_loss(
     weights: Tensor | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Return the absolute error of the elements that count. See `masked_mse_loss` for arguments.
+    """Return the absolute error over the unmasked elements.
+
+    ```text
+    loss = |input - target|
+    ```
+
+    Args:
+        input: Predictions, of any shape, with the batch first.
+        target: The same shape.
+        mask: True for the elements to keep, aligned with the leading dimensions. Without a mask,
+            NaN targets are ignored.
+        weights: A weight for each element, aligned like the mask.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
 
     Example:
         >>> masked_l1_loss(torch.tensor([1.0, -3.0, 5.0]), torch.zeros(3), torch.tensor([1, 1, 0]))
@@ -67,9 +83,22 @@ def masked_huber_loss(
     weights: Tensor | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Return the Huber loss of the elements that count: squared up to ``delta``, then linear.
+    """Return the Huber loss over the unmasked elements.
 
-    The other arguments are those of `masked_mse_loss`.
+    ```text
+    e = |input - target|
+    loss = e ** 2 / 2               if e < delta
+           delta * (e - delta / 2)  otherwise
+    ```
+
+    Args:
+        input: Predictions, of any shape, with the batch first.
+        target: The same shape.
+        mask: True for the elements to keep, aligned with the leading dimensions. Without a mask,
+            NaN targets are ignored.
+        delta: The error at which the loss turns from squared to linear.
+        weights: A weight for each element, aligned like the mask.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
 
     Example:
         >>> input = torch.tensor([[0.5, 2.0, -1.0, 3.0], [1.0, -0.2, 0.3, 4.0]])
@@ -82,7 +111,20 @@ def masked_huber_loss(
 
 
 class MaskedMSELoss(MaskedLossBase):
-    """`masked_mse_loss` as a module."""
+    """Squared error over the unmasked elements: `masked_mse_loss` as a module.
+
+    ```text
+    loss = (input - target) ** 2
+    ```
+
+    Args:
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
+        column_weights: A weight for each column, as in `MaskedLossBase`.
+
+    Example:
+        >>> MaskedMSELoss()(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0.0, 0.0, torch.nan]))
+        tensor(5.)
+    """
 
     def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
         return _squared(input, target)
@@ -92,7 +134,20 @@ class MaskedMSELoss(MaskedLossBase):
 
 
 class MaskedL1Loss(MaskedLossBase):
-    """`masked_l1_loss` as a module."""
+    """Absolute error over the unmasked elements: `masked_l1_loss` as a module.
+
+    ```text
+    loss = |input - target|
+    ```
+
+    Args:
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
+        column_weights: A weight for each column, as in `MaskedLossBase`.
+
+    Example:
+        >>> MaskedL1Loss()(torch.tensor([1.0, -3.0, 5.0]), torch.zeros(3), torch.tensor([1, 1, 0]))
+        tensor(2.)
+    """
 
     def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
         return _absolute(input, target)
@@ -102,12 +157,22 @@ class MaskedL1Loss(MaskedLossBase):
 
 
 class MaskedHuberLoss(MaskedLossBase):
-    """`masked_huber_loss` as a module.
+    """Huber loss over the unmasked elements: `masked_huber_loss` as a module.
+
+    ```text
+    e = |input - target|
+    loss = e ** 2 / 2               if e < delta
+           delta * (e - delta / 2)  otherwise
+    ```
 
     Args:
         delta: The error at which the loss turns from squared to linear.
-        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
         column_weights: A weight for each column, as in `MaskedLossBase`.
+
+    Example:
+        >>> MaskedHuberLoss(delta=2.0)(torch.tensor([5.0, 1.0]), torch.tensor([0.0, torch.nan]))
+        tensor(8.)
     """
 
     def __init__(

@@ -15,7 +15,7 @@ NAMED_TERMS_KEY = "named_loss_terms"
 
 @dataclass(frozen=True)
 class LossTerms:
-    """The two halves of a mean. Adding them across batches gives the mean of one large batch.
+    """A mean's numerator and divisor. Their sums over batches give the mean of one large batch.
 
     Attributes:
         total: The summed loss, a 0-dim tensor.
@@ -43,11 +43,11 @@ class LossTerms:
         return LossTerms(self.total + other.total, self.count + other.count)
 
     def mean(self) -> Tensor:
-        """Return ``total / count``, or a zero that is attached to the graph if nothing counts."""
+        """Return ``total / count``, or a zero that is attached to the graph if the count is 0."""
         return divide(self.total, self.count)
 
     def detach(self) -> "LossTerms":
-        """Return the same values, cut from the graph."""
+        """Return the same values, detached from the graph."""
         return LossTerms(self.total.detach(), self.count.detach())
 
 

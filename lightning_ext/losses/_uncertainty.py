@@ -30,17 +30,22 @@ def masked_gaussian_nll_loss(
     weights: Tensor | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Return the negative log-likelihood of the counted targets under predicted Gaussians.
+    """Return the Gaussian negative log-likelihood of the unmasked targets.
+
+    ```text
+    v = max(variance, eps)
+    loss = (log(v) + (mean - target) ** 2 / v) / 2
+    ```
 
     Args:
         input: ``[..., 2]``, as from ``torch.stack([mean, variance], dim=-1)``.
         target: ``[...]``.
-        mask: True where an element counts, lined up with the leading dimensions. With no mask,
-            every element counts unless its target is NaN.
+        mask: True for the elements to keep, aligned with the leading dimensions. Without a mask,
+            NaN targets are ignored.
         full: Add the constant ``log(2 pi) / 2``.
-        eps: The least variance that is used. As in torch, a smaller one still gets a gradient.
-        weights: A weight for each element, lined up like the mask.
-        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        eps: The smallest variance that is used. As in torch, a smaller one still gets a gradient.
+        weights: A weight for each element, aligned like the mask.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
 
     Example:
         >>> masked_gaussian_nll_loss(torch.tensor([[0.0, 1.0]]), torch.tensor([2.0]))
@@ -61,16 +66,21 @@ def masked_quantile_loss(
     weights: Tensor | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Return the pinball loss of the counted targets. Each one's is its mean over the quantiles.
+    """Return the quantile (pinball) loss over the unmasked targets.
+
+    ```text
+    e[q] = target - input[q]
+    loss = mean(max(q * e[q], (q - 1) * e[q]) for each quantile q)
+    ```
 
     Args:
         input: ``[..., len(quantiles)]``, a prediction for each quantile.
         target: ``[...]``.
-        mask: True where an element counts, lined up with the leading dimensions. With no mask,
-            every element counts unless its target is NaN.
+        mask: True for the elements to keep, aligned with the leading dimensions. Without a mask,
+            NaN targets are ignored.
         quantiles: The levels that are predicted, each between 0 and 1.
-        weights: A weight for each element, lined up like the mask.
-        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        weights: A weight for each element, aligned like the mask.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
 
     Example:
         >>> masked_quantile_loss(torch.tensor([[0.0]]), torch.tensor([2.0]), quantiles=[0.9])
@@ -82,13 +92,23 @@ def masked_quantile_loss(
 
 
 class MaskedGaussianNLLLoss(MaskedLossBase):
-    """`masked_gaussian_nll_loss` as a module.
+    """Gaussian negative log-likelihood: `masked_gaussian_nll_loss` as a module.
+
+    ```text
+    v = max(variance, eps)
+    loss = (log(v) + (mean - target) ** 2 / v) / 2
+    ```
 
     Args:
         full: Add the constant ``log(2 pi) / 2``.
-        eps: The least variance that is used.
-        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        eps: The smallest variance that is used.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
         column_weights: A weight for each column, as in `MaskedLossBase`.
+
+    Example:
+        >>> mean_and_variance = torch.tensor([[0.0, 1.0], [5.0, 1.0]])
+        >>> MaskedGaussianNLLLoss()(mean_and_variance, torch.tensor([2.0, torch.nan]))
+        tensor(2.)
     """
 
     def __init__(
@@ -112,12 +132,21 @@ class MaskedGaussianNLLLoss(MaskedLossBase):
 
 
 class MaskedQuantileLoss(MaskedLossBase):
-    """`masked_quantile_loss` as a module.
+    """Quantile (pinball) loss: `masked_quantile_loss` as a module.
+
+    ```text
+    e[q] = target - input[q]
+    loss = mean(max(q * e[q], (q - 1) * e[q]) for each quantile q)
+    ```
 
     Args:
         quantiles: The levels that are predicted, each between 0 and 1.
-        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``.
+        reduction: ``"mean"``, ``"sample_mean"``, ``"sum"`` or ``"none"``, as in `MaskedLossBase`.
         column_weights: A weight for each column, as in `MaskedLossBase`.
+
+    Example:
+        >>> MaskedQuantileLoss([0.1, 0.9])(torch.tensor([[0.0, 4.0]]), torch.tensor([2.0]))
+        tensor(0.2000)
     """
 
     def __init__(

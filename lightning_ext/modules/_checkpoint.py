@@ -177,12 +177,12 @@ class Restorable(HookedModule, RecordsArguments):
             checkpoint_path: A path, a URL that ``fsspec`` knows, or an open file.
             map_location: As in ``torch.load``. By default the saved CUDA device if this machine
                 has it, and otherwise the CPU.
-            hparams_file: A YAML or CSV file of constructor arguments, in place of the stored ones.
+            hparams_file: A YAML or CSV file of constructor arguments, to replace the stored ones.
             strict: Whether the weights' names must match exactly.
             weights_only: ``False`` also loads what your own code put in, from a file you trust.
             trust_checkpoint: ``False``, for other people's files, imports and downloads nothing
                 that the file names. Its classes must then be imported already.
-            **kwargs: Constructor arguments, in place of the stored ones.
+            **kwargs: Constructor arguments, which replace the stored ones.
         """
         if map_location is None and not torch.cuda.is_available():
             map_location = "cpu"

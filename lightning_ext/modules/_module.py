@@ -55,28 +55,29 @@ _eager: Callable[[Any], Any] = torch.compiler.disable  # bookkeeping that must n
 
 
 class MaskedLossModule(Restorable, KnowsPadding):
-    """Trains on masked losses, alike however a step's rows are split over batches and devices.
+    """A LightningModule for masked losses, with exact steps under accumulation and on any devices.
 
-    A subclass writes ``forward``. Batches are ``(inputs, targets)``, ``(inputs, targets, mask)``
-    or a dictionary with ``labels``. Inputs that are a tuple or a list are unpacked into
-    ``forward``, and a dictionary's go by name. It logs ``train/loss``, ``val/loss`` and so on.
+    A subclass implements ``forward``. A batch is ``(inputs, targets)``,
+    ``(inputs, targets, mask)`` or a dictionary with ``labels``. Inputs that are a tuple or a list
+    are unpacked into ``forward``, and those of a dictionary are passed by name. It logs
+    ``train/loss``, ``val/loss`` and ``test/loss``.
 
     Args:
         loss: A masked loss, with the reduction ``"mean"`` or ``"sample_mean"``. Or a dictionary
             of them, and then outputs, targets and masks are dictionaries with the same names.
             Leave it out if you override `objective_terms`.
-        metrics: torchmetrics for validation and test, which see the counted elements only. With
-            several losses, a dictionary of each one's.
+        metrics: torchmetrics for validation and test, which see only the unmasked elements. With
+            several losses, a dictionary from a loss's name to its metrics.
         learning_rate: By default the optimizer's own, which for the default AdamW is 0.001.
-        optimizer: Makes another optimizer from the parameters, as ``partial(SGD, lr=0.1)`` does.
-        lr_scheduler: Makes a scheduler from the optimizer. ``ReduceLROnPlateau`` is stepped with
+        optimizer: Creates the optimizer from the parameters, as ``partial(SGD, lr=0.1)`` does.
+        lr_scheduler: Creates a scheduler from the optimizer. ``ReduceLROnPlateau`` is stepped with
             ``val/loss`` after each validation run.
         lr_scheduler_interval: When any other scheduler is stepped.
-        train_metrics: Also log the metrics over each training epoch, as ``train/<name>``. Every
-            step then waits for the device.
-        loss_weights: By name, and 1 where left out. Each is a number, ``"learned"``, a function of
-            the optimizer step, or ``{step: weight}`` for straight lines between those steps.
-        decay_biases_and_norms: Whether weight decay acts on these too.
+        train_metrics: Also log the metrics over each training epoch, as ``train/<name>``. That
+            costs a host-device sync on every step.
+        loss_weights: Each loss's weight by name, 1 by default: a number, ``"learned"``, a function
+            of the optimizer step, or ``{step: weight}`` for a piecewise linear schedule.
+        decay_biases_and_norms: Whether weight decay applies to biases and normalization layers.
 
     Example:
         >>> from lightning_ext.losses import MaskedMSELoss
@@ -88,7 +89,7 @@ class MaskedLossModule(Restorable, KnowsPadding):
         ...     def forward(self, x):
         ...         return self.net(x)
         >>> batch = torch.randn(1, 8), torch.tensor([[1.0, torch.nan]])
-        >>> Forecaster().training_loss(batch).count
+        >>> Forecaster().training_loss(batch).count  # one target is known
         tensor(1)
     """
 
@@ -134,7 +135,7 @@ class MaskedLossModule(Restorable, KnowsPadding):
     # What to override
 
     def forward_batch(self, batch: Any) -> tuple[Any, Any, Any]:
-        """Return ``(output, target, mask)``. Override it for batches of another form."""
+        """Return ``(output, target, mask)``. Override it for another batch format."""
         if has_placeholders(batch):  # an override has handed on a batch to predict on
             return self._call_forward(self._inputs_of(batch)), ABSENT, ABSENT
         parts = self._split(batch)
@@ -147,14 +148,14 @@ class MaskedLossModule(Restorable, KnowsPadding):
         return named_terms(self.loss, output, target, mask)
 
     def training_loss(self, batch: Any) -> Any:
-        """Return what `objective_terms` does for a training batch. No other stage uses it."""
+        """Return a training batch's terms, as `objective_terms` does. Only training uses it."""
         return self._score_outputs(*self.forward_batch(batch))
 
     def loss_counts(self, batch: Any) -> Any:
         """Return the count, or each loss's by name, that a training batch's terms will have.
 
-        It gets an accumulation window's later batches, on the CPU. Override it if several losses
-        have batches or counts of your own.
+        With gradient accumulation it gets the step's later batches in advance, on the CPU. Override
+        it if you have several losses, and your own batch format or counts.
         """
         _, target, mask = self._split(batch)
         counts = {
@@ -165,11 +166,11 @@ class MaskedLossModule(Restorable, KnowsPadding):
         return counts.get(ONLY, counts)
 
     def regularizer(self) -> Tensor | None:
-        """Return a penalty to add to each step's mean loss. The logged losses leave it out."""
+        """Return a penalty to add to each step's mean loss. The logged losses exclude it."""
         return None
 
     def padding_mask(self, batch: Any) -> Tensor | None:
-        """Return the real positions, for activation histograms: a ``[batch, time]`` mask's."""
+        """Return the ``[batch, time]`` mask of real positions, for activation histograms."""
         parts = split(batch, self._loss_names)
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else parts and parts.mask
         return derived(Tensor.bool, mask) if isinstance(mask, Tensor) and mask.ndim == 2 else None

@@ -34,12 +34,12 @@ class PerColumn(WrapperMetric):
     """Computes a metric for each column, over that column's known targets.
 
     Columns are the targets' last dimension. As a module's metric named ``mae`` it logs
-    ``val/mae/<column>`` for each, and their mean as ``val/mae``. A column without a score is NaN,
-    and is left out of the mean: one with no known target, or for R², a correlation or an AUROC,
-    one whose targets are all equal.
+    ``val/mae/<column>`` for each, and their mean as ``val/mae``. A column with no known target is
+    NaN, and is left out of the mean. For R², a correlation or an AUROC, so is a column whose
+    targets are all equal.
 
     Args:
-        metric: For one column. It must give one number.
+        metric: A torchmetrics object for one column. It must return one number.
         names: The columns' names. Without them, they are numbered from 0.
 
     Example:

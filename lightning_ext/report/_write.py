@@ -20,6 +20,13 @@ def write_report(run_folder: str | Path, output: str | Path | None = None) -> Pa
 
     Returns:
         The file's path.
+
+    Example:
+        >>> from lightning_ext import JSONLogger
+        >>> logger = JSONLogger("runs")
+        >>> logger.log_metrics({"val/loss": 0.5})
+        >>> write_report(logger.log_dir).name
+        'report.html'
     """
     folder = Path(run_folder).expanduser()
     run = read_run(folder)

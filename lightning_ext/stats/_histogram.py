@@ -32,6 +32,13 @@ class Histogram:
         max: The largest finite value.
         sum: The sum of the finite values.
         sum_squares: The sum of their squares.
+
+    Example:
+        >>> import torch
+        >>> from lightning_ext.stats import histogram
+        >>> found = histogram(torch.tensor([0.0, 3.0, torch.nan]))
+        >>> found.count, found.mean, found.nan_count
+        (2, 1.5, 1)
     """
 
     edges: Floats

@@ -30,8 +30,8 @@ def histogram(tensor: Tensor, bins: int = 64, *, mask: Tensor | None = None) -> 
 
     Args:
         tensor: Any shape, dtype and layout.
-        bins: How many bins.
-        mask: True where a value counts. It lines up with the leading dimensions.
+        bins: The number of bins.
+        mask: True for the values to keep, aligned with the leading dimensions.
 
     Example:
         >>> found = histogram(torch.tensor([0.0, 1.0, 4.0, torch.nan]), bins=2)
@@ -74,7 +74,7 @@ def measure(
 
     Args:
         samples: This rank's values. Ranks need not have the same names.
-        bins: How many bins.
+        bins: The number of bins.
         transform: An elementwise function, applied piece by piece so that nothing large is copied.
         gather: Called twice, whatever the samples are.
     """

@@ -1,8 +1,8 @@
-"""Record named values from anywhere in a model. A ``SummaryCollector`` decides when.
+"""Record named values from anywhere in a model. A ``SummaryCollector`` logs them.
 
-A call does nothing outside a training step, on a step when no collector wants its collection,
+A call does nothing outside a training step, on a step when no collector logs its collection,
 inside compiled code, or in activation checkpointing's second pass. So it can stay in a model for
-good. A value that is costly to compute can be passed as a function, which is called only if wanted.
+good. A value that is costly to compute can be passed as a function, which is called only if needed.
 
 Example:
     >>> import torch

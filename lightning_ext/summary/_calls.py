@@ -29,8 +29,13 @@ def scalar(
     Args:
         name: The key to log.
         value: A number, a tensor of any shape, or a function that returns one.
-        mask: True where an element counts. It lines up with the leading dimensions.
-        collection: Which ``SummaryCollector`` takes it.
+        mask: True for the elements to keep, aligned with the leading dimensions.
+        collection: Which ``SummaryCollector`` logs it.
+
+    Example:
+        >>> import torch
+        >>> from lightning_ext import summary
+        >>> summary.scalar("gate/mean", torch.rand(8, 4))
     """
     if wanted := recordings(collection):
         terms = total_and_count(_numbers(name, value), mask)
@@ -44,6 +49,11 @@ def moving_average(
     """Record a value on every step, and log its moving average. Arguments are ``scalar``'s.
 
     The collector's ``decay`` or ``window`` sets the smoothing.
+
+    Example:
+        >>> import torch
+        >>> from lightning_ext import summary
+        >>> summary.moving_average("gate/mean_avg", torch.rand(8, 4))
     """
     if wanted := recorders(collection):
         total, count = total_and_count(_numbers(name, value), mask)
@@ -65,10 +75,15 @@ def histogram(
     Args:
         name: The key to log.
         value: A tensor of any shape, or a function that returns one.
-        mask: True where an element counts. It lines up with the leading dimensions.
-        bins: How many bins.
+        mask: True for the elements to keep, aligned with the leading dimensions.
+        bins: The number of bins.
         scale: ``"log"`` bins ``log10(abs(x))``.
-        collection: Which ``SummaryCollector`` takes it.
+        collection: Which ``SummaryCollector`` logs it.
+
+    Example:
+        >>> import torch
+        >>> from lightning_ext import summary
+        >>> summary.histogram("gate/values", torch.rand(8, 4), collection="heavy")
     """
     if wanted := recordings(collection):
         bins = check_count("bins", bins)
@@ -91,10 +106,15 @@ def statistics(
     Args:
         name: The start of the keys to log.
         value: A tensor of any shape, or a function that returns one.
-        mask: True where an element counts. It lines up with the leading dimensions.
+        mask: True for the elements to keep, aligned with the leading dimensions.
         which: Any of ``mean``, ``rms``, ``norm``, ``min`` and ``max``, which are taken over the
             finite elements, and ``zero_share``, ``nan_count`` and ``inf_count``.
-        collection: Which ``SummaryCollector`` takes it.
+        collection: Which ``SummaryCollector`` logs it.
+
+    Example:
+        >>> import torch
+        >>> from lightning_ext import summary
+        >>> summary.statistics("gate", torch.rand(8, 4), which=["rms", "zero_share"])
     """
     if wanted := recordings(collection):
         chosen = check_statistics("which", which)
@@ -107,6 +127,11 @@ def image(name: str, picture: Any, *, collection: str = DEFAULT_COLLECTION) -> N
     """Record a picture, in any form that ``Writer.image`` takes, or a function that returns one.
 
     A step's tensors of one shape become a grid. Otherwise its last picture is the one logged.
+
+    Example:
+        >>> import torch
+        >>> from lightning_ext import summary
+        >>> summary.image("attention", torch.rand(16, 16))
     """
     if wanted := recordings(collection):
         picture = _evaluated(name, picture)
@@ -121,7 +146,12 @@ def image(name: str, picture: Any, *, collection: str = DEFAULT_COLLECTION) -> N
 def text(
     name: str, value: str | Callable[[], str], *, collection: str = DEFAULT_COLLECTION
 ) -> None:
-    """Record a text, or a function that returns one. All of a step's texts are logged."""
+    """Record a text, or a function that returns one. All of a step's texts are logged.
+
+    Example:
+        >>> from lightning_ext import summary
+        >>> summary.text("sample", lambda: "A text that is costly to generate")
+    """
     if wanted := recordings(collection):
         entry = name, str(_evaluated(name, value))
         for recording in wanted:

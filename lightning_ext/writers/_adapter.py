@@ -24,13 +24,16 @@ class Entries:
 
 
 class LoggerAdapter:
-    """Teaches the writer one kind of logger.
+    """Connects one kind of logger to the `Writer`.
 
     Name the logger's class in the class statement, and override what its backend can show. The
     adapter also serves that logger's subclasses, and the latest one defined for a class wins.
-    Methods run on rank 0 only, and get plain host values. Scalars go to ``log_metrics`` unless
-    :meth:`scalars` is overridden. Any other kind without a method is left out, with one warning.
+    Methods run on rank 0 only, and get values on the CPU. Scalars go to ``log_metrics`` unless
+    `scalars` is overridden. Any other kind without a method is dropped, with one warning.
     A method that raises ``ConnectionError`` or ``TimeoutError`` pauses the writes to its logger.
+
+    Args:
+        logger: The logger to write to, kept as ``self.logger``. The writer passes it.
 
     Example:
         >>> from lightning.pytorch.loggers import CSVLogger

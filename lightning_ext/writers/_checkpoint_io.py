@@ -12,14 +12,15 @@ from lightning_ext._core import InputError, check_crc, local_path, replacing
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
-    """Keeps the previous checkpoint whole until the new one is on the disk.
+    """A Trainer plugin that keeps the previous checkpoint until the new one is on the disk.
 
-    Lightning's own writes to the temporary folder and copies the result over the old file, and
-    passes over a folder that it may not write to. This writes beside the file and renames it,
-    raises if that fails, and checks the checksums when it loads.
+    Lightning's default writes to the temporary folder and copies the result over the old file, and
+    ignores a folder that it may not write to. This writes beside the file and renames it, raises
+    if that fails, and verifies the checksums when it loads.
 
     Example:
-        >>> plugins = [SafeCheckpointIO()]  # for Trainer(plugins=plugins)
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(plugins=[SafeCheckpointIO()])
     """
 
     def save_checkpoint(

@@ -20,10 +20,10 @@ from lightning_ext.writers._setup import write_setup
 
 
 class JSONLogger(CSVLogger):
-    """Append each ``log_metrics`` call to ``<save_dir>/<name>/version_<n>/metrics.jsonl``.
+    """A logger that appends metrics to ``<save_dir>/<name>/version_<n>/metrics.jsonl``.
 
-    Unlike ``CSVLogger`` it never rewrites or deletes its file. What was logged before a kill is
-    there after it, and a run resumed with the same ``version`` carries on in the same file.
+    Unlike ``CSVLogger`` it never rewrites or deletes its file. What was logged survives a killed
+    process, and a run resumed with the same ``version`` continues in the same file.
     It derives from ``CSVLogger`` because Lightning gives a folder of its own to that class alone.
 
     Args:
@@ -32,6 +32,13 @@ class JSONLogger(CSVLogger):
         version: The run's number or folder name. By default, the next free number, whose local
             folder is made as soon as the number is asked for.
         prefix: Put before every name, with a hyphen.
+
+    Example:
+        >>> logger = JSONLogger("runs", name="baseline")  # for Trainer(logger=logger)
+        >>> logger.log_metrics({"val/loss": 0.5}, step=9)
+        >>> from pathlib import Path
+        >>> [file.name for file in Path(logger.log_dir).iterdir()]
+        ['metrics.jsonl']
     """
 
     def __init__(

@@ -29,7 +29,14 @@ Subscriber = Callable[[Mapping[str, float], int], object]
 
 
 def writer_for(trainer: Trainer) -> "Writer":
-    """Return the Trainer's one :class:`Writer`."""
+    """Return the Trainer's `Writer`, which is the same one on every call.
+
+    Example:
+        >>> import torch
+        >>> from lightning_ext import JSONLogger
+        >>> trainer = Trainer(logger=JSONLogger("runs"))
+        >>> writer_for(trainer).histogram("noise", torch.randn(100))
+    """
     # Kept on the Trainer, so that the two live and die together whatever subscribers refer to.
     writer: Writer | None = vars(trainer).get("_lightning_ext_writer")
     if writer is None or writer._trainer is not trainer:
@@ -47,10 +54,21 @@ def write_tables(trainer: Trainer, tables: Mapping[str, Any], step: int, *, cost
 
 
 class Writer:
-    """Writes to all of a Trainer's loggers. Get it from :func:`writer_for`.
+    """Writes scalars, histograms, images, text and tables to all of a Trainer's loggers.
 
-    ``step`` defaults to the x-axis of ``self.log``. Calls do nothing on ranks above 0 and never
-    wait for another rank. A bad argument raises. A backend that fails costs one warning.
+    Get it from `writer_for`. ``step`` defaults to the x-axis of ``self.log``. Calls do nothing on
+    ranks above 0, and never wait for another rank. A bad argument raises an error, and a backend
+    that fails gives one warning.
+
+    Args:
+        trainer: The Trainer whose loggers to write to.
+
+    Example:
+        >>> from lightning_ext import JSONLogger
+        >>> writer = writer_for(Trainer(logger=JSONLogger("runs")))
+        >>> with writer.together():
+        ...     writer.scalar("bleu", 31.5)
+        ...     writer.table("samples", ["source", "output"], [("Hallo", "Hello")])
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -133,7 +151,7 @@ class Writer:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """Hold the writes made in the block, then send each step's at once: one row in W&B."""
+        """Buffer the writes made in the block, then send each step's at once: one row in W&B."""
         self._depth += 1
         try:
             yield
@@ -145,7 +163,7 @@ class Writer:
                     self._send(entries, step, self._loggers())
 
     def subscribe(self, subscriber: Subscriber) -> None:
-        """Call ``subscriber(scalars, step)`` for the scalars written here, logger or no logger."""
+        """Call ``subscriber(scalars, step)`` for the scalars written here, even with no logger."""
         if subscriber not in self._subscribers:
             self._subscribers.append(subscriber)
 

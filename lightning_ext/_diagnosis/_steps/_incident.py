@@ -12,20 +12,25 @@ _MOST_ROWS_SHOWN = 10
 
 @dataclass(frozen=True)
 class Incident:
-    """One bad optimizer step.
+    """One optimizer step with NaN, inf or a spike, in `StepGuard`'s ``incidents``.
 
     Attributes:
-        step: Its place on the loggers' x-axis.
-        kind: What was wrong.
-        skipped: Whether the update was left out.
+        step: Its step on the loggers' x-axis.
+        kind: ``"non_finite"`` or ``"spike"``.
+        skipped: Whether the update was skipped.
         message: All of this, for a person to read.
-        rank: The process whose batch is to blame.
+        rank: The process whose batch caused it.
         batch_idx: The micro-batch's index in its epoch.
-        rows: Positions in that batch. Empty if they are not known, or if no few rows are to blame.
+        rows: Positions in that batch. Empty if unknown, or if no small set of rows causes it.
         file: The file of the user's line on which NaN or inf first arises or is used.
         line: That line's number.
         operation: The operation on that line.
         path: The saved batch, which `StepGuard.replay` takes. A URL if the run's folder is remote.
+
+    Example:
+        >>> incident = Incident(5, "non_finite", True, "The loss is nan.", batch_idx=5, rows=[3])
+        >>> [incident.batch_idx * 8 + row for row in incident.rows]  # unshuffled batches of 8
+        [43]
     """
 
     step: int
@@ -45,11 +50,26 @@ class Incident:
 
 
 class StepGuardWarning(UserWarning):
-    """The category of an incident's warning."""
+    """The warning for an incident of `StepGuard`.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("ignore", StepGuardWarning)  # it still goes to the loggers
+    """
 
 
 class StepGuardError(RuntimeError):
-    """Raised on every rank for an action of ``"raise"``, and in place of saving broken weights."""
+    """Raised on every rank for the action ``"raise"``, and instead of saving non-finite weights.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning_ext import StepGuard
+        >>> def fit(model, loader):
+        ...     try:
+        ...         Trainer(callbacks=[StepGuard("raise")]).fit(model, loader)
+        ...     except StepGuardError as error:
+        ...         print(error)
+    """
 
 
 def describe_incident(

@@ -34,27 +34,33 @@ from lightning_ext.writers import is_placeholder, writer_for
 
 
 class GradientFlowCheck(Check):
-    """Says why a model is not learning, and on which line. It never changes the training.
+    """Finds parameters that are not being trained, and the line that is responsible.
 
     It checks the first steps of a fit, then periodically, and again whenever other parameters
-    become trainable. After a suspicious step it keeps checking until it is sure either way.
+    become trainable. After a suspicious step it checks every step until it is sure. It never
+    changes the training.
 
     Args:
         on_finding: Each finding is a warning, and text in the loggers. ``"raise"`` raises
-            ``GradientFlowError`` instead of warning, and ``"stop"`` ends the fit as well.
+            `GradientFlowError` instead of warning, and ``"stop"`` warns and ends the fit.
         first_n_steps: How many steps to check and trace at the start of a fit.
-        every_n_steps: The period of the later checks, or ``None`` for none.
-        patience: For how many steps in a row a fault must last if it could be innocent, as a
-            branch that is rarely taken is. A proven fault is reported sooner.
+        every_n_steps: The interval of the later checks, or ``None`` for none.
+        patience: How many consecutive steps a symptom must last if it could be harmless, as with
+            a branch that is rarely taken. A proven problem is reported sooner.
         include: Shell-style patterns for the parameters, or modules, to report on. All by default.
-        exclude: Patterns for those that are meant to be idle.
-        trace: A traced step follows every operation, which gives findings their line. ``"auto"``
-            traces the first steps and suspicious ones, and ``"always"`` every checked step.
-        picture_every_n_steps: The least number of steps between two pictures of the gradient
-            flow. One is also drawn when the fit ends. ``None`` draws none.
+        exclude: Patterns for those that are not meant to train.
+        trace: Tracing records every operation of a step, which gives findings their line.
+            ``"auto"`` traces the first steps and suspicious ones, ``"always"`` every checked step,
+            and ``"never"`` none.
+        picture_every_n_steps: The least number of steps between two gradient flow charts. One is
+            also drawn when the fit ends. ``None`` draws none.
 
     Attributes:
-        findings: What the latest fit has found so far. It is the same on every rank.
+        findings: The latest fit's findings so far. They are the same on every rank.
+
+    Example:
+        >>> check = GradientFlowCheck(on_finding="raise", exclude=["unused_head"])
+        >>> trainer = Trainer(callbacks=[check])
     """
 
     _name, _key = "GradientFlowCheck", logged_keys.FLOW_FINDINGS

@@ -26,16 +26,16 @@ def check_gradient_flow(
 ) -> list[Finding]:
     """Train a copy of ``module`` briefly on one batch, and return what keeps it from learning.
 
-    The module, the batch and the random state are left as they were, and nothing is logged.
+    The module, the batch and the random state do not change, and nothing is logged.
 
     Args:
         module: A LightningModule, with its own ``training_step`` and optimizers, or any
             ``nn.Module`` together with ``loss_fn``.
         batch: What ``training_step`` or ``loss_fn`` takes. It should use every branch of the model.
         loss_fn: ``loss_fn(module, batch)`` returns the loss, which Adam then trains on.
-        steps: At least 5, since a zero-initialised layer hides gradients at first.
+        steps: At least 5, since a zero-initialized layer hides gradients at first.
         include: Shell-style patterns for the parameters, or modules, to report on. All by default.
-        exclude: Patterns for those that are meant to be idle.
+        exclude: Patterns for those that are not meant to train.
 
     Example:
         >>> import torch

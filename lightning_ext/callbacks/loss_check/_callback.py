@@ -35,22 +35,23 @@ _BATCHES_TO_CATCH_NAN = 8
 
 
 class LossCheck(Check):
-    """Says why the loss does not fall when gradients do flow. It never changes the training.
+    """Finds out why the loss does not fall although gradients flow.
 
-    It traces the first batches for faults in the loss itself, with their line. Then it follows the
-    loss. If that rises, or stays at what a constant answer would score, it looks for the cause in
-    experiments that it undoes.
+    It traces the first batches for bugs in the loss, such as a softmax before cross-entropy, and
+    names their line. If the loss later rises, or stays at a constant baseline, it looks for the
+    cause with experiments such as overfitting one batch. It never changes the training.
 
     Args:
         on_finding: Each finding is a warning, and text in the loggers. ``"raise"`` raises
-            ``LossCheckError`` instead of warning, and ``"stop"`` ends the fit as well.
-        patience: How many steps the loss gets to start falling. ``None`` leaves its course alone.
+            `LossCheckError` instead of warning, and ``"stop"`` warns and ends the fit.
+        patience: How many steps the loss gets to start falling. With ``None``, only the first
+            batches are checked.
 
     Attributes:
-        findings: What the latest fit has found so far. It is the same on every rank.
+        findings: The latest fit's findings so far. They are the same on every rank.
 
     Example:
-        >>> callbacks = [LossCheck(on_finding="raise")]  # for Trainer(callbacks=callbacks)
+        >>> trainer = Trainer(callbacks=[LossCheck(on_finding="raise")])
     """
 
     _name, _key = "LossCheck", logged_keys.LOSS_FINDINGS
@@ -182,7 +183,7 @@ def check_loss(
 ) -> list[Finding]:
     """Train a copy of ``module`` briefly on one batch, and return what is wrong with its loss.
 
-    The module, the batch and the random state are left as they were, and nothing is logged.
+    The module, the batch and the random state do not change, and nothing is logged.
 
     Args:
         module: A LightningModule, or any ``nn.Module`` together with ``loss_fn``.

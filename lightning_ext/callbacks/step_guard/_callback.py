@@ -45,26 +45,27 @@ _MOST_STEPS_UNREAD = 1000
 
 
 class StepGuard(Callback):
-    """Keeps one bad batch from ruining a run, and names its rows and the line.
+    """Skips optimizer steps with NaN or inf, reports spikes, and names the rows and the line.
 
-    It judges each optimizer step before the update, by its loss and its gradient norm. A skipped
-    step leaves the weights, the optimizer's state and the buffers as they were. All ranks decide
-    alike, and a run without a bad step is bit-identical with and without it.
+    It checks the loss and the gradient norm before each update. A skipped step leaves the weights,
+    the optimizer's state and the buffers unchanged. All ranks decide together, and a run without a
+    bad step is bit-identical with and without it.
 
     Args:
-        on_non_finite: What to do about NaN or inf. ``"stop"`` and ``"raise"`` skip the step too,
-            and ``"warn"`` applies it.
-        on_spike: Likewise for a loss or a norm that is far above those of recent steps.
-        spike_threshold: How far, in units of their spread. Lower it to catch smaller spikes.
-        max_skips_in_a_row: After so many the fit stops, as no single batch is the cause.
+        on_non_finite: What to do about NaN or inf. ``"skip"``, ``"stop"`` and ``"raise"`` all skip
+            the update, and ``"warn"`` applies it.
+        on_spike: The same for a loss or a gradient norm that is far above those of recent steps.
+        spike_threshold: How far above, in units of their spread. Lower it to catch smaller spikes.
+        max_skips_in_a_row: The fit stops after this many, since no single batch is then the cause.
         max_saved_batches: How many bad batches to save in the run's folder.
 
     Attributes:
-        incidents: The latest fit's first 1,000 bad steps. It is the same on every rank.
+        incidents: The latest fit's first 1,000 bad steps. They are the same on every rank.
         stopped: Whether the guard has stopped that fit.
 
     Example:
-        >>> guard = StepGuard(on_spike="skip")  # for Trainer(callbacks=[guard])
+        >>> guard = StepGuard(on_spike="skip")
+        >>> trainer = Trainer(callbacks=[guard])
         >>> [(incident.step, incident.rows, incident.line) for incident in guard.incidents]
         []
     """

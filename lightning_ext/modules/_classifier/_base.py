@@ -23,37 +23,47 @@ _SAMPLED_POSITIONS = 200_000
 
 
 class Classifier(SequenceModel):
-    """Embedding, encoder and linear head, built as soon as the sizes are known.
+    """The base class of the classifiers: an embedding, an encoder and a linear head.
 
-    It is the base of `SequenceClassifier` and `TokenClassifier`. A subclass of your own writes
-    ``forward(inputs, lengths)``, from `encode` and ``head``, and gives logits ``[batch, classes]``.
+    `SequenceClassifier` and `TokenClassifier` take all of these arguments. Your own subclass
+    implements ``forward(inputs, lengths)`` with `encode` and ``head``, and returns logits
+    ``[batch, classes]``. The layers are built as soon as their sizes are known.
 
     Args:
-        encoder: An `Encoder`, or any module with its interface. By default, a `CNNEncoder`. One
-            that has been trained keeps its weights, and shares them with its other model.
-        num_classes: By default, from the DataModule.
-        vocab_size: For token ids. By default, from the DataModule.
-        input_size: For float features, their width. By default, from the DataModule.
+        encoder: An `Encoder`, or any module with its interface. By default, a `CNNEncoder`. A
+            trained encoder keeps its weights, and shares them with the model that it came from.
+        num_classes: The number of classes. By default, from the DataModule.
+        vocab_size: The number of token ids. By default, from the DataModule.
+        input_size: For float inputs, the number of features. By default, from the DataModule.
         labels: The class names in order. By default, from the DataModule.
-        embedding_dim: By default 128, or the width of the word vectors.
-        word_vectors: A GloVe, word2vec or fastText text file to start the embedding from.
-        freeze_embedding: Leave the embedding as it starts.
-        token_dropout: The share of tokens to blank in training.
+        embedding_dim: The width of the token embeddings. With word vectors, it is theirs.
+        word_vectors: A GloVe, word2vec or fastText text file to initialize the embedding from.
+        freeze_embedding: Do not train the embedding matrix.
+        token_dropout: The share of tokens to drop in training.
         dropout: Dropout before the head.
-        class_weights: A weight for each class, in the order of ``labels``, or by label with 1 where
-            left out. ``"balanced"`` weighs rare classes up, or with several labels rare positives.
-        label_smoothing: The share of each target to spread over all classes. By default 0.1 for
-            a multi-class `SequenceClassifier` with the default encoder, and otherwise 0.
-        loss: A masked loss in place of the one that the last two arguments describe.
+        class_weights: A list in the order of ``labels``, a dictionary by label with 1 as the
+            default, or ``"balanced"``, which favors rare classes or, multi-label, rare positives.
+        label_smoothing: The share of each target to spread over all classes. By default it is on
+            only for a multi-class `SequenceClassifier` with the default encoder.
+        loss: A masked loss, instead of the one that the previous two arguments describe.
         metrics: torchmetrics to log beside accuracy and macro F1.
-        learning_rate: By default the optimizer's own: for AdamW with the default schedule, 0.001.
-        optimizer: Makes another optimizer from the parameters. It turns the default schedule off.
-        lr_scheduler: Makes a scheduler from the optimizer.
+        learning_rate: The peak of the default schedule. By default 0.001 (0.003 for the default
+            tagger, and 0.01 on a frozen encoder), or the default of your own optimizer.
+        optimizer: Creates the optimizer from the parameters. It turns the default schedule off.
+        lr_scheduler: Creates a scheduler from the optimizer, instead of the default schedule.
         lr_scheduler_interval: When that is stepped.
-        train_metrics: Also log accuracy, macro F1 and ``metrics`` over each training epoch.
-        decay_biases_and_norms: Whether weight decay acts on these too.
-        calibrate: Whether each validation run of a fit sets the temperature of the probabilities
-            or, with several labels, each one's threshold.
+        train_metrics: Also log the scores and ``metrics`` over each training epoch.
+        decay_biases_and_norms: Whether weight decay applies to biases and normalization layers.
+        calibrate: Whether each validation run of a fit sets the softmax temperature or, for a
+            multi-label model, each label's threshold.
+
+    Example:
+        >>> class FirstToken(Classifier):
+        ...     def forward(self, inputs, lengths):
+        ...         return self.head(self.encode(inputs, lengths)[:, 0])
+        >>> model = FirstToken(vocab_size=100, num_classes=3)
+        >>> model(torch.tensor([[5, 8, 2], [7, 0, 0]]), [3, 1]).shape
+        torch.Size([2, 3])
     """
 
     _task: ClassTask = Multiclass()
@@ -121,11 +131,11 @@ class Classifier(SequenceModel):
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The class names in the order of the logits: their numbers, if they have no others."""
+        """The class names in the order of the logits, or their indices if they have no names."""
         return self._task.labels
 
     def to_probabilities(self, logits: Tensor) -> Tensor:
-        """Return the calibrated probabilities of what ``forward`` or ``trainer.predict`` gave."""
+        """Return the calibrated probabilities for logits from ``forward`` or ``predict``."""
         return self._task.probabilities(logits)
 
     def configure_optimizers(self) -> Any:

@@ -18,18 +18,19 @@ from lightning_ext.text import DataSpec
 
 
 class SequenceRegressor(PooledModel):
-    """`SequenceClassifier`'s layers for numeric targets, ``[batch, columns]`` with NaN in the gaps.
+    """Predicts one or more numbers for a text, a pair of texts or a feature sequence.
 
-    Targets, outputs and metrics are in the data's own units. Inside, the layers and the loss work
-    on each column's distance from its mean in standard deviations, so that columns weigh alike.
+    It has the layers of `SequenceClassifier`. Targets are ``[batch, columns]``, with NaN where
+    missing. Targets, outputs and metrics are in the data's own units. The loss is computed on
+    standardized values, so that all columns weigh the same. `estimate` takes raw text.
 
     Args:
         encoder: An `Encoder`, or any module with its interface. By default, a `CNNEncoder`.
         columns: The targets' names. By default, from the DataModule.
-        target_mean: Each column's. By default from the DataModule, and without one, 0.
-        target_std: Likewise, and 1.
-        loss: By default `MaskedHuberLoss`.
-        pooling: By default the encoder's choice, which is ``"max"`` or ``"mean"``.
+        target_mean: Each column's mean. By default from the DataModule, or else 0.
+        target_std: Each column's standard deviation. By default from the DataModule, or else 1.
+        loss: A masked loss. By default, `MaskedHuberLoss`.
+        pooling: As in `SequenceClassifier`. By default, the encoder's choice.
         ngrams: Average the outputs with those of a linear model, as `SequenceClassifier` does.
         dropout: Dropout before the head.
         **kwargs: ``vocab_size``, ``input_size``, ``metrics``, the optimizer and the other
@@ -80,7 +81,7 @@ class SequenceRegressor(PooledModel):
         return self.scale.to_units(super().forward(inputs, lengths))
 
     def objective_terms(self, output: Any, target: Any, mask: Any) -> Any:
-        """Return the loss of standardised outputs and targets."""
+        """Return the loss of standardized outputs and targets."""
         return self.loss.terms(self.scale.to_standard(output), self.scale.to_standard(target), mask)
 
     def estimate(self, texts: Iterable[Text], batch_size: int = 64) -> list[dict[str, float]]:

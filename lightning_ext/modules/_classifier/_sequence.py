@@ -18,13 +18,20 @@ _DEFAULT_SMOOTHING = 0.1
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a classifier makes of one text.
+    """The prediction for one text, from `SequenceClassifier.classify`.
 
     Attributes:
-        label: The likeliest class.
-        probability: That class's.
-        probabilities: Every class's, by name. With ``task="multilabel"`` each stands alone.
-        labels: With ``task="multilabel"``, those over their thresholds. Otherwise ``[label]``.
+        label: The most probable class.
+        probability: Its probability.
+        probabilities: Every class's probability, by name. With ``task="multilabel"`` they are
+            independent, and need not add up to 1.
+        labels: With ``task="multilabel"``, the labels above their thresholds. Otherwise
+            ``[label]``.
+
+    Example:
+        >>> prediction = Prediction("spam", 0.6, {"ham": 0.4, "spam": 0.6}, ["spam"])
+        >>> prediction.label if prediction.probability >= 0.9 else "unsure"
+        'unsure'
     """
 
     label: str
@@ -34,15 +41,19 @@ class Prediction:
 
 
 class SequenceClassifier(PooledModel, Classifier):
-    """Embedding, encoder, pooling and a linear head. Batches are ``((inputs, lengths), targets)``.
+    """Predicts one class, or several labels, for a text, a pair of texts or a feature sequence.
+
+    It is an embedding, an encoder, pooling and a linear head. Batches are
+    ``((inputs, lengths), targets)``. `classify` takes raw text.
 
     Args:
         encoder: An `Encoder`, or any module with its interface. By default, a `CNNEncoder`.
-        pooling: By default the encoder's choice, which is ``"max"`` or ``"mean"``.
-        task: ``"multiclass"`` takes a class index for each row, also for two classes.
-            ``"multilabel"`` takes a 0 or 1 for each class, with NaN or a mask where it is unknown.
+        pooling: ``"last"``, ``"first"``, ``"mean"``, ``"max"`` or ``"attention"``. By default, the
+            encoder's choice.
+        task: ``"multiclass"`` takes a class index for each example, also for two classes.
+            ``"multilabel"`` takes a 0 or 1 for each label, with NaN or a mask where it is unknown.
         ngrams: Average the logits with those of a linear model of word and character n-grams. By
-            default it is on for token ids with the default encoder, except for pairs of texts.
+            default it is on for token ids with the default encoder, and off with any other.
         **kwargs: Sizes, dropout, class weights, optimizer and the rest: see `Classifier`.
 
     Example:
@@ -70,7 +81,7 @@ class SequenceClassifier(PooledModel, Classifier):
 
     @property
     def thresholds(self) -> dict[str, float]:
-        """With ``task="multilabel"``, the probability above which each label is given."""
+        """With ``task="multilabel"``, the probability above which each label is predicted."""
         task = self._current_task()
         is_multilabel = isinstance(task, Multilabel)
         return dict(zip(task.labels, task.thresholds, strict=True)) if is_multilabel else {}

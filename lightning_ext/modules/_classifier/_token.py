@@ -30,14 +30,19 @@ _LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 0.3
 
 @dataclass(frozen=True)
 class Entity:
-    """A span that a tagger has found in a text.
+    """A named entity in a text, from `TokenClassifier.entities`.
 
     Attributes:
         text: The characters from ``start`` up to, but not including, ``end``.
         label: Its type, such as ``place`` for the tags ``B-place`` and ``I-place``.
-        start: An index into the text as it was given.
-        end: Likewise.
-        probability: That there is an entity with just these words and this type.
+        start: The index of its first character in the text as it was given.
+        end: The index after its last character.
+        probability: The probability of an entity with exactly this span and type.
+
+    Example:
+        >>> entity = Entity("New York", "place", start=12, end=20, probability=0.98)
+        >>> "Ana flew to New York."[entity.start : entity.end]
+        'New York'
     """
 
     text: str
@@ -48,12 +53,12 @@ class Entity:
 
 
 class TokenClassifier(Classifier):
-    """Embedding, encoder and a linear head on each position, with the arguments of `Classifier`.
+    """Predicts a tag for each word or position. It takes the arguments of `Classifier`.
 
     Batches are ``((inputs, lengths), targets)``, with targets of shape ``[batch, time]``. The loss
-    and the metrics leave out the padding, whatever its targets are, and targets of -100.
+    and the metrics ignore the padding, whatever its targets are, and targets of -100.
 
-    With the default encoder and a DataModule of text, it reads whole words with their spelling.
+    With the default encoder and a DataModule of text, it also uses each word's affixes and shape.
     Tags such as ``B-place`` are also scored as entities, which `entities` finds in raw text.
 
     Example:
@@ -82,7 +87,7 @@ class TokenClassifier(Classifier):
         """Return a label for each word, or ``None`` for one that is blank.
 
         Args:
-            sentences: Each a list of words. One that is past ``max_length`` is tagged in pieces.
+            sentences: Each a list of words. One longer than ``max_length`` is tagged in pieces.
             batch_size: Sentences to run at once.
         """
         listed = list(sentences)
@@ -99,7 +104,7 @@ class TokenClassifier(Classifier):
 
         Args:
             texts: Raw text of any length, which is split into words at spaces and punctuation.
-            batch_size: Rows to run at once. A text past ``max_length`` makes several.
+            batch_size: Sequences to run at once. A text longer than ``max_length`` makes several.
         """
         if isinstance(texts, str):
             raise InputError("texts is one string, but must be a list of them: pass [text].")
