@@ -31,7 +31,7 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: [docs/hooks.py:Examples]
+            extensions: [docs/hooks.py:Docstrings]
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 2

@@ -1,4 +1,4 @@
-"""What MkDocs needs besides ``mkdocs.yml``: two pages from the root, and docstring examples."""
+"""What MkDocs needs besides ``mkdocs.yml``: two pages from the root, and docstring markup."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,8 @@ import griffe
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
+REFERENCE = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/reference/*.md"))
+CLASSES = {name: path for path, name in re.findall(r"(?m)^::: (\S+\.([A-Z]\w+))$", REFERENCE)}
 
 
 def on_files(files, config):
@@ -24,9 +26,14 @@ def on_page_markdown(markdown, **_):
     return markdown.replace("../README.md", "index.md")
 
 
-class Examples(griffe.Extension):
-    """Shows a docstring's ``Example:`` as code, which griffe does only for ``Examples:``."""
+class Docstrings(griffe.Extension):
+    """Links the public classes, and shows ``Example:`` as code, as griffe does ``Examples:``."""
 
     def on_instance(self, *, obj, **_):
         if obj.docstring:
-            obj.docstring.value = re.sub(r"(?m)^Example:$", "Examples:", obj.docstring.value)
+            text = re.sub(r"(?m)^Example:$", "Examples:", obj.docstring.value)
+            obj.docstring.value = re.sub(r"(?<!`)`(\w+)`(?!`)", _link, text)
+
+
+def _link(name):
+    return f"[{name[0]}][{CLASSES[name[1]]}]" if name[1] in CLASSES else name[0]

@@ -71,7 +71,7 @@ def constructor_parameters(cls: type) -> Mapping[str, inspect.Parameter]:
     return _parameters(cls.__init__)  # type: ignore[misc]
 
 
-@lru_cache(maxsize=256)  # some people make their loss anew in every step
+@lru_cache(maxsize=256)  # some people create their loss in every step
 def _parameters(method: Any) -> Mapping[str, inspect.Parameter]:
     return dict(list(inspect.signature(method).parameters.items())[1:])
 

@@ -1,4 +1,4 @@
-"""Errors that a user can mend, and the checks that every layer shares."""
+"""Errors that a user can fix, and the checks that every layer shares."""
 
 from collections.abc import Callable, Collection
 from functools import wraps

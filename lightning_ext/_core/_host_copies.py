@@ -18,7 +18,7 @@ _COPY = "_lightning_ext_host_copy"
 
 
 def readable(tensor: Tensor) -> bool:
-    """Say whether checking a tensor's values neither waits for a device nor breaks a trace."""
+    """Say whether checking a tensor's values neither syncs with a device nor breaks a trace."""
     return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
@@ -54,7 +54,7 @@ def host_copies(*tensors: Tensor | None) -> list[Any] | None:
 
 
 def to_host(tensor: Tensor) -> Tensor:
-    """Return a tensor on the CPU. That waits for the device, unless its values are known."""
+    """Return a tensor on the CPU. That syncs with the device, unless its values are known."""
     known: list[Tensor] | None = host_copies(tensor)
     return known[0] if known else tensor.cpu()
 

@@ -1,4 +1,4 @@
-"""What a mask means everywhere: ``True`` counts, and it lines up with the leading dimensions."""
+"""What a mask means everywhere: ``True`` keeps an element, along the leading dimensions."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -10,7 +10,7 @@ from lightning_ext._core._errors import InputError
 from lightning_ext._core._host_copies import host_copies, send
 
 IGNORED = -100
-"""The label that does not count: torch's default ``ignore_index``."""
+"""The label that is ignored: torch's default ``ignore_index``."""
 
 
 class KnowsPadding(ABC):
@@ -42,7 +42,7 @@ def align(leading: Tensor, shape: torch.Size, *, name: str, to: str) -> Tensor:
 
     Args:
         leading: A tensor whose shape must be a prefix of ``shape``.
-        shape: The shape to line up with.
+        shape: The shape to align with.
         name: What the user calls ``leading``.
         to: What the user calls the tensor of that shape.
     """

@@ -1,4 +1,4 @@
-"""Bring many small tensors to the host with one wait for the device."""
+"""Bring many small tensors to the host with one device sync."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence

@@ -65,7 +65,7 @@ class Snapshot:
             copy_all(*zip(*pairs, strict=True))
 
     def restore(self) -> None:
-        """Undo every change since. It waits for the device."""
+        """Undo every change since. It syncs with the device."""
         for holder, content in zip(self._holders, self._contents, strict=True):
             _refill(holder, content)
         for rewind in self._rewinders:

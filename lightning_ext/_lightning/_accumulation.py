@@ -74,7 +74,7 @@ class TermsWindow(Window):
     use the same one, because FSDP2 mixes their gradients after every micro-batch.
 
     Attributes:
-        sums: ``[losses, 3]``: the totals, counts and counted elements of the window that has just
+        sums: ``[losses, 3]``: the totals, counts and unmasked elements of the window that has just
             closed, over all ranks.
     """
 
@@ -178,7 +178,7 @@ class TermsWindow(Window):
         return sum_over_ranks(own, trainer) * size
 
     def _check_counts(self, counted: Tensor, trainer: Trainer) -> None:
-        """Refuse wrong counts. It waits for the device, so it looks on a few steps only."""
+        """Refuse wrong counts. It syncs with the device, so it looks on a few steps only."""
         wrong = ~counted.isclose(self.sums[:, 1], rtol=2e-5).all()
         is_first = self._miscounted is None
         self._miscounted = wrong if self._miscounted is None else wrong | self._miscounted.to(wrong)
@@ -240,7 +240,7 @@ def check_window(trainer: Trainer) -> None:
 
 
 def _nonzero(divisors: Tensor) -> Tensor:
-    return divisors.where(divisors > 0, 1)  # where nothing counts, the gradients are zero
+    return divisors.where(divisors > 0, 1)  # where all is masked, the gradients are zero
 
 
 def optimized(trainer: Trainer) -> list[Tensor]:

@@ -24,7 +24,7 @@ def is_logging_step(trainer: Trainer) -> bool:
 
 
 class Throughput:
-    """Counted elements a second, over all ranks, since it was last read. Validation is left out."""
+    """Unmasked elements per second, over all ranks, since the last read, without validation."""
 
     def __init__(self) -> None:
         self._elements: Tensor | float = 0.0
@@ -50,7 +50,7 @@ class Throughput:
 
     def read(self) -> dict[str, float]:
         """Return the scalar to log, and start again."""
-        # Before the clock stops, because reading waits for the device.
+        # Before the clock stops, because reading syncs with the device.
         elements = float(torch.as_tensor(self._elements).sum())
         self.pause()
         seconds = self._seconds

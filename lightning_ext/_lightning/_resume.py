@@ -1,4 +1,4 @@
-"""What a resumed run needs, beyond Lightning's checkpoint, to be the unbroken run."""
+"""What a resumed run needs, beyond Lightning's checkpoint, to be the uninterrupted run."""
 
 from collections.abc import Iterator
 from functools import partial

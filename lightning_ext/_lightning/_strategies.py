@@ -75,7 +75,7 @@ def unit_loss_scale(trainer: Trainer) -> Tensor | None:
 
 
 def loss_scale(trainer: Trainer) -> float | None:
-    """Return the same as a number. It waits for the device."""
+    """Return the same as a number. It syncs with the device."""
     scale = unit_loss_scale(trainer)
     return None if scale is None else float(scale)
 

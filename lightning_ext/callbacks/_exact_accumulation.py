@@ -118,7 +118,7 @@ class ExactAccumulation(Callback):
         was_fetched, self._was_fetched = self._was_fetched, False
         if not self._active or self._window.counts is not None:
             return
-        if not was_fetched:  # a resumed run has made its loader anew, without starting an epoch
+        if not was_fetched:  # a resumed run has a new loader, without starting an epoch
             self.on_train_epoch_start(trainer, pl_module)
             self._running = self._count(batch)
         if batch_idx == 0:  # by now, a schedule has set this epoch's accumulation
@@ -205,7 +205,7 @@ class ExactAccumulation(Callback):
         return number
 
     def _compare_once(self, moved: Any) -> None:
-        """Refuse transfer hooks that change what counts. It waits for the device, so once a fit."""
+        """Refuse transfer hooks that change the mask. It syncs with the device, so once a fit."""
         compared, self._compared = self._compared, True
         try:
             found = self._running if compared else self._count(moved)

@@ -15,7 +15,7 @@ DEFAULT_VAL_FRACTION = 0.1
 def choose_split(
     examples: Examples, fraction: float, seed: int, stored: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """Prefer a restored model's split, so that it is not validated on what it learnt."""
+    """Prefer a restored model's split, so that it is not validated on what it learned."""
     asked, rows = (float(fraction), seed), examples.fingerprint()
     if stored is None or stored["rows"] != rows:
         if stored is not None:

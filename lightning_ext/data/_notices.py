@@ -1,4 +1,4 @@
-"""What the user is told while data is read. Every rank reads the same, so only the first speaks."""
+"""What the user is told while data is read. Every rank reads the same, so only rank 0 prints it."""
 
 import logging
 import warnings

@@ -48,7 +48,7 @@ class BatchOrder(DistributedSampler[int]):
     """This rank's rows for an epoch, batch after batch.
 
     All ranks compute one order of optimizer steps and take every n-th row of it. So a step's rows
-    are of like length, and are the same however they are split into ranks and micro-batches.
+    are of similar length, and are the same however they are split into ranks and micro-batches.
     Being a ``DistributedSampler`` tells Lightning not to shard it again.
     """
 
@@ -119,7 +119,7 @@ class TrainingLoader(DataLoader[Any], KnowsSources):
         for done, batch in enumerate(batches, first + 1):
             self._position = (self.sampler.epoch, done)
             yield batch
-        self.sampler.epoch += 1  # for a plain loop. A Trainer sets it anew.
+        self.sampler.epoch += 1  # for a plain loop. A Trainer sets it again.
 
     def source_of(self, batch_idx: int, rows: list[int]) -> str | None:
         if self.examples is None:

@@ -34,7 +34,7 @@ class InputRow(NamedTuple):
 
 @dataclass
 class TextStream:
-    """A source that is read anew whenever its rows are needed.
+    """A source that is read again whenever its rows are needed.
 
     Attributes:
         source: A path, or rows in memory.

@@ -24,7 +24,7 @@ from lightning_ext.data._tasks import RowTask
 from lightning_ext.data._tokenizing import TokenizerOptions
 from lightning_ext.text import DataSpec, KeepsDataSpec
 
-# These say what the model learnt from. The other options describe how one file was saved, so they
+# These say what the model learned from. The other options describe how one file was saved, so they
 # are restored for the training file alone.
 _COLUMN_CHOICES = ("text_column", "label_column", "likely_text", "likely_label", "label_separator")
 

@@ -1,4 +1,4 @@
-"""Build an encoder without wiping the layers that it may have learnt already."""
+"""Build an encoder without wiping the layers that it may have learned already."""
 
 import copy
 import warnings

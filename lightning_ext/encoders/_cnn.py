@@ -65,7 +65,7 @@ class CNNEncoder(Encoder):
 
 
 class _Convolutions(nn.Module):
-    """Linear layers on shifted copies: ``Conv1d`` plans anew for each length that it meets."""
+    """Linear layers on shifted copies: ``Conv1d`` plans again for each length that it meets."""
 
     def __init__(self, input_size: int, num_filters: int, kernel_sizes: tuple[int, ...]) -> None:
         super().__init__()

@@ -30,7 +30,7 @@ def run_packed(rnn: nn.RNNBase, x: Tensor, lengths: Tensor) -> Tensor:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def run_grouped(rnn: nn.RNNBase, x: Tensor, lengths: Tensor) -> Tensor:
-    """Run through the padding, in a few groups of like length so that there is little of it."""
+    """Run through the padding, in a few groups of similar length so that there is little of it."""
     sorted_lengths, order = lengths.sort(descending=True)
     longest = sorted_lengths.tolist()
     weights = sum(p.numel() for layer in rnn.all_weights for p in layer)

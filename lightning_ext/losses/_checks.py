@@ -1,7 +1,7 @@
 """Check a loss's arguments, and work out which elements count.
 
 ``keep`` is the answer throughout this package: booleans with as many dimensions as the elementwise
-loss, some of them of size 1, or ``None`` when every element counts.
+loss, some of them of size 1, or ``None`` when nothing is masked.
 """
 
 import math
@@ -97,7 +97,7 @@ def first_outside(values: Tensor, keep: Tensor | None, low: float, high: float) 
 
 
 def check_probabilities(target: Tensor, keep: Tensor | None) -> None:
-    """Refuse a counted target that is not between 0 and 1."""
+    """Refuse an unmasked target that is not between 0 and 1."""
     if (stray := first_outside(target, keep, 0, 1)) is not None:
         raise InputError(
             f"target holds {stray}, but must hold probabilities, from 0 to 1. "

@@ -18,7 +18,7 @@ class Scores(NamedTuple):
     """An elementwise loss before its reduction.
 
     Attributes:
-        values: Each element's loss, zero where it does not count.
+        values: Each element's loss, zero where it is masked.
         keep: Which elements count, or ``None`` for all.
         shares: What each element adds to the count, where that is not simply 1 if it is kept.
     """

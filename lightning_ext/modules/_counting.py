@@ -32,7 +32,7 @@ def counter_for(module: "MaskedLossModule", batch: Any, *, own_counts: bool) -> 
 def _counts_in_order(module: "MaskedLossModule", own: bool, batch: Any) -> list[Tensor | float]:
     try:
         counts = {} if batch is None else type(module).loss_counts(module, batch)
-    except Exception:  # the batch's own step will say it, unless a transfer hook mends the batch
+    except Exception:  # the batch's own step will say it, unless a transfer hook fixes the batch
         if own:
             raise
         counts = {}

@@ -48,7 +48,7 @@ class Evaluation:
                 self._update(batch, output, target, counted)
 
     def _counted(self, output: Any, target: Any, mask: Any) -> Tensor:
-        """Return the elements that count, or the rows if outputs and targets do not line up."""
+        """Return the unmasked elements, or the rows if outputs and targets do not line up."""
         first = next(leaf for leaf in leaves_of(output) if isinstance(leaf, Tensor))
         if not isinstance(target, Tensor):
             return torch.ones(len(first), dtype=torch.bool, device=first.device)

@@ -1,4 +1,4 @@
-"""Give each torchmetrics object the counted elements, in the form that it expects."""
+"""Give each torchmetrics object the unmasked elements, in the form that it expects."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -71,7 +71,7 @@ def _default_name(metric: object) -> str:
 
 @dataclass(frozen=True)
 class MetricInputs:
-    """A batch, of which metrics see the counted elements.
+    """A batch, of which metrics see the unmasked elements.
 
     Attributes:
         output: The model's.
@@ -100,11 +100,11 @@ class MetricInputs:
 
     @cached_property
     def _places(self) -> tuple[Tensor, ...]:
-        # Finding them waits for the device, as each use of a boolean index would again.
+        # Finding them syncs with the device, as each use of a boolean index would again.
         return self.counted[None].nonzero(as_tuple=True)
 
     def is_empty(self) -> bool:
-        """Say whether nothing counts."""
+        """Say whether everything is masked."""
         return not len(self._places[0])
 
     def select(self, whole: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ class MetricInputs:
 
     @cached_property
     def flat(self) -> tuple[Tensor, Tensor]:
-        """Predictions and targets of the counted elements, ``[n, ...]``."""
+        """Predictions and targets of the unmasked elements, ``[n, ...]``."""
         output, target = map_tensors(self.select, (self.output, self.target))
         return self.to_predictions(map_tensors(_widen, output)), target
 
@@ -158,7 +158,7 @@ class MetricSet:
         return bool(self._metrics)
 
     def update(self, inputs: MetricInputs) -> None:
-        """Show every metric a batch, unless nothing in it counts."""
+        """Show every metric a batch, unless it is all masked."""
         if not self._metrics or inputs.is_empty():
             return
         for name, metric in self._metrics.items():

@@ -197,7 +197,7 @@ class MaskedLossModule(Restorable, KnowsPadding):
             elements = list(map(num_elements, map(self._loss_named, names), terms))
         totals, divisors = window.add(terms, elements, self._counter_for(batch), trainer)
 
-        if ONLY not in names:  # an offset on each counted element adds up to one on the mean
+        if ONLY not in names:  # an offset on each unmasked element adds up to one on the mean
             weighed = zip(totals, terms, weights, strict=True)
             totals = [w.factor * total + w.offset * t.count.detach() for total, t, w in weighed]
         factors = window.factors(divisors, trainer)

@@ -43,7 +43,7 @@ def make_optimizer(
     if learning_rate is not None and not 0 <= learning_rate < math.inf:
         raise InputError(f"learning_rate is {learning_rate!r}, but must be at least 0.")
     if trainer and any(isinstance(c, BaseFinetuning) for c in callbacks_of(trainer)):
-        # It adds frozen parameters itself, at their own rate, when it thaws them.
+        # It adds frozen parameters itself, at their own rate, when it unfreezes them.
         groups = [g | {"params": [p for p in g["params"] if p.requires_grad]} for g in groups]
     if factory is not None:
         return _from_factory(factory, groups, learning_rate)
@@ -120,6 +120,7 @@ def table_group(
 
     Adam gives a row that one example uses as large a step as a common one's, so it overfits to
     that example. With a large epsilon and rate, a rare row's step follows its gradient's size.
+    The values were chosen on validation folds of TREC's training file.
     """
     steps = max(trainer.estimated_stepping_batches if trainer else 0, 1)
     return {

@@ -89,7 +89,7 @@ class PerColumn(WrapperMetric):
             )
         self._widen_to(width)
         preds, target, known = (t.flatten(0, last - 1) for t in (preds, target, known))
-        # With each column's known rows first, one wait for the device serves all the columns.
+        # With each column's known rows first, one device sync serves all the columns.
         order = known.to(torch.uint8).argsort(dim=0, descending=True, stable=True)
         extremes: list[tuple[int, Tensor]] = []
         for column, count in enumerate(known.sum(0).tolist()):

@@ -34,7 +34,7 @@ class Verdict:
 
 
 def ranked_scores(names: list[str], stage: str) -> list[str]:
-    """Return a stage's scores, the most telling first. Runs may differ in what their loss is."""
+    """Return a stage's scores, the most important first. Runs may differ in what their loss is."""
 
     def rank(name: str) -> tuple[bool, bool, int, int, str]:
         metric = split_name(name)[1]

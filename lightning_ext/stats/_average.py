@@ -64,7 +64,7 @@ class MovingAverage:
 
     @property
     def value(self) -> float:
-        """The average. It is NaN while it is lost, and while nothing counts."""
+        """The average. It is NaN while recent values are, and while the count is 0."""
         if self.is_lost:
             return math.nan
         count = sum(count for _, count in self.terms)
@@ -72,7 +72,7 @@ class MovingAverage:
 
 
 class Averages:
-    """Named moving averages. Noting a value does no arithmetic and never waits for a device."""
+    """Named moving averages. Noting a value does no arithmetic and never syncs with a device."""
 
     def __init__(self, decay: float | None, window: int | None) -> None:
         if decay is not None and window is not None:
@@ -116,7 +116,7 @@ class Averages:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Replace everything, folded or not. An empty state starts afresh."""
+        """Replace everything, folded or not. An empty state starts from scratch."""
         self.series, self._noted, self._numbers = {}, [], []
         for name, stored in state.items():
             average = self.series[name] = MovingAverage(self.decay, self.window)
@@ -126,7 +126,7 @@ class Averages:
 
 
 def total_and_count(value: Number, mask: Tensor | None = None) -> tuple[Number, Number]:
-    """Return the sum and number of a value's elements that count, detached and safe to keep."""
+    """Return the sum and number of a value's unmasked elements, detached and safe to keep."""
     if not isinstance(value, Tensor):
         if mask is None and isinstance(value, int | float):
             return float(value), 1

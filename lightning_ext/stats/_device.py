@@ -1,4 +1,4 @@
-"""Exact counting on an accelerator: few launches, no float64, and one wait for each pass.
+"""Exact counting on an accelerator: few launches, no float64, and one sync for each pass.
 
 The results are those of the namesakes in ``_host``. Tensors of one size are stacked, so a model's
 many small tensors cost a few launches in all. Only tensors that hold a NaN or an infinity pay for

@@ -22,7 +22,7 @@ _WIDE_INTEGERS = {torch.int32, torch.uint32, torch.int64}
 
 
 def on_host(tensor: Tensor) -> bool:
-    """Say whether a tensor takes the CPU's path. The other path never waits for the device."""
+    """Say whether a tensor takes the CPU's path. The other path never syncs with the device."""
     return tensor.is_cpu
 
 

@@ -34,12 +34,12 @@ class Recorder:
         self.recording: Recording | None = None
 
     def listen(self) -> None:
-        """Hear this thread's calls, until ``stop``."""
+        """Record this thread's calls, until ``stop``."""
         if self not in (listening := _LISTENING.get()):
             _LISTENING.set((*listening, self))
 
     def stop(self) -> None:
-        """Hear no more. What was recorded stays."""
+        """Stop recording. What was recorded stays."""
         _LISTENING.set(tuple(other for other in _LISTENING.get() if other is not self))
 
 
@@ -55,7 +55,7 @@ def can_record() -> bool:
 
 
 def recorders(collection: str) -> list[Recorder]:
-    """Return the recorders that should hear a call made here and now."""
+    """Return the recorders that should get a call made here and now."""
     if not can_record():  # first, because a compiler cannot trace the reading of a ContextVar
         return []
     return [recorder for recorder in _LISTENING.get() if recorder.collection == collection]

@@ -79,7 +79,7 @@ class Writer:
         self._depth = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        """Copies start afresh: adapters and subscribers may hold what cannot be pickled."""
+        """Copies start empty: adapters and subscribers may hold what cannot be pickled."""
         return vars(Writer(self._trainer))
 
     def scalar(self, name: str, value: float | Tensor, *, step: int | None = None) -> None:

@@ -40,6 +40,6 @@ class Experts:
         return any(owner(m) in self._mixtures and not self._uses[m] for m in reading.member_of)
 
     def usage(self) -> list[tuple[str, float]]:
-        """Return each expert, with the share of the checked steps on which it learnt."""
+        """Return each expert, with the share of the checked steps on which it learned."""
         experts = (member for member in self._checks if owner(member) in self._mixtures)
         return [(member, self._uses[member] / self._checks[member]) for member in experts]

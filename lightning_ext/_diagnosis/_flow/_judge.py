@@ -23,7 +23,7 @@ class Judge:
 
     Args:
         watches: Says whether a parameter's name is one to report on.
-        patience: How many steps a fault with an innocent explanation must last.
+        patience: How many steps a fault with a harmless explanation must last.
         manual: Whether the module does its own optimization.
         untraceable: Why no step can be traced, if so.
 
@@ -105,7 +105,7 @@ class Judge:
         return fresh
 
     def disproved(self, findings: Iterable[Finding]) -> list[Finding]:
-        """Return those all of whose parameters have learnt since."""
+        """Return those all of whose parameters have learned since."""
         return [
             f for f in findings if all((f.kind, name) in self._recovered for name in f.parameters)
         ]

@@ -52,7 +52,7 @@ def examine(case: Case, trainer: Trainer) -> Verdict:
     where = f"{course.level:.4g} after {course.steps} steps"
     rise = f"The loss keeps rising: from {course.start:.4g} to {where}"
     if not case.heads or not case.batches or not course.is_positive:
-        # A loss of another kind may well rise a little, as its parts are weighed anew.
+        # A loss of another kind may well rise a little, as its parts are reweighted.
         explodes = course.rises and course.level > 10 * abs(course.start)
         return Verdict(worded("rising_loss", rise, None, "unknown") if explodes else None)
     try:
@@ -92,7 +92,7 @@ def _cause(
     optimizer, weights, rate = trainer.optimizers[0], case.first_weights, case.rate
     try:
         own = probes.fit(weights, rate, optimizer)
-    except Exception:  # an optimizer that cannot be made afresh
+    except Exception:  # an optimizer that cannot be created again
         return None, "unknown", None
     batch = f"one batch in {STEPS_TO_FIT} steps"
     if own.fits and not is_unstable:

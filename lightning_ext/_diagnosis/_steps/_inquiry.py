@@ -37,7 +37,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class Clues:
-    """What one rank has learnt.
+    """What one rank has learned.
 
     Attributes:
         weight: The rank with the most is the one to blame.
@@ -55,7 +55,7 @@ class Clues:
 
 
 def inquire(fault: Fault, window: list[MicroBatch], trainer: Trainer, why_not: str | None) -> Clues:
-    """Learn what can be learnt on this rank. ``why_not`` says why no step may be run again."""
+    """Learn what can be learned on this rank. ``why_not`` says why no step may be run again."""
     known = _from_records(fault, window, trainer.global_rank)
     kept = [micro for micro in window if micro.batch is not None]
     if why_not or not kept:

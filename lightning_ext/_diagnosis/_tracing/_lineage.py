@@ -97,7 +97,7 @@ class LineageTracker:
                 continue
             lineage = self._lineage(value)
             made, reaches = lineage.operation, self._reaches(value, lineage)
-            # A tensor that is made anew may require grad, and still lead back to nothing.
+            # A tensor that is newly made may require grad, and still lead back to nothing.
             is_live = bool(reaches) or (
                 value.requires_grad and made.from_trained and not lineage.lost
             )

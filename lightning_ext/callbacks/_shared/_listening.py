@@ -1,4 +1,4 @@
-"""Hear every scalar of a run, whether it came from ``self.log`` or through the writer."""
+"""Receive every scalar of a run, whether it came from ``self.log`` or through the writer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping

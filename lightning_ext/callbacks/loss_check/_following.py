@@ -74,7 +74,7 @@ class Following:
         return not self._unread
 
     def read(self) -> None:
-        """Bring the course up to date. It waits for the device and the other ranks."""
+        """Bring the course up to date. It syncs with the device and the other ranks."""
         unread, self._unread = self._unread, []
         if not unread:
             return

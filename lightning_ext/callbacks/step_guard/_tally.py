@@ -28,7 +28,7 @@ class Tally:
         self.load({})
 
     def load(self, state: dict[str, Any]) -> None:
-        """Undo `state`. An empty one starts afresh."""
+        """Undo `state`. An empty one starts from scratch."""
         self.skipped, self.skipped_in_a_row, self.saved, self.clipped, self.clippable = (
             state.get(name, 0) for name in _COUNTS
         )
@@ -59,7 +59,7 @@ class Tally:
             return Fault("norm", reading.norm)
         if not math.isfinite(reading.buffers):
             return Fault("buffers", reading.buffers)
-        if not reading.norm:  # a batch in which nothing counts says nothing of the level
+        if not reading.norm:  # a batch that is all masked says nothing of the level
             return None
         loss, norm = self._levels[f"loss {which}"], self._levels[f"norm {which}"]
         fault, size = None, self._size or reading.size
@@ -86,7 +86,7 @@ class Tally:
         self._unread.append((which, self._norms[which], squares))
 
     def read_clipping(self, trainer: Trainer) -> None:
-        """Bring the counts up to date. It waits for the device and the other ranks."""
+        """Bring the counts up to date. It syncs with the device and the other ranks."""
         unread, self._unread = self._unread, []
         if unread:
             others = sum_over_ranks(torch.stack([entry[2] for entry in unread]), trainer).sqrt()

@@ -75,7 +75,7 @@ class GuardedWindow:
         del self._unjudged[:-_MOST_BATCHES_KEPT]
 
     def read(self, optimizer: Optimizer) -> Reading:
-        """Measure the step that ``optimizer`` is about to take, with one wait for the device."""
+        """Measure the step that ``optimizer`` is about to take, with one device sync."""
         device, ranks = self._device, self._trainer.world_size
         losses, self._unjudged = [loss.to(device) for loss in self._unjudged], []
         scale = unit_loss_scale(self._trainer)
@@ -114,7 +114,7 @@ class GuardedWindow:
         return copies / self._trainer.world_size + shards
 
     def is_doomed(self) -> bool:
-        """Say whether a loss or a buffer of this rank is not finite. It waits for the device."""
+        """Say whether a loss or a buffer of this rank is not finite. It syncs with the device."""
         values = [*self._unjudged, squared_norm(self._sound(), self._device)]
         return not all(value.isfinite() for value in values)
 

@@ -37,7 +37,7 @@ class Codec(ABC):
 
     @abstractmethod
     def describe(self, known: DataSpec, train: Examples) -> DataSpec:
-        """Add what `is_described` asks for. Refuse rows that nothing can be learnt from."""
+        """Add what `is_described` asks for. Refuse rows that nothing can be learned from."""
 
     @abstractmethod
     def check(self, examples: Examples, spec: DataSpec) -> None:

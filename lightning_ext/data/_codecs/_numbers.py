@@ -17,7 +17,7 @@ _MOST_BANDS, _ROWS_IN_A_BAND = 10, 20
 
 
 class NumberCodec(Codec):
-    """Gives float32 ``[rows, columns]`` in the source's own units, with NaN in the gaps."""
+    """Gives float32 ``[rows, columns]`` in the source's own units, with NaN where missing."""
 
     task = "regression"
 

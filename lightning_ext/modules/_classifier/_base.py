@@ -47,8 +47,8 @@ class Classifier(SequenceModel):
             only for a multi-class `SequenceClassifier` with the default encoder.
         loss: A masked loss, instead of the one that the previous two arguments describe.
         metrics: torchmetrics to log beside accuracy and macro F1.
-        learning_rate: The peak of the default schedule. By default 0.001 (0.003 for the default
-            tagger, and 0.01 on a frozen encoder), or the default of your own optimizer.
+        learning_rate: The peak of the default schedule. By default 0.001, but higher for the
+            default text networks and on a frozen encoder. Your own optimizer keeps its default.
         optimizer: Creates the optimizer from the parameters. It turns the default schedule off.
         lr_scheduler: Creates a scheduler from the optimizer, instead of the default schedule.
         lr_scheduler_interval: When that is stepped.

@@ -87,7 +87,7 @@ def settle(
 
     1. ``trained``: what the weights were made for, in a checkpoint or in the built model.
     2. ``given``: the constructor's arguments, and a pretrained encoder's vocabulary.
-    3. ``data``: what the DataModule learnt from its training rows.
+    3. ``data``: what the DataModule learned from its training rows.
 
     A size or a list of labels on which two of them disagree is refused. What none of them knows,
     which can only be the embedding's width, is left to the default.

@@ -8,7 +8,7 @@ from lightning_ext.modules._classifier._blueprint import Sizes
 
 
 def check_inputs(inputs: Tensor, lengths: Tensor, sizes: Sizes) -> None:
-    """Refuse what a model of these sizes cannot read. It never waits for a device."""
+    """Refuse what a model of these sizes cannot read. It never syncs with a device."""
     width = sizes.input_size
     expected = f"floats of shape [batch, time, {width}]" if width else "ids of shape [batch, time]"
     if not isinstance(inputs, Tensor):

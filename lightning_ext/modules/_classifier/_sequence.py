@@ -13,7 +13,7 @@ from lightning_ext.modules._classifier._pooled import PooledModel, Text
 from lightning_ext.modules._tasks import Multiclass, Multilabel
 
 _TASKS = {"multiclass": Multiclass, "multilabel": Multilabel}
-_DEFAULT_SMOOTHING = 0.1
+_DEFAULT_SMOOTHING = 0.1  # chosen on validation folds
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class SequenceClassifier(PooledModel, Classifier):
         task: ``"multiclass"`` takes a class index for each example, also for two classes.
             ``"multilabel"`` takes a 0 or 1 for each label, with NaN or a mask where it is unknown.
         ngrams: Average the logits with those of a linear model of word and character n-grams. By
-            default it is on for token ids with the default encoder, and off with any other.
+            default it is on for token ids with the default encoder, except for pairs of texts.
         **kwargs: Sizes, dropout, class weights, optimizer and the rest: see `Classifier`.
 
     Example:

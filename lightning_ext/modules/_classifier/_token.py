@@ -191,7 +191,7 @@ class TokenClassifier(Classifier):
         known = set(tables)
         layers = [parameter for parameter in self.parameters() if parameter not in known]
         # Against a classifier's: a mean over words gives a rare row a smaller gradient, and a
-        # vector that is not forgotten soon lets a word's context go unlearnt.
+        # vector that is not forgotten soon lets a word's context go unlearned.
         rows = table_group(tables, rate / 3, attached_trainer(self))
         rows |= {"eps": rows["eps"] / 3, "weight_decay": 8 * rows["weight_decay"]}
         return [{"params": layers, "lr": rate, "weight_decay": _WEIGHT_DECAY}, rows]

@@ -23,7 +23,7 @@ _HOTTEST = 20.0
 
 @dataclass
 class Calibration:
-    """A model's own, which each validation run of a fit sets anew.
+    """A model's own, which each validation run of a fit sets again.
 
     Values are rounded, so that runs which differ by rounding errors store the same ones.
 
@@ -99,7 +99,7 @@ def best_temperature(logits: Tensor, labels: Tensor) -> float:
     wanted = torch.lerp(right.mean(), anyone.mean(), 2 / (len(labels) + 2))
     if not wanted.isfinite():
         return 1.0
-    # The likelihood is highest where the expected logit, which falls with the heat, is the label's.
+    # The likelihood peaks where the expected logit is the label's. It falls as temperature rises.
     low, high = 1 / _HOTTEST, _HOTTEST
     while high / low > 1.002:
         middle = (low * high) ** 0.5

@@ -169,7 +169,7 @@ class MulticlassEvaluation(TaskEvaluation):
         self._metrics.update(MetricInputs(output, target, counted, softmax, positions=True))
         wide = at_least_float32(output.dtype)
         parts = output, target.unsqueeze(-1), counted.unsqueeze(-1)
-        on_host = torch.cat([part.to(wide) for part in parts], -1).cpu()  # the batch's one wait
+        on_host = torch.cat([part.to(wide) for part in parts], -1).cpu()  # the batch's one sync
         counted = on_host[..., -1].bool()
         if not counted.any():
             return
@@ -189,7 +189,7 @@ class MulticlassEvaluation(TaskEvaluation):
         )
 
     def _answer(self, logits: Tensor, label: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the confidence and the class of each counted element. All is on the host."""
+        """Return the confidence and the class of each unmasked element. All is on the host."""
         confidence, predicted = self._task.probabilities(logits).max(-1)
         return confidence, predicted
 

@@ -99,7 +99,7 @@ class _MultilabelEvaluation(TaskEvaluation):
         present = (target > 0.5) & counted
         self._metrics.update(MetricInputs(output, present.long(), counted, torch.sigmoid))
         answers = output.float(), present.float().where(counted, _UNKNOWN)
-        logits, truth = torch.stack(answers).cpu()  # the batch's one wait
+        logits, truth = torch.stack(answers).cpu()  # the batch's one sync
         self._logits.append(logits.numpy().copy())
         self._truths.append(truth.numpy().astype(np.int8))
 

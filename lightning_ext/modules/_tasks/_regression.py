@@ -74,7 +74,7 @@ class _RegressionEvaluation(TaskEvaluation):
         self._metrics.update(MetricInputs(output, target, counted, self._loss.to_predictions))
         wide = at_least_float32(output.dtype)
         answers = output.to(wide), target.to(wide).where(counted, torch.nan)
-        on_host = torch.stack(answers).cpu().double()  # the batch's one wait
+        on_host = torch.stack(answers).cpu().double()  # the batch's one sync
         self._answers.append(on_host.numpy())
         cells = (~on_host[1].isnan()).nonzero()
         row, column = cells.unbind(1)

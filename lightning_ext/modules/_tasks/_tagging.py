@@ -40,7 +40,7 @@ class Tagged(NamedTuple):
 
 @dataclass(frozen=True)
 class Tagging(Multiclass):
-    """Targets are class indices ``[batch, time]``. The padding never counts.
+    """Targets are class indices ``[batch, time]``. The padding is always masked.
 
     Attributes:
         scheme: The one that the training rows follow, if that is known. Answers keep to it.
