@@ -139,7 +139,7 @@ def test_the_recipes_for_an_export_give_the_models_answers(run):
 
     page = DOCS / "export.md"
     names = run(page)
-    assert not re.search("torch|lightning", "".join(b for _, b in blocks_of(page, "python")[1:]))
+    assert not re.search("torch|lightning", "".join(b for _, b in blocks_of(page, "python")[1:-1]))
     predictions = model.classify(["Where is my card?", "Close my account"])
     expected = [list(prediction.probabilities.values()) for prediction in predictions]
     np.testing.assert_allclose(names["probabilities"], expected, atol=1e-5)
@@ -152,6 +152,8 @@ def test_the_recipes_for_an_export_give_the_models_answers(run):
     assert names["tags"] == [
         tagger.labels[classes[at]] for at in tokens.word_positions()[0].values()
     ]
+    batch = torch.ones(1, 9, dtype=torch.long), torch.tensor([7])
+    torch.testing.assert_close(names["program"](*batch), model(*batch))
     table = page.read_text("utf-8").partition("| In `config.json`")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*", table, re.M)))
     assert listed == list(json.loads(Path("model/config.json").read_text("utf-8")))
