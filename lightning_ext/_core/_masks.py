@@ -1,4 +1,4 @@
-"""What a mask means everywhere: ``True`` counts, and it lines up with the leading dimensions."""
+"""What a mask means everywhere: ``True`` keeps an element, along the leading dimensions."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -10,7 +10,7 @@ from lightning_ext._core._errors import InputError
 from lightning_ext._core._host_copies import host_copies, send
 
 IGNORED = -100
-"""The label that does not count: torch's default ``ignore_index``."""
+"""The label that is ignored: torch's default ``ignore_index``."""
 
 
 class KnowsPadding(ABC):
@@ -32,8 +32,8 @@ def check_mask_values(mask: Tensor, name: str = "mask") -> None:
     stray = mask[(mask != 0) & (mask != 1)]
     if stray.numel():
         raise InputError(
-            f"{name} holds {stray[0].item()}, but a mask holds only 0 and 1, or True where an "
-            "element counts. To weigh elements, pass weights beside the mask."
+            f"{name} holds {stray[0].item()}, but a mask holds only 0 and 1, or True for the "
+            "elements to keep. To weight elements, pass weights beside the mask."
         )
 
 
@@ -42,7 +42,7 @@ def align(leading: Tensor, shape: torch.Size, *, name: str, to: str) -> Tensor:
 
     Args:
         leading: A tensor whose shape must be a prefix of ``shape``.
-        shape: The shape to line up with.
+        shape: The shape to align with.
         name: What the user calls ``leading``.
         to: What the user calls the tensor of that shape.
     """

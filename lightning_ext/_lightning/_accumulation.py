@@ -74,7 +74,7 @@ class TermsWindow(Window):
     use the same one, because FSDP2 mixes their gradients after every micro-batch.
 
     Attributes:
-        sums: ``[losses, 3]``: the totals, counts and counted elements of the window that has just
+        sums: ``[losses, 3]``: the totals, counts and unmasked elements of the window that has just
             closed, over all ranks.
     """
 
@@ -156,7 +156,7 @@ class TermsWindow(Window):
             )
         elif batch_index(trainer) == 0 and not can_rescale_gradients(trainer):
             rank_zero_warn(
-                f"{type(trainer.strategy).__name__} keeps accumulated gradients to itself, and the "
+                f"{type(trainer.strategy).__name__} does not expose accumulated gradients, and the "
                 "counts are not known from the batches, so each micro-batch has the same weight. "
                 "For exact training, override loss_counts(batch)."
             )
@@ -178,7 +178,7 @@ class TermsWindow(Window):
         return sum_over_ranks(own, trainer) * size
 
     def _check_counts(self, counted: Tensor, trainer: Trainer) -> None:
-        """Refuse wrong counts. It waits for the device, so it looks on a few steps only."""
+        """Refuse wrong counts. It syncs with the device, so it looks on a few steps only."""
         wrong = ~counted.isclose(self.sums[:, 1], rtol=2e-5).all()
         is_first = self._miscounted is None
         self._miscounted = wrong if self._miscounted is None else wrong | self._miscounted.to(wrong)
@@ -188,8 +188,8 @@ class TermsWindow(Window):
             message = (
                 "The losses' counts are not those that loss_counts(batch) gave for the batches as "
                 "the loader made them, so accumulation is not exact. If a hook or an override "
-                "changes what counts, override loss_counts too, or use accumulate_grad_batches=1. "
-                "One-hot targets are counted as such only if they are floats."
+                "changes which targets are masked, override loss_counts too, or use "
+                "accumulate_grad_batches=1. One-hot targets are recognized only if they are floats."
             )
             if len(counted) > 1:
                 raise InputError(message)
@@ -240,7 +240,7 @@ def check_window(trainer: Trainer) -> None:
 
 
 def _nonzero(divisors: Tensor) -> Tensor:
-    return divisors.where(divisors > 0, 1)  # where nothing counts, the gradients are zero
+    return divisors.where(divisors > 0, 1)  # where all is masked, the gradients are zero
 
 
 def optimized(trainer: Trainer) -> list[Tensor]:

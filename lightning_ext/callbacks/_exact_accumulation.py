@@ -34,21 +34,21 @@ _PRESETS: dict[str, Callable[[Any], Any]] = {
 
 
 class ExactAccumulation(Callback):
-    """Makes each optimizer step that of one large batch, over accumulation steps and devices.
+    """Makes each optimizer step equal that of one large batch, over accumulation and devices.
 
-    Lightning averages the micro-batches' means, so one with 3 targets weighs as much as one with
-    3,000. This reads a window's batches ahead, and weighs each one's gradient by its share of the
-    window's count. The loss that is returned and logged stays as it is. A micro-batch with a count
-    of 0 adds nothing, even if its mean is NaN. It logs ``train/elements_per_second``.
+    Lightning averages the micro-batches' mean losses, so one with 3 targets weighs as much as one
+    with 3,000. This callback prefetches a step's micro-batches, and weights each one's gradient by
+    its share of the step's targets. The loss that you return and log does not change. A micro-batch
+    with a count of 0 adds nothing, even if its mean is NaN. It logs ``train/elements_per_second``.
 
     Args:
         count: Returns how many elements a batch's mean is over, or their summed weights. It gets
-            the batch as the loader gives it. ``"labels"`` counts ``batch["labels"] != -100``, and
+            the batch as the loader yields it. ``"labels"`` counts ``batch["labels"] != -100``, and
             ``"next_token_labels"`` does so without the first position, for causal language models.
 
     Example:
         >>> exact = ExactAccumulation(count=lambda batch: batch[2].sum())  # (x, y, mask)
-        >>> callbacks = [exact]  # for Trainer(callbacks=callbacks, accumulate_grad_batches=8)
+        >>> trainer = Trainer(callbacks=[exact], accumulate_grad_batches=8)
     """
 
     # With a narrower return type, YAML would refuse every function that has no annotations.
@@ -118,7 +118,7 @@ class ExactAccumulation(Callback):
         was_fetched, self._was_fetched = self._was_fetched, False
         if not self._active or self._window.counts is not None:
             return
-        if not was_fetched:  # a resumed run has made its loader anew, without starting an epoch
+        if not was_fetched:  # a resumed run has a new loader, without starting an epoch
             self.on_train_epoch_start(trainer, pl_module)
             self._running = self._count(batch)
         if batch_idx == 0:  # by now, a schedule has set this epoch's accumulation
@@ -205,7 +205,7 @@ class ExactAccumulation(Callback):
         return number
 
     def _compare_once(self, moved: Any) -> None:
-        """Refuse transfer hooks that change what counts. It waits for the device, so once a fit."""
+        """Refuse transfer hooks that change the mask. It syncs with the device, so once a fit."""
         compared, self._compared = self._compared, True
         try:
             found = self._running if compared else self._count(moved)
@@ -214,7 +214,7 @@ class ExactAccumulation(Callback):
         if not math.isclose(found, self._running, rel_tol=0.01):
             raise InputError(
                 f"ExactAccumulation counted {self._running:g} in a batch as the loader gave it, "
-                f"but {found:g} once it reached the step. Decide what counts in the data set or "
+                f"but {found:g} once it reached the step. Mask targets in the data set or "
                 "the collate function, and not in a transfer hook."
             )
 

@@ -15,13 +15,13 @@ DEFAULT_VAL_FRACTION = 0.1
 def choose_split(
     examples: Examples, fraction: float, seed: int, stored: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """Prefer a restored model's split, so that it is not validated on what it learnt."""
+    """Prefer a restored model's split, so that it is not validated on what it learned."""
     asked, rows = (float(fraction), seed), examples.fingerprint()
     if stored is None or stored["rows"] != rows:
         if stored is not None:
             warn(
                 f"{examples.source} is not as it was when the checkpoint was trained, so the "
-                "validation rows differ, and may include some that the model has learnt."
+                "validation rows differ, and may include some that the model was trained on."
             )
         return {"fraction": asked[0], "seed": asked[1], "rows": rows}
     if asked not in ((stored["fraction"], stored["seed"]), (DEFAULT_VAL_FRACTION, 0)):

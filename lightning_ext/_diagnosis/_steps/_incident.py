@@ -12,20 +12,25 @@ _MOST_ROWS_SHOWN = 10
 
 @dataclass(frozen=True)
 class Incident:
-    """One bad optimizer step.
+    """One optimizer step with NaN, inf or a spike, in `StepGuard`'s ``incidents``.
 
     Attributes:
-        step: Its place on the loggers' x-axis.
-        kind: What was wrong.
-        skipped: Whether the update was left out.
+        step: Its step on the loggers' x-axis.
+        kind: ``"non_finite"`` or ``"spike"``.
+        skipped: Whether the update was skipped.
         message: All of this, for a person to read.
-        rank: The process whose batch is to blame.
+        rank: The process whose batch caused it.
         batch_idx: The micro-batch's index in its epoch.
-        rows: Positions in that batch. Empty if they are not known, or if no few rows are to blame.
+        rows: Positions in that batch. Empty if unknown, or if no small set of rows causes it.
         file: The file of the user's line on which NaN or inf first arises or is used.
         line: That line's number.
         operation: The operation on that line.
         path: The saved batch, which `StepGuard.replay` takes. A URL if the run's folder is remote.
+
+    Example:
+        >>> incident = Incident(5, "non_finite", True, "The loss is nan.", batch_idx=5, rows=[3])
+        >>> [incident.batch_idx * 8 + row for row in incident.rows]  # unshuffled batches of 8
+        [43]
     """
 
     step: int
@@ -45,11 +50,26 @@ class Incident:
 
 
 class StepGuardWarning(UserWarning):
-    """The category of an incident's warning."""
+    """The warning for an incident of `StepGuard`.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("ignore", StepGuardWarning)  # it still goes to the loggers
+    """
 
 
 class StepGuardError(RuntimeError):
-    """Raised on every rank for an action of ``"raise"``, and in place of saving broken weights."""
+    """Raised on every rank for the action ``"raise"``, and instead of saving non-finite weights.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning_ext import StepGuard
+        >>> def fit(model, loader):
+        ...     try:
+        ...         Trainer(callbacks=[StepGuard("raise")]).fit(model, loader)
+        ...     except StepGuardError as error:
+        ...         print(error)
+    """
 
 
 def describe_incident(
@@ -95,7 +115,7 @@ def _evidence(fault: Fault, found: Clues) -> str:
         else:
             evidence = f"{cause.source} already holds NaN or inf at {operation}"
         is_weight = cause.came_from("parameter")
-        return evidence + ". No few rows cause it alone" * (not found.rows and not is_weight)
+        return evidence + ". No small set of rows causes it" * (not found.rows and not is_weight)
     if found.unknown is not None:
         fields = ", ".join(f"`{name}`" for name in found.fields)
         holds = (
@@ -104,16 +124,18 @@ def _evidence(fault: Fault, found: Clues) -> str:
             else "no line, because"
         )
         return f"{holds} {found.unknown}"
-    return "without those rows the batch is ordinary" if found.rows else "no few rows carry it"
+    if found.rows:
+        return "without those rows the batch is ordinary"
+    return "no small set of rows causes it"
 
 
 def too_many_skips(count: int, from_batches: bool) -> str:
     """Say why the fit stops."""
     if from_batches:
-        cause = "NaN or inf came with each of those batches, so mend the data."
+        cause = "NaN or inf came with each of those batches, so fix the data."
     else:
         cause = (
             "So the weights or the learning rate are the cause, and not one batch. Resume from an "
-            "earlier checkpoint with a lower rate, a warm-up or gradient clipping."
+            "earlier checkpoint with a lower learning rate, a warm-up or gradient clipping."
         )
     return f"It has skipped {count} steps in a row, and stops the fit. {cause}"

@@ -89,7 +89,7 @@ class _MultilabelEvaluation(TaskEvaluation):
         if counted.shape != output.shape:
             raise InputError(
                 f"{type(self._loss).__name__} scores a row's outputs together, but with "
-                "task='multilabel' each label stands alone. Use MaskedBCEWithLogitsLoss, or "
+                "task='multilabel' each label is independent. Use MaskedBCEWithLogitsLoss, or "
                 "task='multiclass'."
             )
         if output.shape[1:] != (len(labels),):
@@ -99,7 +99,7 @@ class _MultilabelEvaluation(TaskEvaluation):
         present = (target > 0.5) & counted
         self._metrics.update(MetricInputs(output, present.long(), counted, torch.sigmoid))
         answers = output.float(), present.float().where(counted, _UNKNOWN)
-        logits, truth = torch.stack(answers).cpu()  # the batch's one wait
+        logits, truth = torch.stack(answers).cpu()  # the batch's one sync
         self._logits.append(logits.numpy().copy())
         self._truths.append(truth.numpy().astype(np.int8))
 
