@@ -32,7 +32,7 @@ def signature(function):
     """Return names and defaults. Annotations print differently from one Python to the next."""
     parameters = inspect.signature(function).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
-    return str(inspect.Signature(bare))
+    return str(inspect.Signature(bare)).replace("<factory>", "...")
 
 
 def members(cls):

@@ -1,6 +1,6 @@
 """What every layer shares: errors, arguments, masks, logged keys, files and private names."""
 
-from lightning_ext._core import _logged_keys as logged_keys
+from lightning_ext._core import _baselines as baselines, _logged_keys as logged_keys
 from lightning_ext._core._arguments import (
     FACTORIES,
     NotStorableError,
@@ -113,6 +113,7 @@ __all__ = [
     "UntestedVersionError",
     "align",
     "align_mask",
+    "baselines",
     "can_append",
     "check_choice",
     "check_count",

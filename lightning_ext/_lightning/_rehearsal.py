@@ -156,7 +156,9 @@ def rehearse(trainer: Trainer) -> Iterator[Rehearsal]:
         undo.callback(_set_gradients, {p: p.grad for p in model.parameters()})
         undo.callback(setattr, trainer, "loggers", trainer.loggers)
         trainer.loggers = [DummyLogger()] * bool(trainer.loggers)
-        stand_in(trainer, callbacks=[], should_stop=trainer.should_stop, _lightning_ext_writer=None)
+        bars = list(filter(None, [trainer.progress_bar_callback]))  # Rich's thread looks it up
+        stand_in(trainer, callbacks=bars, _lightning_ext_writer=None)
+        stand_in(trainer, should_stop=trainer.should_stop)
         stand_in(model, log=_nothing)
         for optimizer in trainer.optimizers:
             stand_in(optimizer, step=_run_closure)

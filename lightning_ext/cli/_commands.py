@@ -186,7 +186,14 @@ class _Commands(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self._join_model_and_data()
+        options = self.config_init[self.config.subcommand].trainer
+        is_open = options.max_epochs is None and options.max_steps == -1
+        if chooses_epochs := is_open and self.config.subcommand == "fit":
+            options.max_epochs = default_epochs(self.model, self.datamodule)
         trainer = self._make_trainer()
+        if chooses_epochs:  # again, as only the Trainer knows how many devices it takes
+            batches = trainer.num_devices * trainer.num_nodes * trainer.accumulate_grad_batches
+            trainer.fit_loop.max_epochs = default_epochs(self.model, self.datamodule, batches)
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # and not the user's choice
             trainer.strategy.checkpoint_io = SafeCheckpointIO()
         return trainer
@@ -214,8 +221,6 @@ class _Commands(LightningCLI):
             return super().instantiate_trainer(callbacks=[*callbacks, self._writer], logger=False)
         if command == "fit":
             callbacks = [*callbacks, Resumable(self._saved_settings)]
-            if options.max_epochs is None and options.max_steps == -1:
-                options.max_epochs = default_epochs(self.model, self.datamodule)
             if self._settings.default_callbacks:
                 callbacks = callbacks + callbacks_for_fit(
                     callbacks,

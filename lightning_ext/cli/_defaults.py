@@ -14,9 +14,9 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning_ext._core import can_append, local_path, logged_keys
 from lightning_ext.callbacks import default_callbacks
 from lightning_ext.cli._resume import exists, folder_above
-from lightning_ext.data import SequenceData
+from lightning_ext.data import SequenceData, TextClassificationData
 from lightning_ext.encoders import PretrainedEncoder
-from lightning_ext.modules import TokenClassifier
+from lightning_ext.modules import SequenceClassifier, SequenceRegressor, TokenClassifier
 from lightning_ext.writers import METRICS_FILE, JSONLogger
 
 TRAINER_DEFAULTS = {
@@ -24,20 +24,33 @@ TRAINER_DEFAULTS = {
     "enable_model_summary": False,
     "enable_autolog_hparams": False,
 }
-_MIN_EPOCHS, _MAX_EPOCHS, _ENOUGH_STEPS = 10, 50, 1000
-_FINE_TUNING = 4, 500  # the fewest epochs, and enough steps
+_MAX_EPOCHS = 50
+# The fewest epochs, and the number of steps that a small data set gets more epochs to reach.
+_USUAL, _FINE_TUNING = (10, 1000), (4, 500)
+# The default text model overfits sooner, unless it has many classes to learn. These were chosen by
+# cross-validation on TREC, Banking77, customer reviews and SICK.
+_DEFAULT_TEXT_MODEL, _STEPS_PER_CLASS = (5, 400), 35
 
 
-def default_epochs(model: object, data: object) -> int:
-    """Return how long to train: a small data set needs more passes to get enough steps."""
+def default_epochs(model: object, data: object, batches_per_step: int = 1) -> int:
+    """Return how long to train. ``batches_per_step`` counts all ranks' and all that accumulate."""
     if not isinstance(data, SequenceData) or "train" not in data._sources:
-        return _MIN_EPOCHS
-    steps_per_epoch = math.ceil(len(data._examples("train").inputs) / data.batch_size)
-    fewest, enough = _MIN_EPOCHS, _ENOUGH_STEPS
+        return _USUAL[0]
+    examples = data._examples("train")
+
+    def epochs(fewest: int, steps: int, batches: int = 1) -> int:
+        steps_per_epoch = math.ceil(len(examples.inputs) / (data.batch_size * batches))
+        return min(max(math.ceil(steps / steps_per_epoch), fewest), _MAX_EPOCHS)
+
     encoder = getattr(model, "encoder", None)
     if isinstance(encoder, PretrainedEncoder) and encoder._chose_rate and not encoder._is_frozen:
-        fewest, enough = _FINE_TUNING
-    return min(max(math.ceil(enough / steps_per_epoch), fewest), _MAX_EPOCHS)
+        return epochs(*_FINE_TUNING)
+    is_default = isinstance(model, SequenceClassifier | SequenceRegressor) and model._is_default()
+    if is_default and isinstance(data, TextClassificationData):
+        fewest, steps = _DEFAULT_TEXT_MODEL
+        steps = max(steps, _STEPS_PER_CLASS * len(examples.classes))
+        return min(epochs(fewest, steps, batches_per_step), epochs(*_USUAL))
+    return epochs(*_USUAL)
 
 
 def with_file_logger(given: Any, root: str | None, resumed: str | None) -> list[Logger]:

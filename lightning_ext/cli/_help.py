@@ -129,8 +129,8 @@ _FIT = {
         Option(
             "--trainer.max_epochs",
             "N",
-            "Early stopping may end the run sooner. Fine-tuning takes fewer.",
-            "10, or up to 50 to reach 1,000 steps",
+            "Many classes and other models take more. Early stopping may end a run sooner.",
+            "5, or up to 50 to reach 400 steps",
         ),
         *_DEVICES,
         Option("--trainer.precision", "NAME", "bf16-mixed is faster on a GPU.", "32-true"),

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_ext._core import logged_keys as keys
+from lightning_ext._core import baselines, logged_keys as keys
 from lightning_ext._lightning import datamodule_of
 from lightning_ext.cli._breakdown import breakdowns
 from lightning_ext.cli._record import checkpoints, config_flag, run_folder, say, short, speaks
@@ -14,12 +14,6 @@ from lightning_ext.cli._report import report_on
 from lightning_ext.cli._resume import early_stoppers, is_out_of_patience
 from lightning_ext.data import SequenceData
 from lightning_ext.modules import SECTION, read_checkpoint
-
-# The first of these that a run has is its main score.
-_MAIN_SCORES = (keys.ENTITY_F1, keys.MICRO_F1, keys.ACCURACY, keys.MAE)
-_ALWAYS = {keys.ENTITY_F1: 0.0, keys.MICRO_AUROC: 0.5, keys.MACRO_AUROC: 0.5}
-_SLIGHT_GAIN = 0.05
-_BY_CHANCE = 0.35  # guessing at random gains up to a quarter in macro F1
 
 
 def print_report(trainer: Trainer) -> None:
@@ -81,14 +75,16 @@ def _print_breakdowns(trainer: Trainer, stage: str) -> None:
 def warn_if_no_better(trainer: Trainer, scores: Mapping[str, Any]) -> None:
     """Warn if the main score is what an answer that ignores the input would get, or nearly."""
     for stage in (keys.VAL, keys.TEST) if speaks(trainer) else ():
-        main = next((key for name in _MAIN_SCORES if (key := f"{stage}/{name}") in scores), None)
-        constant = _constant_score(main, scores) if main else None
-        if main is None or constant is None or (gain := _gain(main, scores)) >= _SLIGHT_GAIN:
+        names = (f"{stage}/{name}" for name in baselines.MAIN_SCORES)
+        main = next((name for name in names if name in scores), None)
+        if main is None or not (words := baselines.shortfall(_gain(main, scores))):
             continue
-        if main.endswith(keys.ACCURACY) and _gain(f"{stage}/{keys.MACRO_F1}", scores) > _BY_CHANCE:
+        macro_f1 = main.replace(keys.ACCURACY, keys.MACRO_F1)
+        if macro_f1 in scores and _gain(macro_f1, scores) > baselines.MORE_THAN_CHANCE:
             continue  # it gives up some accuracy to find a rare class
+        constant = _constant_score(main, scores) or 0.0
         warnings.warn(
-            f"The model is {'hardly' if gain > 0 else 'no'} better than a constant answer: {main} "
+            f"The model is {words} than a constant answer: {main} "
             f"is {_shown(float(scores[main]))}, and a constant gets {_shown(constant)}. Check the "
             "columns that were read, and that the inputs say something about the targets.",
             stacklevel=1,
@@ -98,13 +94,12 @@ def warn_if_no_better(trainer: Trainer, scores: Mapping[str, Any]) -> None:
 def _constant_score(key: str, scores: Mapping[str, Any]) -> float | None:
     stage, _, name = key.partition("/")
     found = scores.get(f"{stage}/{keys.CONSTANT_PREFIX}{name}")
-    return _ALWAYS.get(name.partition("/")[0]) if found is None else float(found)
+    return baselines.of_any_constant(name) if found is None else float(found)
 
 
 def _gain(key: str, scores: Mapping[str, Any]) -> float:
-    """Return how much of the way from a constant answer's score to a perfect one is covered."""
-    constant, perfect = _constant_score(key, scores) or 0.0, float(not key.endswith(keys.MAE))
-    return (float(scores[key]) - constant) / (perfect - constant) if perfect != constant else 1.0
+    score, constant = float(scores[key]), _constant_score(key, scores)
+    return baselines.gain(score, constant, higher_is_better=not key.endswith(keys.MAE))
 
 
 def _shown(score: float) -> str:

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from lightning_ext._core import in_onnx_export, length_mask
 from lightning_ext.encoders._pairs import NUM_ROLES, token_roles
 
-_CHARACTER_SIZES, _MOST_PER_TOKEN = (1, 2, 3, 4, 5), 24
-_MAX_WEIGHTS, _MIN_FEATURES = 1_500_000, 2_000  # the optimizer visits every weight on every step
+_CHARACTER_SIZES, _MOST_PER_TOKEN = (1, 2, 3, 4, 5), 32
+_MAX_WEIGHTS, _MIN_FEATURES = 2_500_000, 2_000  # the optimizer visits every weight on every step
 _NO_FEATURE = -1
 
 # These were chosen by cross-validation on the training files of TREC, Banking77 and reviews.
 _GAIN = 3.5  # on the scores, and so on how fast they learn
-_CHARACTER_WEIGHT = 0.5
+_CHARACTER_WEIGHT = 0.8
 _TELLING_WEIGHT = 2.5
 
 
@@ -141,7 +141,8 @@ class TfIdfScores(nn.Module):
 
 
 def _weighted_sum(weight: Tensor, features: Tensor, values: Tensor) -> Tensor:
-    if in_onnx_export():  # where embedding_bag is a slow loop
+    # In ONNX embedding_bag is a slow loop, and after torch.export it refuses a batch of one.
+    if in_onnx_export() or torch.compiler.is_compiling():
         return (values.unsqueeze(1) @ F.embedding(features, weight)).squeeze(1)
     return F.embedding_bag(features, weight, mode="sum", per_sample_weights=values, padding_idx=0)
 

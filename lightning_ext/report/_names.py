@@ -69,11 +69,11 @@ def loss_names(names: Collection[str], *stages: str) -> list[str]:
     return sorted(found, key=lambda name: (smoothest_first.index(parts[name][2]), len(name)))
 
 
-def baselines(names: Collection[str]) -> dict[str, str]:
+def constant_names(names: Collection[str]) -> dict[str, str]:
     """Return, for each score that has one, the name under which a constant answer's is logged.
 
     Example:
-        >>> baselines(["val/mae/ozone", "val/constant_mae/ozone"])
+        >>> constant_names(["val/mae/ozone", "val/constant_mae/ozone"])
         {'val/mae/ozone': 'val/constant_mae/ozone'}
     """
     scores = {_CONSTANT.sub("", name, count=1): name for name in names if _CONSTANT.search(name)}

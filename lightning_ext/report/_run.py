@@ -8,11 +8,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from lightning_ext._core import InputError, logged_keys
+from lightning_ext._core import InputError, baselines
 from lightning_ext.report._checkpoint import Checkpoint, find_checkpoint
 from lightning_ext.report._epochs import Epochs, read_epochs
 from lightning_ext.report._faults import Faults, find_faults, without_dead_values
-from lightning_ext.report._names import baselines, split_name
+from lightning_ext.report._names import constant_names, split_name
 from lightning_ext.report._scalars import CSV_FILE, first_time, read_scalars
 from lightning_ext.report._series import Series
 from lightning_ext.report._settings import SETTINGS_FILES, USED, Settings, read_settings
@@ -20,13 +20,6 @@ from lightning_ext.report._summaries import Summaries, read_summaries
 from lightning_ext.writers import METRICS_FILE, SUMMARIES_FILE
 
 _LOG_FILES = (METRICS_FILE, CSV_FILE, SUMMARIES_FILE)
-_ANY_CONSTANT_GETS = {
-    logged_keys.ENTITY_F1: 0.0,
-    logged_keys.PEARSON: 0.0,
-    logged_keys.MICRO_AUROC: 0.5,
-    logged_keys.MACRO_AUROC: 0.5,
-    "auroc": 0.5,
-}
 _T = TypeVar("_T")
 
 
@@ -89,9 +82,7 @@ class Run:
             index = int(np.searchsorted(series.steps, self.result(name)[0], "right")) - 1
             value = float(series.values[max(index, 0)])
             return value if np.isfinite(value) else None
-        words = split_name(name)[1].split("/")
-        known = (_ANY_CONSTANT_GETS[word] for word in words if word in _ANY_CONSTANT_GETS)
-        return next(known, None)
+        return baselines.of_any_constant(split_name(name)[1])
 
 
 def read_run(folder: Path, *, texts_only: bool = False) -> Run:
@@ -110,7 +101,7 @@ def read_run(folder: Path, *, texts_only: bool = False) -> Run:
     summaries = read_summaries(folder, marked, texts_only=texts_only)
     summaries = Summaries(*(_without(prefix, kind) for kind in vars(summaries).values()))
     settings = read_settings(folder, checkpoint.optimizer if checkpoint else {})
-    constants = {score: scalars.pop(name) for score, name in baselines(scalars).items()}
+    constants = {score: scalars.pop(name) for score, name in constant_names(scalars).items()}
     faults = find_faults(scalars, summaries, _batches_in_a_step(settings))
     epochs, scalars = read_epochs(scalars), without_dead_values(scalars, faults)
     return Run(folder, scalars, constants, summaries, checkpoint, settings, epochs, faults)

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from lightning_ext._core import logged_keys as keys
+from lightning_ext._core import baselines, logged_keys as keys
 from lightning_ext.report._names import direction, loss_names, split_name
 from lightning_ext.report._run import Run
 from lightning_ext.report._series import Series
@@ -15,10 +15,6 @@ from lightning_ext.report._text import figure
 # Rules of thumb, as shares of a score: less than the first is no change, and more than the second
 # is a real loss rather than the noise between two validation runs.
 _NO_CHANGE, _CLEARLY_WORSE = 0.01, 0.03
-# As shares of the way from a constant answer's score to a perfect one. Guessing at random covers up
-# to a quarter of it in macro F1.
-_SLIGHT_GAIN, _MORE_THAN_CHANCE = 0.05, 0.35
-_LEADING = (keys.ENTITY_F1, keys.MICRO_F1, keys.ACCURACY, keys.MAE)
 _STRETCHES, _ENOUGH_TO_SEE_NOISE = 5, 20
 
 Tone = Literal["good", "plain", "warning", "bad"]
@@ -38,7 +34,7 @@ def ranked_scores(names: list[str], stage: str) -> list[str]:
 
     def rank(name: str) -> tuple[bool, bool, int, int, str]:
         metric = split_name(name)[1]
-        leading = _LEADING.index(metric) if metric in _LEADING else len(_LEADING)
+        leading = [*baselines.MAIN_SCORES, metric].index(metric)
         is_minor = "loss" in metric.lower() or metric == keys.CALIBRATION_ERROR
         return not direction(name), "/" in metric, leading + is_minor, len(name), name
 
@@ -48,16 +44,14 @@ def ranked_scores(names: list[str], stage: str) -> list[str]:
 
 def shortfall(run: Run, name: str) -> str:
     """Return "no better" or "hardly better" if a score is so against a constant's, or else ""."""
-    gain = _gain(run, name)
-    return "no better" if gain <= 0 else "hardly better" if gain < _SLIGHT_GAIN else ""
+    return baselines.shortfall(_gain(run, name))
 
 
 def _gain(run: Run, name: str) -> float:
-    """Return how much of the way from a constant answer to a perfect one is covered, or NaN."""
-    if name not in run.scalars or (constant := run.constant(name)) is None or not direction(name):
+    if name not in run.scalars or not direction(name):
         return math.nan
-    way = (direction(name) > 0) - constant
-    return (run.result(name)[1] - constant) / way if way else math.nan
+    score = run.result(name)[1]
+    return baselines.gain(score, run.constant(name), higher_is_better=direction(name) > 0)
 
 
 def judge(run: Run) -> Verdict | None:
@@ -79,7 +73,7 @@ def judge(run: Run) -> Verdict | None:
     claim += f"{figure(run.result(name)[1])}, and a constant gets {figure(run.constant(name))}."
     # A model may give up some accuracy to find a rare class.
     macro_f1 = name.replace(keys.ACCURACY, keys.MACRO_F1)
-    if name == scores[0] and not _gain(run, macro_f1) > _MORE_THAN_CHANCE:
+    if name == scores[0] and not _gain(run, macro_f1) > baselines.MORE_THAN_CHANCE:
         text = f"The model is {claim} {then.replace('The model ', 'It ', 1)}"
         return Verdict(f"{shortfall(run, name)} than a constant", text.strip(), "bad")
     count = f"{len(failed)} scores" if failed[1:] else "one score"

@@ -127,6 +127,24 @@ def test_the_defaults_that_are_worked_out_are_those_of_a_real_run(capsys, monkey
         assert "--zzz is not an option" in f"{refused.value}{capsys.readouterr().err}"
 
 
+@pytest.mark.parametrize(
+    ("classes", "flags", "epochs"),
+    [
+        (2, [], 5),
+        (2, ["--trainer.accumulate_grad_batches=2"], 8),
+        (20, [], 7),
+        (50, [], 10),
+        (2, ["--model.encoder=CNNEncoder"], 10),
+    ],
+)
+def test_the_default_model_trains_longer_for_fewer_steps_or_more_classes(classes, flags, epochs):
+    rows = [(text, f"kind {i % classes}") for i, (text, _) in enumerate(labelled_texts(200))]
+    data = [f"--data.{split}_file={write_csv('rows.csv', rows)}" for split in ("train", "val")]
+    quick = ["--trainer.accelerator=cpu", f"--trainer.callbacks+={__name__}.StopsAtOnce"]
+    main(["fit", *data, "--data.batch_size=2", *flags, *quick, "--trainer.limit_val_batches=0"])
+    assert yaml.safe_load((RUN / "setup.yaml").read_text())["max_epochs"] == epochs
+
+
 @pytest.mark.parametrize("by_file", [False, True])
 def test_a_class_that_is_chosen_gets_its_own_defaults(by_file, capsys):
     chosen = {"model": "SequenceRegressor", "data": "TokenClassificationData"}

@@ -135,6 +135,18 @@ def test_an_exported_classifier_takes_any_batch_size_and_length(name):
         torch.testing.assert_close(exported.module()(ids, lengths), model(ids, lengths))
 
 
+def test_the_trained_default_exports_for_one_row_and_any_length():
+    model = SequenceClassifier()
+    quiet_trainer(max_epochs=1).fit(model, TextClassificationData(labelled_texts(30)))
+    batch, time = torch.export.Dim("batch"), torch.export.Dim("time")
+    example = torch.zeros(2, 5, dtype=torch.long), torch.tensor([5, 3])
+    shapes = {0: batch, 1: time}, {0: batch}
+    exported = torch.export.export(model.eval(), example, dynamic_shapes=shapes, strict=False)
+    for size in (1, 300):
+        row = torch.randint(20, (1, size)), torch.tensor([size])
+        torch.testing.assert_close(exported.module()(*row), model(*row))
+
+
 def test_class_weights_and_smoothing_are_torchs():
     options = {"class_weights": [1.0, 5.0, 0.5], "label_smoothing": 0.2}
     model = SequenceClassifier(vocab_size=10, num_classes=3, **options).eval()

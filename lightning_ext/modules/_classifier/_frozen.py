@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lightning_ext._core import host_copies, send, version_of
+from lightning_ext._lightning import attached_trainer
+from lightning_ext.encoders import PretrainedEncoder
 from lightning_ext.modules._classifier._inference import in_eval_mode
 
 _MOST_BYTES = 2 * 2**30
@@ -27,6 +30,16 @@ class RowCache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowCache, ()  # a copy of the model starts with none
+
+    def serves(self, model: LightningModule) -> bool:
+        """Say whether a model is being fitted, and its ``encoder`` is pretrained and frozen."""
+        if not isinstance(model.encoder, PretrainedEncoder) or torch.compiler.is_compiling():
+            return False
+        if not model.encoder._is_frozen:
+            self.clear()  # it may be frozen again, with other weights
+            return False
+        trainer = attached_trainer(model)
+        return trainer is not None and trainer.state.fn == "fit" and not trainer.state.stopped
 
     def run(
         self,

@@ -167,22 +167,13 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
     def _features(self, inputs: Tensor, lengths: Tensor) -> Tensor:
         if self.embedding is not None:
             return self.encoder(self._embed(inputs, lengths), lengths)  # type: ignore[no-any-return]
-        if self._fits_on_frozen():
+        if self._cache.serves(self):
             return self._cache.run(self._pretrained_features, self.encoder, inputs, lengths)
         return self._pretrained_features(inputs, lengths)
 
     def _pretrained_features(self, ids: Tensor, lengths: Tensor) -> Tensor:
         segments = () if self._separator is None else (in_second(ids, self._separator),)
         return self.encoder(ids, lengths, *segments)  # type: ignore[no-any-return]
-
-    def _fits_on_frozen(self) -> bool:
-        if not isinstance(self.encoder, PretrainedEncoder) or torch.compiler.is_compiling():
-            return False
-        if not self.encoder._is_frozen:
-            self._cache.clear()  # it may be frozen again, with other weights
-            return False
-        trainer = attached_trainer(self)
-        return trainer is not None and trainer.state.fn == "fit" and not trainer.state.stopped
 
     def _embed(self, inputs: Tensor, lengths: Tensor) -> Tensor:
         return self.embedding(inputs, lengths)  # type: ignore[misc, no-any-return]

@@ -35,7 +35,6 @@ from lightning_ext.text import DescribesData, TaskName
 Text = str | tuple[str, str]
 
 _SAMPLED_TOKENS = 1_000_000  # from which the linear model's features are chosen
-_LINEAR_SHARE = {1: 0.5, 2: 0.6}  # of the output, by revision
 # For the default network on text. In cross-validation on TREC, Banking77 and customer reviews, this
 # was as accurate as twice the width at half the rate.
 _WIDTH, _LEARNING_RATE = 64, 2e-3
@@ -66,9 +65,8 @@ class PooledModel(SequenceModel):
             members.append(self.ngrams(inputs, lengths))
         if self._member is not None:
             self._member_ran = True
-        share = _LINEAR_SHARE[self._blueprint.sizes.revision or 1]
         output: Tensor = members[0]
-        return output if len(members) == 1 else output * (1 - share) + members[1] * share
+        return output if len(members) == 1 else (output + members[1]) / 2
 
     def training_loss(self, batch: Any) -> Any:
         """Train the network and the linear model apart: trained as one, each leans on the other.
@@ -107,7 +105,7 @@ class PooledModel(SequenceModel):
         """Return one vector for each row. Of a frozen encoder that is all that need be kept."""
         if isinstance(inputs, Tensor) and inputs.ndim == 2 and inputs.shape[1] == 0:
             inputs = F.pad(inputs, (0, 1))
-        is_fixed = self._fits_on_frozen() and self.pool.kind != "attention"
+        is_fixed = self._cache.serves(self) and self.pool.kind != "attention"
         if is_fixed and not overrides(self, PooledModel, "encode"):
             check_inputs(inputs, lengths, self._blueprint.sizes)
             return self._cache.run(self._pool_pretrained, self.encoder, inputs, lengths)
@@ -136,11 +134,12 @@ class PooledModel(SequenceModel):
         is_own = not isinstance(self.encoder, PretrainedEncoder)
         return self._has_default_encoder or (self._wants_ngrams and is_own)
 
-    def _is_default_on_text(self) -> bool:
-        return self._has_default_encoder and self._blueprint.sizes.revision == 2
+    def _is_default(self) -> bool:
+        """Say whether this is the default text model, or may become it when it is built."""
+        return self._has_default_encoder and self._blueprint.sizes.revision != 1
 
     def _default_width(self) -> int:
-        return _WIDTH if self._is_default_on_text() else super()._default_width()
+        return _WIDTH if self._is_default() else super()._default_width()
 
     def _build_head(self, width: int, num_classes: int) -> None:
         encoder, sizes = self.encoder, self._blueprint.sizes
@@ -175,7 +174,7 @@ class PooledModel(SequenceModel):
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         groups = super()._parameter_groups()
-        is_tuned = self.ngrams is not None or self._is_default_on_text()
+        is_tuned = self.ngrams is not None or self._is_default()
         if not is_tuned or self._make_optimizer is not None:
             return groups
         tables = [] if self.ngrams is None else list(self.ngrams.parameters())
@@ -183,7 +182,7 @@ class PooledModel(SequenceModel):
             tables += self.embedding.parameters()
         known = set(tables)
         groups[0]["params"] = [p for p in groups[0]["params"] if p not in known]
-        if self.learning_rate is None and self._is_default_on_text():
+        if self.learning_rate is None and self._is_default():
             groups[0]["lr"] = _LEARNING_RATE
         group = table_group(tables, self.learning_rate, attached_trainer(self))
         if self._blueprint.sizes.revision == 2:

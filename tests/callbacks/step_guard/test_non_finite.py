@@ -10,7 +10,12 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    ModelCheckpoint,
+    RichProgressBar,
+    WeightAveraging,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
@@ -455,3 +460,16 @@ def test_a_list_with_a_tensor_for_each_row_gives_no_wrong_row():
     train(Images(), [{"images": images}], [guard := StepGuard()])
     assert guard.incidents[0].rows == []
     assert "`batch['images'][3]`" in guard.incidents[0].message
+
+
+def test_richs_thread_finds_its_progress_bar_during_the_rerun():
+    class Looks(Fragile):
+        def loss(self, batch):
+            bars.append(self.trainer.progress_bar_callback)
+            return super().loss(batch)
+
+    bars, bar = [], RichProgressBar()
+    trainer = quiet_trainer(max_epochs=1, callbacks=[StepGuard(), bar], enable_progress_bar=True)
+    trainer.fit(Looks(), DataLoader(batches(size=-1.0), None))
+    assert len(bars) > 12
+    assert set(bars) == {bar}
