@@ -20,6 +20,7 @@ from lightning_ext import (
     FeatureSequenceData,
     MovingAverageSummary,
     SequenceClassifier,
+    SequenceRegressor,
     TextClassificationData,
     TokenClassificationData,
     TokenClassifier,
@@ -28,6 +29,8 @@ from lightning_ext.cli import main
 from lightning_ext.data import pad_collate
 from lightning_ext.encoders import PretrainedEncoder
 from lightning_ext.losses import MaskedHuberLoss
+from tests.support.entities import tagged_sentences
+from tests.support.jobs import label_file, number_file, pair_file
 from tests.support.models import (
     ENCODERS,
     TOPICS,
@@ -61,6 +64,12 @@ MODELS = {
         lr_scheduler=partial(ReduceLROnPlateau, patience=0, threshold=0.9),
     ),
 }
+SINCE_FORMAT_2 = {
+    "entities": lambda: TokenClassifier(**SMALL),
+    "labels": lambda: SequenceClassifier(task="multilabel", class_weights="balanced", **SMALL),
+    "numbers": lambda: SequenceRegressor(**SMALL),
+    "pairs": lambda: SequenceClassifier(ENCODERS["cnn"](), ngrams=True, **SMALL),
+}
 RUN = "lightning_logs/version_0"
 QUIET = ["--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false"]
 
@@ -77,6 +86,15 @@ def data_for(name):
     if name == "features":
         arrays = [random.normal(50, 9, (1 + i % 4, 2)) for i in range(24)]
         return [FeatureSequenceData((arrays, ["a", "b"] * 12), batch_size=8)]
+    if name == "entities":
+        return [TokenClassificationData(tagged_sentences(30), batch_size=8)]
+    if name == "labels":
+        return [TextClassificationData(label_file("rows.csv", 30), batch_size=8)]
+    if name == "numbers":
+        file = number_file("rows.csv", 30)
+        return [TextClassificationData(file, label_column=["price", "weight"], batch_size=8)]
+    if name == "pairs":
+        return [TextClassificationData(pair_file("rows.csv", 30), text_column=[0, 1], batch_size=8)]
     if name == "tagger":
         kind = {word: topic for topic, words in TOPICS.items() for word in words}
         sentences = [text.split() for text, _ in labelled_texts(30)]
@@ -103,7 +121,7 @@ def train(name, model, epochs, ckpt_path=None):
 def save_checkpoints(folder):
     """Save each model after one epoch, with its outputs then and after resuming for two more."""
     outputs = {}
-    for name, make in MODELS.items():
+    for name, make in (MODELS | SINCE_FORMAT_2).items():
         torch.manual_seed(0)
         model, path = make(), folder / f"{name}.ckpt"
         train(name, model, 1).save_checkpoint(path)

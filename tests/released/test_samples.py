@@ -8,16 +8,22 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_ext import MaskedLossModule
+from lightning_ext import MaskedLossModule, SequenceClassifier
 from lightning_ext.cli import main
-from tests.released.samples import MODELS, QUIET, RUN, outputs_of, train
+from tests.released.samples import MODELS, QUIET, RUN, SINCE_FORMAT_2, outputs_of, train
 
 FORMATS = sorted((Path(__file__).parent / "fixtures").iterdir())
 each_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 
 
-@each_format
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [
+        pytest.param(folder, name, id=f"{folder.name}-{name}")
+        for folder in FORMATS
+        for name in (MODELS if folder.name == "format_1" else MODELS | SINCE_FORMAT_2)
+    ],
+)
 def test_a_checkpoint_gives_its_outputs_and_resumes_as_it_did(folder, name):
     path, expected = folder / f"{name}.ckpt", torch.load(folder / "outputs.pt")[name]
     model = MaskedLossModule.load_from_checkpoint(path)
@@ -28,6 +34,14 @@ def test_a_checkpoint_gives_its_outputs_and_resumes_as_it_did(folder, name):
     assert not torch.allclose(outputs_of(name, model), expected["saved"], atol=1e-4)
     if name != "pretrained":  # whose dropout depends on the random state
         torch.testing.assert_close(outputs_of(name, model), expected["resumed"], atol=1e-4, rtol=0)
+
+
+@each_format
+def test_a_plain_classifier_takes_the_architecture_of_the_checkpoint_that_it_resumes(folder):
+    model = SequenceClassifier(dropout=0.0, token_dropout=0.0)
+    train("default", model, 3, folder / "default.ckpt")
+    expected = torch.load(folder / "outputs.pt")["default"]["resumed"]
+    torch.testing.assert_close(outputs_of("default", model), expected, atol=1e-4, rtol=0)
 
 
 def rows_of(path):
