@@ -29,7 +29,7 @@ _MAX_EPOCHS = 50
 _USUAL, _FINE_TUNING = (10, 1000), (4, 500)
 # The default text model overfits sooner, unless it has many classes to learn. These were chosen by
 # cross-validation on TREC, Banking77, customer reviews and SICK.
-_DEFAULT_TEXT_MODEL, _STEPS_PER_CLASS = (5, 400), 35
+_DEFAULT_TEXT_MODEL, _STEPS_PER_CLASS = (5, 400), 28
 
 
 def default_epochs(model: object, data: object, batches_per_step: int = 1) -> int:

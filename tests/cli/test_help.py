@@ -132,7 +132,7 @@ def test_the_defaults_that_are_worked_out_are_those_of_a_real_run(capsys, monkey
     [
         (2, [], 5),
         (2, ["--trainer.accumulate_grad_batches=2"], 8),
-        (20, [], 7),
+        (20, [], 6),
         (50, [], 10),
         (2, ["--model.encoder=CNNEncoder"], 10),
     ],

@@ -186,5 +186,6 @@ class PooledModel(SequenceModel):
             groups[0]["lr"] = _LEARNING_RATE
         group = table_group(tables, self.learning_rate, attached_trainer(self))
         if self._blueprint.sizes.revision == 2:
-            group["eps"] *= self._task.steepness
+            members = 1 if self.ngrams is None else 2  # the loss is the mean of theirs
+            group["eps"] *= self._task.steepness / members
         return [*groups, group]
