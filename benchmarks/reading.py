@@ -18,8 +18,10 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
+from lightning.pytorch import Trainer
 from timing import options
 
+from lightning_ext import SequenceClassifier
 from lightning_ext.data import TextClassificationData, read_labelled_texts
 
 
@@ -61,26 +63,29 @@ def measure(path):
     data.setup("fit")
     read = time.process_time()
     next(iter(data.train_dataloader()))
-    result = read - start, time.process_time() - read, peak_mib() - before
+    encoded = time.process_time()
+    trainer = Trainer(accelerator="cpu", max_steps=1, limit_val_batches=0, barebones=True)
+    trainer.fit(SequenceClassifier(), data)
+    result = read - start, encoded - read, time.process_time() - encoded, peak_mib() - before
     return *result, checksum(read_labelled_texts(path))
 
 
 def main():
     os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # for the children
     sizes = (1000, 10_000) if options(__doc__).quick else (100_000, 1_000_000)
-    print("| File | Rows | Size | Read and split | Vocabulary and encoding | Peak memory |")
-    print("|---|---|---|---|---|---|")
+    print("| File | Rows | Size | Read | Tokenize | Model and first step | Peak memory |")
+    print("|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for name in "rows.csv", "rows.jsonl":
             path = Path(folder, name)
             for count in sizes:
                 write(path, count)
                 with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                    reading, encoding, memory, found = process.submit(measure, path).result()
+                    *seconds, memory, found = process.submit(measure, path).result()
                 assert found == checksum(synthetic_rows(count)), "rows differ from those written"
                 print(
                     f"| {path.suffix} | {count:,} | {path.stat().st_size / 2**20:.1f} MiB "
-                    f"| {reading:.2f} s | {encoding:.2f} s | {memory:.0f} MiB |",
+                    f"| {' | '.join(f'{each:.1f} s' for each in seconds)} | {memory:.0f} MiB |",
                     flush=True,
                 )
 

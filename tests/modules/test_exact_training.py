@@ -276,7 +276,7 @@ def test_a_strategy_that_accumulates_by_itself_needs_the_counts_ahead():
             return super().forward_batch(batch[0])
 
     trainer = quiet_trainer(strategy=Closed(), accumulate_grad_batches=2)
-    with pytest.warns(UserWarning, match="Closed keeps accumulated gradients"):
+    with pytest.warns(UserWarning, match="Closed does not expose accumulated gradients"):
         trainer.fit(FromPairs(), DataLoader([[b] for b in regression_batches([1, 1])], None))
 
 
