@@ -28,3 +28,4 @@ def run(arguments: list[str]) -> None:
     model = restore_model(read_checkpoint(path), options.model, trusted=options.trust_checkpoint)
     folder = export_onnx(model, options.output)  # type: ignore[arg-type]  # it refuses the others
     print(for_terminal(f"Export: {folder} (checked against the model)"))
+    print('To serve it: pip install onnxruntime "tokenizers<1"')

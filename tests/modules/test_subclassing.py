@@ -197,7 +197,7 @@ def test_the_tuner_and_a_reused_trainer_leave_the_logs_right():
 @pytest.mark.parametrize(
     ("options", "target", "advice"),
     [
-        ({"num_classes": 1, "loss": MaskedMSELoss()}, torch.ones(2, 1), "MaskedLossModule"),
+        ({"num_classes": 1, "loss": MaskedMSELoss()}, torch.ones(2, 1), "SequenceRegressor"),
         ({"num_classes": 2, "loss": MaskedBCEWithLogitsLoss()}, torch.eye(2), "'multilabel'"),
         (
             {"num_classes": 2, "task": "multilabel", "loss": MaskedCrossEntropyLoss()},
