@@ -111,7 +111,8 @@ def test_a_regressor_of_features_gives_estimates_in_the_units_of_its_data():
 @pytest.mark.parametrize("name", ["default", "bilstm", "transformer", "tagger"])
 def test_the_command_exports_a_released_checkpoint(name, capsys):
     main(["export", "--ckpt_path", str(RELEASED / f"{name}.ckpt"), "--trust_checkpoint=false"])
-    assert capsys.readouterr() == ("Export: model (checked against the model)\n", "")
+    advice = 'To serve it: pip install onnxruntime "tokenizers<1"'
+    assert capsys.readouterr() == (f"Export: model (checked against the model)\n{advice}\n", "")
     expected = torch.load(RELEASED / "outputs.pt")[name]["saved"].softmax(-1)
     np.testing.assert_allclose(run([[1, 2, 3, 4], [5, 6]])[:, :2], expected[:, :2], atol=1e-5)
 
