@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_ext._core import length_mask, send
+from lightning_ext._core import length_mask
+from lightning_ext.encoders._constant import Constant
 from lightning_ext.encoders._embedding import TokenEmbedding
 
 _WORD_START = "▁"
@@ -86,14 +87,7 @@ class SpelledEmbedding(TokenEmbedding):
             ]
             for token in spellings
         ]
-        self.set_extra_state(torch.tensor(codes, dtype=torch.int32, device="cpu"))
-
-    def get_extra_state(self) -> Tensor:
-        """Return each token's codes. In a buffer, weight averaging would round them off."""
-        return self._codes
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self._codes = self._codes_on_device = state.cpu()
+        self.codes = Constant(torch.tensor(codes, dtype=torch.int32, device="cpu"))
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=_INITIAL_STD)
@@ -120,9 +114,7 @@ class SpelledEmbedding(TokenEmbedding):
 
     def _codes_of(self, ids: Tensor) -> Tensor:
         """Return whether each token starts a word, the row of its shape, and those of affixes."""
-        if self._codes_on_device.device != ids.device:
-            self._codes_on_device = send(self._codes, ids.device)
-        return self._codes_on_device[ids]
+        return self.codes.on(ids.device)[ids]
 
 
 def _affixes(token: str) -> list[str]:

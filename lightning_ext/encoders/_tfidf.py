@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_ext._core import in_onnx_export, length_mask
+from lightning_ext.encoders._constant import Constant
 from lightning_ext.encoders._pairs import NUM_ROLES, token_roles
 
 _CHARACTER_SIZES, _MOST_PER_TOKEN = (1, 2, 3, 4, 5), 32
@@ -34,11 +35,12 @@ class TfIdfScores(nn.Module):
         num_features: As `fitted` found it.
         num_outputs: The number of scores.
         separator: For pairs of texts, the id that ends the first.
-    """
 
-    keys: Tensor  # each feature's, sorted. The first stands for no feature, and has the value 0.
-    values: Tensor
-    within: Tensor  # for each token, the indices of its own feature and its character n-grams
+    Attributes:
+        keys: Each feature's, sorted. The first stands for no feature.
+        values: Each feature's value, which for the first is 0.
+        within: For each token, the indices of its own feature and its character n-grams.
+    """
 
     def __init__(
         self, vocab_size: int, num_features: int, num_outputs: int, separator: int | None
@@ -48,18 +50,20 @@ class TfIdfScores(nn.Module):
         tokens = vocab_size * (1 if separator is None else NUM_ROLES)
         self.weight = nn.Parameter(torch.zeros(num_features, num_outputs))
         self.bias = nn.Parameter(torch.zeros(num_outputs))
-        self.register_buffer("keys", torch.full((num_features,), _NO_FEATURE))
-        self.register_buffer("values", torch.zeros(num_features))
-        self.register_buffer("within", torch.zeros(tokens, _MOST_PER_TOKEN, dtype=torch.int32))
+        with torch.device("cpu"):
+            self.keys = Constant(torch.full((num_features,), _NO_FEATURE))
+            self.values = Constant(torch.zeros(num_features, dtype=torch.float32))
+            self.within = Constant(torch.zeros(tokens, _MOST_PER_TOKEN, dtype=torch.int32))
 
     def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:
         if ids.shape[1] == 0:
             ids = F.pad(ids, (0, 1))
         tokens, real = self._tokens(ids, lengths)
-        found = torch.cat([self.within[tokens].long(), self._find(self._pair_keys(tokens))], dim=2)
+        within = self.within.on(ids.device)[tokens].long()
+        found = torch.cat([within, self._find(self._pair_keys(tokens))], dim=2)
         features = (found * real.unsqueeze(2)).flatten(1)
-        wide = torch.promote_types(self.values.dtype, torch.float32)
-        values = F.normalize(self.values[features].to(wide), dim=1) * _GAIN
+        wide = torch.promote_types(self.weight.dtype, torch.float32)
+        values = F.normalize(self.values.on(ids.device)[features].to(wide), dim=1) * _GAIN
         return _weighted_sum(self.weight, features, values.to(self.weight.dtype)) + self.bias
 
     def _tokens(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,20 +76,21 @@ class TfIdfScores(nn.Module):
 
     def _pair_keys(self, tokens: Tensor) -> Tensor:
         """Return ``[batch, time, 2]``. They lie above the tokens' and the character n-grams'."""
-        size, padded = len(self.within), F.pad(tokens, (2, 0))
+        size, padded = len(self.within.value), F.pad(tokens, (2, 0))
         before = torch.stack([padded[:, 1:-1], padded[:, :-2] + size], dim=2)
         return (2 << 32) + before * size + tokens.unsqueeze(2)
 
     def _find(self, keys: Tensor) -> Tensor:
         """Return each key's index, or 0."""
+        known = self.keys.on(keys.device)
         if in_onnx_export():  # which has no searchsorted
             at = torch.zeros_like(keys)
-            for bit in reversed(range(len(self.keys).bit_length())):
-                further = (at + 2**bit).clamp(max=len(self.keys) - 1)
-                at = further.where(self.keys[further] <= keys, at)
+            for bit in reversed(range(len(known).bit_length())):
+                further = (at + 2**bit).clamp(max=len(known) - 1)
+                at = further.where(known[further] <= keys, at)
         else:
-            at = torch.searchsorted(self.keys, keys, right=True) - 1
-        return at.where(self.keys[at] == keys, 0)
+            at = torch.searchsorted(known, keys, right=True) - 1
+        return at.where(known[at] == keys, 0)
 
     @torch.no_grad()
     def fitted(
@@ -105,12 +110,10 @@ class TfIdfScores(nn.Module):
             rows.append(real.nonzero()[:, 0] + first)
             first += len(ids)
         token, pair, row = torch.cat(tokens), torch.cat(pairs), torch.cat(rows)
-        within = _keys_within(spellings, self.vocab_size, len(self.within))
+        del tokens, pairs, rows
+        within = _keys_within(spellings, self.vocab_size, len(self.within.value))
 
-        uses = torch.bincount(token, minlength=len(within)).unsqueeze(1) * (within != _NO_FEATURE)
-        keys, index = torch.cat([within.flatten(), pair.flatten()]).unique(return_inverse=True)
-        each = torch.cat([uses.flatten(), torch.ones_like(pair).flatten()])
-        counts = torch.bincount(index, each.double())
+        keys, counts = _count_features(within, token, pair)
         num_outputs = self.weight.shape[1]
         most = max(_MAX_WEIGHTS // num_outputs, _MIN_FEATURES)
         common = counts.argsort(descending=True, stable=True)[
@@ -119,25 +122,36 @@ class TfIdfScores(nn.Module):
         kept = common.sort().values
 
         model = TfIdfScores(self.vocab_size, len(kept) + 1, num_outputs, self.separator)
-        model.keys[1:] = keys[kept]
-        model.within.copy_(model._find(within))
+        model.keys.value[1:] = keys[kept]
+        model.within.value.copy_(model._find(within))
         targets = torch.cat([batch[2] for batch in batches]).float()
         shift = model._target_shift(token, model._find(pair), row, targets)[1:] / (counts[kept] + 2)
         idf = (1 + math.e * len(targets) / counts[kept]).log()
-        is_characters = model.keys[1:] >> 32 == 1
-        model.values[1:] = idf * (1 + _TELLING_WEIGHT * shift.clamp(max=1))
-        model.values[1:][is_characters] *= _CHARACTER_WEIGHT
+        is_characters = model.keys.value[1:] >> 32 == 1
+        model.values.value[1:] = idf * (1 + _TELLING_WEIGHT * shift.clamp(max=1))
+        model.values.value[1:][is_characters] *= _CHARACTER_WEIGHT
         return model
 
     def _target_shift(self, token: Tensor, pair: Tensor, row: Tensor, targets: Tensor) -> Tensor:
         """Return how far the targets add up from their mean over each feature's occurrences."""
         centred = (targets - targets.nanmean(0)).nan_to_num(0)
         centred /= centred.square().sum(1).mean().sqrt().clamp(min=1e-12)
-        by_token = _add_up(token, row, centred, len(self.within))
-        owners = torch.arange(len(self.within)).repeat_interleave(_MOST_PER_TOKEN)
-        sums = _add_up(self.within.flatten().long(), owners, by_token, len(self.keys))
-        sums += _add_up(pair.flatten(), row.repeat_interleave(2), centred, len(self.keys))
+        by_token = _add_up(token, row, centred, len(self.within.value))
+        owners = torch.arange(len(self.within.value)).repeat_interleave(_MOST_PER_TOKEN)
+        sums = _add_up(self.within.value.flatten().long(), owners, by_token, len(self.weight))
+        for at_one_distance in pair.unbind(1):
+            sums += _add_up(at_one_distance, row, centred, len(self.weight))
         return torch.linalg.vector_norm(sums, dim=1)  # type: ignore[no-any-return]
+
+
+def _count_features(within: Tensor, token: Tensor, pair: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the sorted keys, and how often each occurs."""
+    uses = torch.bincount(token, minlength=len(within)).unsqueeze(1) * (within != _NO_FEATURE)
+    keys, index = within.flatten().unique(return_inverse=True)
+    counts = torch.bincount(index, uses.flatten().double())
+    # NumPy sorts a copy in place, where torch also makes indices.
+    pair_keys, pair_counts = map(torch.from_numpy, np.unique(pair.numpy(), return_counts=True))
+    return torch.cat([keys, pair_keys]), torch.cat([counts, pair_counts.double()])
 
 
 def _weighted_sum(weight: Tensor, features: Tensor, values: Tensor) -> Tensor:

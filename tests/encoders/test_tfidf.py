@@ -58,9 +58,9 @@ def test_only_the_commonest_features_are_kept_when_there_are_too_many(monkeypatc
     monkeypatch.setattr(_tfidf, "_MIN_FEATURES", len(set(features_of([6]))))
     batch = *padded([[6], [6], [6], [5]]), torch.tensor([[1.0], [torch.nan], [1.0], [1.0]])
     model = TfIdfScores(7, 1, 1, None).fitted(SPELLINGS, [batch])
-    assert model.values[1:].gt(0).all()
+    assert model.values.value[1:].gt(0).all()
     assert len(model.weight) == _tfidf._MIN_FEATURES + 1
-    assert model.keys[1] == 6
+    assert model.keys.value[1] == 6
 
 
 @pytest.mark.parametrize("space", [" ", ""])

@@ -48,7 +48,7 @@ def test_each_checkpoint_is_calibrated_for_its_own_weights(averaged):
     saver = ModelCheckpoint(".", "{epoch}", save_top_k=-1)
     callbacks = [saver, *[WeightAveraging()] * averaged]
     trainer = quiet_trainer(max_epochs=3, callbacks=callbacks, enable_checkpointing=True)
-    trainer.fit(SequenceClassifier(), noisy_data())
+    trainer.fit(SequenceClassifier(label_smoothing=0.4), noisy_data())  # far too unsure
     for path in ("epoch=0.ckpt", "epoch=2.ckpt"):
         model = SequenceClassifier.load_from_checkpoint(path)
         assert further_temperature(model, noisy(150, 1)) == pytest.approx(1, abs=0.05)
@@ -155,3 +155,14 @@ def test_weights_that_cannot_be_applied_are_refused():
     model = SequenceClassifier(vocab_size=5, num_classes=2, class_weights="balanced")
     with pytest.raises(InputError, match="loader of your own"):
         quiet_trainer().fit(model, DataLoader([((torch.ones(2).long(), 2), 0)]))
+
+
+def test_weight_averaging_leaves_the_linear_models_features_as_they_are():
+    def fitted(*callbacks):
+        model = SequenceClassifier()
+        quiet_trainer(max_epochs=3, callbacks=list(callbacks)).fit(model, noisy_data())
+        return {name: own for name, own in model.ngrams.state_dict().items() if "extra" in name}
+
+    averaged = fitted(WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9)))
+    assert len(averaged) == 3
+    torch.testing.assert_close(averaged, fitted(), atol=0, rtol=0)
