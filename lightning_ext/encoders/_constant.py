@@ -16,6 +16,9 @@ class Constant(nn.Module):
         value: The table, on the CPU.
     """
 
+    value: Tensor
+    _sent: Tensor
+
     def __init__(self, value: Tensor) -> None:
         super().__init__()
         self.set_extra_state(value)
