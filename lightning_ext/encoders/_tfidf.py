@@ -16,6 +16,7 @@ from lightning_ext.encoders._pairs import NUM_ROLES, token_roles
 _CHARACTER_SIZES, _MOST_PER_TOKEN = (1, 2, 3, 4, 5), 32
 _MAX_WEIGHTS, _MIN_FEATURES = 2_500_000, 2_000  # the optimizer visits every weight on every step
 _NO_FEATURE = -1
+_AT_ONCE = 2**16  # tokens whose pairs are looked up together, to bound the memory
 
 # These were chosen by cross-validation on the training files of TREC, Banking77 and reviews.
 _GAIN = 3.5  # on the scores, and so on how fast they learn
@@ -125,7 +126,7 @@ class TfIdfScores(nn.Module):
         model.keys.value[1:] = keys[kept]
         model.within.value.copy_(model._find(within))
         targets = torch.cat([batch[2] for batch in batches]).float()
-        shift = model._target_shift(token, model._find(pair), row, targets)[1:] / (counts[kept] + 2)
+        shift = model._target_shift(token, pair, row, targets)[1:] / (counts[kept] + 2)
         idf = (1 + math.e * len(targets) / counts[kept]).log()
         is_characters = model.keys.value[1:] >> 32 == 1
         model.values.value[1:] = idf * (1 + _TELLING_WEIGHT * shift.clamp(max=1))
@@ -139,8 +140,9 @@ class TfIdfScores(nn.Module):
         by_token = _add_up(token, row, centred, len(self.within.value))
         owners = torch.arange(len(self.within.value)).repeat_interleave(_MOST_PER_TOKEN)
         sums = _add_up(self.within.value.flatten().long(), owners, by_token, len(self.weight))
-        for at_one_distance in pair.unbind(1):
-            sums += _add_up(at_one_distance, row, centred, len(self.weight))
+        for keys, rows in zip(pair.split(_AT_ONCE), row.split(_AT_ONCE), strict=True):
+            found = self._find(keys).flatten()
+            sums += _add_up(found, rows.repeat_interleave(2), centred, len(self.weight))
         return torch.linalg.vector_norm(sums, dim=1)  # type: ignore[no-any-return]
 
 
