@@ -26,9 +26,8 @@ class Constant(nn.Module):
     def on(self, device: torch.device) -> Tensor:
         """Return the table on a device. It is sent there once."""
         if self._sent.device != device:
-            with torch.inference_mode(
-                False
-            ):  # validation may come first, and training needs it too
+            # Validation may come first, and training needs the table too.
+            with torch.inference_mode(False):
                 self._sent = send(self.value, device)
         return self._sent
 
