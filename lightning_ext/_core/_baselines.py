@@ -1,6 +1,8 @@
 """How a score stands against that of the best constant answer."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from lightning_ext._core import _logged_keys as keys
 
@@ -46,3 +48,31 @@ def gain(score: float, constant: float | None, *, higher_is_better: bool) -> flo
 def shortfall(covered: float) -> str:
     """Return "no better" or "hardly better" for a small `gain`, and otherwise nothing."""
     return "no better" if covered <= 0 else "hardly better" if covered < _SLIGHT_GAIN else ""
+
+
+def relative_error(row: Mapping[str, Any]) -> float:
+    """Return a column's error as a share of a constant's, since columns differ in unit, or NaN."""
+    constant = _number(row.get(keys.CONSTANT_PREFIX + keys.MAE))
+    return _number(row.get(keys.MAE)) / (constant or math.nan)
+
+
+def worst_first(row: Mapping[str, Any]) -> tuple[bool, float, float]:
+    """Return the sort key of a class's or column's scores. One that has none is not the worst.
+
+    Example:
+        >>> rows = [{"f1": 0.0, "support": 0}, {"f1": 0.9, "support": 5}, {"f1": 0.2, "support": 5}]
+        >>> [row["f1"] for row in sorted(rows, key=worst_first)]
+        [0.2, 0.9, 0.0]
+    """
+    if "f1" in row:
+        score = _number(row["f1"])
+    elif keys.CONSTANT_PREFIX + keys.MAE in row:
+        score = -relative_error(row)
+    else:
+        score = -_number(row.get(keys.MAE))
+    support = _number(row.get("support", 1))
+    return (True, 0, 0) if math.isnan(score) or not support > 0 else (False, score, -support)
+
+
+def _number(cell: object) -> float:
+    return float(cell) if isinstance(cell, int | float) else math.nan

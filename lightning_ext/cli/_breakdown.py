@@ -1,14 +1,13 @@
 """A run's scores by class, entity type or column, as a short table with the worst first."""
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
-from lightning_ext._core import for_terminal, logged_keys as keys
+from lightning_ext._core import baselines, for_terminal, logged_keys as keys
 from lightning_ext.writers import SUMMARIES_FILE
 
 _MOST_ROWS, _LONGEST_NAME = 10, 40
@@ -38,7 +37,7 @@ def _latest_tables(path: str, stage: str) -> dict[str, tuple[str, Any]]:
 
 def _shown(name: str, plural: str, columns: list[str], rows: list[list[Any]]) -> str:
     named = [dict(zip(columns, row, strict=True)) for row in rows]
-    present = sorted((row for row in named if row.get("support", 1)), key=_goodness)
+    present = sorted((row for row in named if row.get("support", 1)), key=baselines.worst_first)
     cells = [columns, *([_cell(cell) for cell in row.values()] for row in present[:_MOST_ROWS])]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [
@@ -52,18 +51,14 @@ def _shown(name: str, plural: str, columns: list[str], rows: list[list[Any]]) ->
     return for_terminal("\n".join([f"{name}, worst first:", *lines]))
 
 
-def _goodness(row: dict[str, Any]) -> tuple[float, float]:
-    """Rank by F1, or by the error as a share of a constant's, since columns differ in unit."""
-    score = row.get("f1")
-    if score is None:
-        error, constant = row.get(keys.MAE), row.get(keys.CONSTANT_PREFIX + keys.MAE)
-        score = -math.inf if error is None else -float(error) / (constant or math.inf)
-    return score, -row.get("support", 0)
+def shown_score(score: float) -> str:
+    """Return a score with four decimals, or with four digits if it is very small or large."""
+    return f"{score:.4f}" if score == 0 or 0.001 <= abs(score) < 1e6 else f"{score:.4g}"
 
 
 def _cell(cell: object) -> str:
     if isinstance(cell, float):
-        return f"{cell:.4f}" if cell == 0 or 0.001 <= abs(cell) < 1e6 else f"{cell:.4g}"
+        return shown_score(cell)
     text = "-" if cell is None else " ".join(str(cell).split())
     half = _LONGEST_NAME // 2 - 1  # long names often differ at the end alone
     return text if len(text) <= _LONGEST_NAME else f"{text[:half]}..{text[-half:]}"

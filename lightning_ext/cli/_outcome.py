@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_ext._core import baselines, logged_keys as keys
 from lightning_ext._lightning import datamodule_of
-from lightning_ext.cli._breakdown import breakdowns
+from lightning_ext.cli._breakdown import breakdowns, shown_score
 from lightning_ext.cli._record import checkpoints, config_flag, run_folder, say, short, speaks
 from lightning_ext.cli._report import report_on
 from lightning_ext.cli._resume import early_stoppers, is_out_of_patience
@@ -60,10 +60,10 @@ def print_outcome(trainer: Trainer, tested: Mapping[str, float]) -> None:
 def _print_scores(trainer: Trainer, scores: Mapping[str, float]) -> None:
     own = {name: s for name, s in scores.items() if f"/{keys.CONSTANT_PREFIX}" not in name}
     constants = {name: _constant_score(name, scores) for name in own}
-    if known := [f"{name} {_shown(s)}" for name, s in constants.items() if s is not None]:
+    if known := [f"{name} {shown_score(s)}" for name, s in constants.items() if s is not None]:
         say("A constant answer", ", ".join(known))
     for name, score in own.items():
-        say(name, _shown(score))
+        say(name, shown_score(score))
     warn_if_no_better(trainer, scores)
 
 
@@ -84,9 +84,9 @@ def warn_if_no_better(trainer: Trainer, scores: Mapping[str, Any]) -> None:
             continue  # it gives up some accuracy to find a rare class
         constant = _constant_score(main, scores) or 0.0
         warnings.warn(
-            f"The model is {words} than a constant answer: {main} "
-            f"is {_shown(float(scores[main]))}, and a constant gets {_shown(constant)}. Check the "
-            "columns that were read, and that the inputs say something about the targets.",
+            f"The model is {words} than a constant answer: {main} is "
+            f"{shown_score(float(scores[main]))}, and a constant gets {shown_score(constant)}. "
+            "Check the columns that were read, and that the inputs predict the targets.",
             stacklevel=1,
         )
 
@@ -100,7 +100,3 @@ def _constant_score(key: str, scores: Mapping[str, Any]) -> float | None:
 def _gain(key: str, scores: Mapping[str, Any]) -> float:
     score, constant = float(scores[key]), _constant_score(key, scores)
     return baselines.gain(score, constant, higher_is_better=not key.endswith(keys.MAE))
-
-
-def _shown(score: float) -> str:
-    return f"{score:.4f}" if score == 0 or abs(score) >= 0.001 else f"{score:.4g}"

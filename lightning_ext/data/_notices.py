@@ -3,7 +3,9 @@
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import islice
 from typing import TypeVar
 
 from lightning.pytorch.utilities import rank_zero_only
@@ -39,17 +41,24 @@ def _speaks() -> bool:
     return getattr(rank_zero_only, "rank", 0) == 0 and not _silent.get()
 
 
+@contextmanager
+def silence() -> Iterator[None]:
+    """Hold back the notices of this block."""
+    token = _silent.set(True)
+    try:
+        yield
+    finally:
+        _silent.reset(token)
+
+
 def silently(items: Iterator[T]) -> Iterator[T]:
     """Yield ``items``, without the notices that making them gives."""
     while True:
-        token = _silent.set(True)
-        try:
-            item = next(items)
-        except StopIteration:
+        with silence():
+            taken = list(islice(items, 1))
+        if not taken:
             return
-        finally:
-            _silent.reset(token)
-        yield item
+        yield taken[0]
 
 
 def inform(message: str) -> None:

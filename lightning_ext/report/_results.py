@@ -1,18 +1,17 @@
 """A stage's results: scores by class, what each class is confused with, and calibration."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from lightning_ext._core import logged_keys as keys
+from lightning_ext._core import baselines, logged_keys as keys
 from lightning_ext.report._calibration import coverage_chart, reliability_chart
 from lightning_ext.report._names import loss_names
 from lightning_ext.report._run import Run
 from lightning_ext.report._summaries import Record
 from lightning_ext.report._tables import MOST_ROWS, Table, table_of
-from lightning_ext.report._text import as_float, distinct_labels, figure, shortened
+from lightning_ext.report._text import distinct_labels, figure, shortened
 
 _STAGES = {keys.TEST: "Test", keys.VAL: "Validation"}
 _PARTS = {keys.PER_ENTITY: "entity type", keys.PER_CLASS: "class", keys.PER_COLUMN: "column"}
@@ -91,25 +90,15 @@ def _contents(found: dict[str, Record], step: int) -> dict[str, Any]:
 
 
 def _worst_first(record: Record) -> tuple[Table, list[str]]:
-    """Sort by F1, or by the error as a share of a constant's, since columns differ in unit."""
-    columns, rows = list(record["columns"]), record["rows"]
-    error, constant = keys.MAE, keys.CONSTANT_PREFIX + keys.MAE
-    if error in columns and constant in columns:
-        over, under = columns.index(error), columns.index(constant)
-        rows = [[*row, as_float(row[over]) / (as_float(row[under]) or math.nan)] for row in rows]
+    """Return the sorted table, which shows what it is sorted by, and the names of its rows."""
+    columns, error = list(record["columns"]), keys.MAE
+    named = [(dict(zip(columns, row, strict=False)), row) for row in record["rows"]]
+    if error in columns and keys.CONSTANT_PREFIX + error in columns:
+        named = [(cells, [*row, baselines.relative_error(cells)]) for cells, row in named]
         columns.append(error := f"{error} / constant")
-    order = None
-    if name := next((name for name in ("f1", error) if name in columns), None):
-        order = index, descending = columns.index(name), name != "f1"
-
-        def badness(row: list[Any]) -> tuple[bool, float, float]:
-            support = as_float(row[columns.index("support")]) if "support" in columns else 1
-            value = as_float(row[index])
-            if math.isnan(value) or not support > 0:  # it did not occur, so it is not the worst
-                return True, 0, 0
-            return False, -value if descending else value, -support
-
-        rows = sorted(rows, key=badness)
+    rows = [row for _, row in sorted(named, key=lambda pair: baselines.worst_first(pair[0]))]
+    by = next((name for name in ("f1", error) if name in columns), None)
+    order = None if by is None else (columns.index(by), by != "f1")
     return table_of(columns, rows, order, _SHARES), [str(row[0]) for row in rows]
 
 

@@ -1,6 +1,5 @@
 """Tell a table with a text in each row from the files of words that a tagger otherwise reads."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
@@ -8,7 +7,7 @@ from lightning_ext._core import InputError
 from lightning_ext.data._column_names import fold
 from lightning_ext.data._formats._sources import open_table
 from lightning_ext.data._guessing._layout import lay_out
-from lightning_ext.data._notices import silently
+from lightning_ext.data._notices import silence
 from lightning_ext.data._options import TableOptions
 
 _BINARY, _DELIMITED = {".parquet", ".pq", ".xlsx"}, {".csv", ".tsv"}
@@ -20,15 +19,12 @@ def is_table_of_texts(path: Path, encoding: str | None) -> bool:
     suffixes = {suffix.lower() for suffix in path.suffixes}
     if suffixes & _BINARY or not suffixes & _DELIMITED:
         return bool(suffixes & _BINARY)
+    options = TableOptions(encoding=encoding)
     try:
-        return next(silently(_verdict(path, TableOptions(encoding=encoding))))
+        with silence(), open_table(path, str(path), options, labelled=False) as table:
+            layout, _ = lay_out(table, options, None)
     except InputError:  # the reader of lines judges it
         return False
-
-
-def _verdict(path: Path, options: TableOptions) -> Iterator[bool]:
-    with open_table(path, str(path), options, labelled=False) as table:
-        layout, _ = lay_out(table, options, None)
     has_words = any(fold(column.name) in _ONE_WORD for column in layout.columns)
     spaced = fmean([" " in value for value in layout.text.values] or [0])
-    yield layout.header is not None and not has_words and spaced >= 0.5
+    return layout.header is not None and not has_words and spaced >= 0.5
