@@ -48,9 +48,9 @@ plugins:
 nav:
   - Home: index.md
   - Tutorials:
-      - Watch and guard a model: tutorials/watch.md
-      - Missing targets and several losses: tutorials/subclass.md
-      - From a spreadsheet to ONNX: tutorials/spreadsheet.md
+      - tutorials/watch.md
+      - tutorials/subclass.md
+      - tutorials/spreadsheet.md
   - Debug and monitor:
       - gradient-flow.md
       - loss-check.md

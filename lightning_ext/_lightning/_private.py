@@ -170,3 +170,10 @@ def logger_prefix(logger: object) -> str | None:
 def stored_step(checkpoint: dict[str, Any]) -> int:
     """Return `current_step` as it was when a checkpoint was saved."""
     return int(checkpoint["loops"]["fit_loop"]["epoch_loop.state_dict"]["_batches_that_stepped"])
+
+
+@private
+def resumed_step(trainer: Trainer) -> int:
+    """Return `current_step`, or as a fit starts, the one that it is about to restore."""
+    checkpoint = trainer._checkpoint_connector._loaded_checkpoint
+    return stored_step(checkpoint) if "loops" in checkpoint else current_step(trainer)

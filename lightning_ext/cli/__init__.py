@@ -8,7 +8,11 @@ __all__ = ["main"]
 
 
 def main(args: list[str] | None = None) -> None:
-    """Run the command with these arguments, or else with the process's own."""
+    """Run the command with these arguments, or else with the process's own.
+
+    Example:
+        >>> main(["fit", "--data.train_file", "train.csv"])  # doctest: +SKIP
+    """
     arguments = sys.argv[1:] if args is None else args
     if (text := answer(arguments)) is not None:
         print(text)

@@ -2,12 +2,15 @@
 
 import errno
 import gc
+import re
 import sys
 
 from lightning_ext._core import InputError, MissingExtraError, UntestedVersionError, for_terminal
 from lightning_ext.cli._console import plain_messages
 
 _DISK_ERRORS = {errno.EACCES, errno.EDQUOT, errno.EEXIST, errno.ENOSPC, errno.ENOTDIR, errno.EROFS}
+# The readers name their arguments as Python does. One followed by its flag in brackets is left.
+_DATA_ARGUMENT = re.compile(r"(?<= )(?=(text|label)_column\b(?!.*--data\.))")
 
 
 def dispatch(arguments: list[str]) -> None:
@@ -28,7 +31,7 @@ def dispatch(arguments: list[str]) -> None:
         cause: BaseException | None = error
         while cause is not None:  # jsonargparse wraps what a constructor raises
             if isinstance(cause, InputError | MissingExtraError | UntestedVersionError):
-                sys.exit(f"Error: {for_terminal(cause)}")
+                sys.exit(f"Error: {for_terminal(_DATA_ARGUMENT.sub('--data.', str(cause)))}")
             cause = cause.__cause__
         raise
     except OSError as error:

@@ -63,7 +63,7 @@ _ROOT = Option("--trainer.default_root_dir", "DIR", "Where lightning_logs/versio
 _TEXT_AGAIN = Option("--data.text_column", "COLUMN", "If it is not named as it was in training.")
 _TO_SCORE = (
     _TEXT_AGAIN,
-    Option("--data.label_column", "COLUMN", "Likewise."),
+    Option("--data.label_column", "COLUMN", "If it is not named as it was in training."),
     _BATCH_SIZE,
     *_DEVICES,
     _ROOT,
@@ -88,9 +88,10 @@ _FIT = {
         Option(
             "--data.label_column",
             "COLUMN",
-            "Likewise. For columns of 0/1 or of numbers: '[toxic, insult]' or 'NR-*'.",
+            "A name or a position, found if left out. For several columns of targets, a list or "
+            "a pattern: '[toxic, insult]', 'score_*'.",
         ),
-        Option("--data.label_separator", "TEXT", "Stands between several labels in one cell."),
+        Option("--data.label_separator", "TEXT", "What separates the labels in a cell: ';'."),
         Option(
             "--data.max_length",
             "N",
@@ -119,8 +120,8 @@ _FIT = {
         Option(
             "--model.learning_rate",
             "X",
-            "AdamW's peak rate, which follows the encoder: see the run's report. Pretrained "
-            "weights have --model.encoder.learning_rate.",
+            "AdamW's rate before warm-up and decay. Other encoders have other defaults, and "
+            "pretrained weights use --model.encoder.learning_rate.",
             "0.002",
         ),
         Option("--model.dropout", "X", "Before the head.", "0.4"),
@@ -129,8 +130,8 @@ _FIT = {
         Option(
             "--trainer.max_epochs",
             "N",
-            "Many classes and other models take more. Early stopping may end a run sooner.",
-            "5, or up to 50 to reach 400 steps",
+            "Early stopping may end a run sooner.",
+            "5 to 50: more for few rows or many classes",
         ),
         *_DEVICES,
         Option("--trainer.precision", "NAME", "bf16-mixed is faster on a GPU.", "32-true"),
@@ -242,7 +243,8 @@ def _overview() -> str:
     return "\n".join(
         [
             "usage: lightning-ext COMMAND [options]\n",
-            "Train, evaluate and run models of texts and other sequences.\n",
+            "Train, evaluate and run models of texts and other sequences, and make reports on",
+            "the runs of any Lightning model.\n",
             "Commands:",
             *commands,
             "\nTo start:            lightning-ext fit --data.train_file train.csv",

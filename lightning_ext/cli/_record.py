@@ -98,9 +98,9 @@ def speaks(trainer: Trainer) -> bool:
     return trainer.is_global_zero and not is_trial(trainer)
 
 
-def say(name: str, value: str) -> None:
-    """Print one line of a summary."""
-    print(for_terminal(f"{name + ':':<13} {value}"))
+def say(name: str, value: str, width: int = 0) -> None:
+    """Print one line of a summary, with room for a name of ``width`` characters."""
+    print(for_terminal(f"{name + ':':<{max(width + 1, 13)}} {value}"))
 
 
 def checkpoints(trainer: Trainer) -> list[str]:

@@ -64,4 +64,5 @@ def _fetch(url: str, scratch: str) -> Path:
     if not copy.exists():
         copy.parent.mkdir(parents=True, exist_ok=True)
         store.get(url, str(copy), recursive=True)
+        (copy / "report.html").unlink(missing_ok=True)  # or a comparison would link to the copy
     return copy

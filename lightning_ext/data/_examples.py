@@ -136,9 +136,9 @@ class Examples:
         twins = [name for group in groups.values() if len(group) > 1 for name in group]
         if twins:
             warn(
-                f"{self.source} has labels that differ only by case, width or a full stop, and "
-                f"each is a class of its own: {self.located(twins)}. If they mean the same, spell "
-                "them alike."
+                f"{self.source} has labels that differ only by case, Unicode form or a full stop, "
+                f"and each is a class of its own: {self.located(twins)}. If they mean the same, "
+                "spell them alike."
             )
 
     def located(self, names: Iterable[str]) -> str:

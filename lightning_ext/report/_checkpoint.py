@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from lightning_ext._lightning import stored_step
+from lightning_ext.report._restarts import Restarts
 from lightning_ext.report._series import Series
 from lightning_ext.writers import group_settings
 
@@ -34,12 +35,17 @@ class Checkpoint:
         return "Best checkpoint" if best else "Last saved checkpoint"
 
 
-def find_checkpoint(folder: Path, scalars: Mapping[str, Series]) -> Checkpoint | None:
+def find_checkpoint(
+    folder: Path, scalars: Mapping[str, Series], restarts: Restarts
+) -> Checkpoint | None:
     """Return the best checkpoint, or the last one if no metric is known to have been monitored."""
     files = sorted((folder / "checkpoints").rglob("*.ckpt"), key=_age) or sorted(
         folder.glob("*.ckpt"), key=_age
     )
     opened = {file: _load(file) for file in files[:_MOST_OPENED]}
+    for file, content in list(opened.items()):
+        if (_last_step(file, content) or 0) >= restarts.step_limit_at(-_age(file)):
+            del opened[file]
     by_progress = sorted(opened, key=lambda file: -(_last_step(file, opened[file]) or 0))
     for file in by_progress:
         for key, state in opened[file].get("callbacks", {}).items():

@@ -1,16 +1,26 @@
 """Put together the comparison of several runs."""
 
+import os
 from functools import reduce
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
-from lightning_ext.report._curves import Chart, is_per_step, line, reference_line, smoothing_window
+from lightning_ext.report._curves import (
+    Chart,
+    is_idle,
+    is_per_step,
+    line,
+    reference_line,
+    smoothing_window,
+)
 from lightning_ext.report._differences import differences, run_names, seed_groups
 from lightning_ext.report._headline import subject
 from lightning_ext.report._html import render
 from lightning_ext.report._names import direction, is_rate, layer_of, loss_names, split_name
-from lightning_ext.report._run import Run
+from lightning_ext.report._run import REPORT_FILE, Run
 from lightning_ext.report._scoreboard import Scoreboard
 from lightning_ext.report._series import Series
 from lightning_ext.report._text import numbers
@@ -20,8 +30,8 @@ _MOST_POINTS, _FEWEST_POINTS = 1000, 20
 _MOST_CHARTS = 40
 
 
-def comparison_page(runs: list[Run]) -> str:
-    """Return the page as HTML."""
+def comparison_page(runs: list[Run], folder: Path) -> str:
+    """Return the page as HTML. It will lie in ``folder``, from where it links to the reports."""
     settings = differences(runs)
     board = Scoreboard(runs, run_names(runs), settings, seed_groups(settings, len(runs)))
     names = _charted(board)
@@ -38,13 +48,22 @@ def comparison_page(runs: list[Run]) -> str:
         title=f"{len(runs)} runs" + (f" of {min(subjects)}" if len(subjects) == 1 else ""),
         subtitle=dates,
         summary=board.summary(),
-        runs=board.run_table(),
+        runs=board.run_table([_report_link(run, folder) for run in runs]),
         seeds=board.seed_table(),
         settings=board.settings_table(),
         differs=bool(settings),
         charts=[_overlay(board, name, int(points)) for name in shown],
         left_out=names[_MOST_CHARTS:],
     )
+
+
+def _report_link(run: Run, folder: Path) -> str:
+    if not (report := run.folder / REPORT_FILE).is_file():
+        return ""
+    try:
+        return quote(Path(os.path.relpath(report, folder)).as_posix())
+    except ValueError:  # on another of Windows's drives
+        return report.resolve().as_uri()
 
 
 def _charted(board: Scoreboard) -> list[str]:
@@ -63,7 +82,11 @@ def _charted(board: Scoreboard) -> list[str]:
         place = leading.index(name) if name in leading else len(leading)
         return place, not is_rate(name), split_name(name)[0] != "val"
 
-    return sorted((name for name in names if name != "epoch" and not layer_of(name)), key=rank)
+    def is_shown(name: str) -> bool:
+        logged = (scalars[name] for scalars in everyone if name in scalars)
+        return name != "epoch" and not layer_of(name) and not is_idle(name, logged)
+
+    return sorted(filter(is_shown, names), key=rank)
 
 
 def _overlay(board: Scoreboard, name: str, points: int) -> Chart:
@@ -88,8 +111,9 @@ def _overlay(board: Scoreboard, name: str, points: int) -> Chart:
             series = [found[index] for index in present]
             means.append(_mean(board.label(members), series, points // 3) | {"hue": hue})
     constants = {board.runs[index].constant(name) for index in found}
+    constant = constants.pop() if len(constants) == 1 else None
     chart = {"type": "curves", "title": title, "lines": lines, "means": means, "marks": []}
-    return chart | reference_line(constants.pop() if len(constants) == 1 else None)
+    return chart | reference_line(name, constant, found.values())
 
 
 def _mean(name: str, members: list[Series], points: int) -> dict[str, Any]:

@@ -4,7 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from lightning_ext.report._names import is_rate, layer_of, loss_names, split_name
+import numpy as np
+
+from lightning_ext._core import baselines, logged_keys
+from lightning_ext.report._names import direction, is_rate, layer_of, loss_names, split_name
 from lightning_ext.report._run import Run
 from lightning_ext.report._series import Series
 from lightning_ext.report._text import figure, numbers
@@ -13,6 +16,7 @@ Chart = dict[str, Any]
 
 _TOO_FEW_TO_SMOOTH = 30
 _LOSS_POINTS = 3000
+_FAR_BETTER = 0.5  # the share of the way from a constant's score to a perfect one
 
 
 def line(name: str, series: Series, points: int, **style: Any) -> dict[str, Any]:
@@ -31,6 +35,11 @@ def is_per_step(name: str) -> bool:
     """Say whether a series holds the values of single training batches."""
     stage, _, variant = split_name(name)
     return stage in ("train", "") and variant in ("", "step")
+
+
+def is_idle(name: str, runs: Iterable[Series]) -> bool:
+    """Say whether this is the guard's count of skipped steps, and it has skipped none."""
+    return name == logged_keys.SKIPPED_STEPS and not any(series.values.any() for series in runs)
 
 
 def fault_marks(run: Run, names: Iterable[str]) -> list[dict[str, Any]]:
@@ -53,7 +62,8 @@ def metric_charts(run: Run, points: int) -> tuple[Chart | None, list[Chart], lis
     for name, series in sorted(run.scalars.items()):
         stage, metric, _ = split_name(name)
         # A single test result is a figure for the top of the page, not a curve.
-        if not (name == "epoch" or layer_of(name) or (stage == "test" and len(series.steps) == 1)):
+        is_figure = stage == "test" and len(series.steps) == 1
+        if not (name == "epoch" or layer_of(name) or is_figure or is_idle(name, [series])):
             groups[metric].append(name)
     loss = None
     for name in loss_names([n for names in groups.values() for n in names], "train", "val", "")[:1]:
@@ -93,11 +103,20 @@ def curve_chart(
     validated_first = sorted(names, key=lambda name: split_name(name)[0] != "val")
     title = metric if lines[1:] else names[0]
     chart = {"type": "curves", "title": title, "lines": lines, "marks": marks}
-    return chart | reference_line(run.constant(validated_first[0]))
+    name = validated_first[0]
+    return chart | reference_line(name, run.constant(name), [run.scalars[name]])
 
 
-def reference_line(constant: float | None) -> Chart:
-    """Return the part of a chart that shows a constant answer's score."""
+def reference_line(name: str, constant: float | None, runs: Iterable[Series]) -> Chart:
+    """Return the part of a chart that shows a constant answer's score.
+
+    If every point is far better, it is a caption, since a line would flatten the curves.
+    """
     if constant is None:
         return {}
+    values = np.concatenate([series.finite().values for series in runs])
+    higher = direction(name) > 0
+    worst = float(values.min() if higher else values.max()) if len(values) else constant
+    if direction(name) and baselines.gain(worst, constant, higher_is_better=higher) > _FAR_BETTER:
+        return {"caption": f"A constant answer gets {figure(constant)}."}
     return {"reference": {"value": constant, "label": f"constant answer: {figure(constant)}"}}

@@ -42,10 +42,15 @@ class Onset:
 
 @dataclass(frozen=True)
 class Faults:
-    """Where each series or tensor turned NaN or infinite, and where the run died, if it did."""
+    """Where each series or tensor turned NaN or infinite, and where the run died, if it did.
+
+    Attributes:
+        is_guarded: Whether ``StepGuard`` skipped every step since then, which kept the weights.
+    """
 
     onsets: dict[str, list[Onset]]
     death: Onset | None
+    is_guarded: bool = False
 
     @property
     def first(self) -> Onset | None:
@@ -90,7 +95,17 @@ def find_faults(scalars: Mapping[str, Series], summaries: Summaries, batches: in
     exact |= {o.step for name in losses for o in found.get(name, []) if o.earliest == o.step}
     found = {name: [_sharpened(o, exact) for o in onsets] for name, onsets in found.items()}
     death = _death(scalars, found, ends_badly) or _endless_skipping(scalars, exact)
-    return Faults({name: onsets[:_MOST_ONSETS] for name, onsets in found.items() if onsets}, death)
+    kept = {name: onsets[:_MOST_ONSETS] for name, onsets in found.items() if onsets}
+    return Faults(kept, death, death is not None and _skipped_since(scalars, death.step))
+
+
+def _skipped_since(scalars: Mapping[str, Series], step: int) -> bool:
+    if (skipped := scalars.get(logged_keys.SKIPPED_STEPS)) is None:
+        return False
+    names = [logged_keys.SKIPPED_STEPS, *loss_names(scalars, "train", "")]
+    last = max(int(scalars[name].steps[-1]) for name in names)
+    before = skipped.values[skipped.steps < step].max(initial=0)
+    return bool(skipped.values[-1] - before > last - step)
 
 
 def _onsets(steps: np.ndarray, bad: np.ndarray) -> list[Onset]:

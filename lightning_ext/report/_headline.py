@@ -14,7 +14,8 @@ from lightning_ext.report._verdict import ranked_scores, shortfall
 _MOST_TILES = 12  # for each stage
 _DATA_SETTING = re.compile(r"train_(file|path|dir)|data_?(set|file|path|dir)(_name)?")
 _OF_A_GROUP = re.compile(r"^groups[^.]*\.(.+)\.(\w+)$")
-_FIRST = ("optimizer", "learning_rate", "schedule", "epochs run", "loss", "smoothing")
+_LOGGED = "as logged in"
+_FIRST = ("optimizer", "learning_rate", _LOGGED, "schedule", "epochs run", "loss", "smoothing")
 _SAYS_NOTHING = {"accumulate_grad_batches": "1", "world_size": "1", "loss.ignore_index": "-100"}
 
 
@@ -75,7 +76,7 @@ def used_settings(run: Run) -> dict[str, str]:
         rows["schedule"] = "none"
     for name in [name for name in run.scalars if is_rate(name)][:4]:
         if len(rates := run.scalars[name].finite().values):
-            rows[f"{name}, as logged"] = f"peak {figure(rates.max())}, last {figure(rates[-1])}"
+            rows[f"{_LOGGED} {name}"] = f"peak {figure(rates.max())}, last {figure(rates[-1])}"
     for name, value in run.settings.get("callbacks", {}).items():
         if match := re.fullmatch(r"MovingAverageSummary\.(decay|window)", name):
             rows["smoothing of the loss curve"] = f"{match[1]} {value}"

@@ -1,11 +1,9 @@
 """Put together the report of one run."""
 
-from typing import Any
-
 import numpy as np
 
-from lightning_ext._core import logged_keys
 from lightning_ext.report._curves import metric_charts
+from lightning_ext.report._findings import reported
 from lightning_ext.report._headline import progress, short_path, subject, tiles, used_settings
 from lightning_ext.report._html import render
 from lightning_ext.report._layers import flow_chart, layer_charts
@@ -23,6 +21,8 @@ def report_page(run: Run) -> str:
     """Return the page as HTML."""
     points = int(np.clip(_POINTS_IN_ALL // max(len(run.scalars), 1), 8, 1500))
     loss, rates, metrics = metric_charts(run, points)
+    if (verdict := judge(run)) and verdict.mark and loss:
+        loss["marks"].append(verdict.mark)
     shown, left_out = samples(run.summaries, run.folder)
     settings, defaults = folded(run.settings)
     spans, started = run.epochs.spans, run.started()
@@ -33,9 +33,9 @@ def report_page(run: Run) -> str:
         subtitle=f"{short_path(run)} · started {started:%H:%M} · {progress(run)}",
         run=run,
         when=run.epochs.when,
-        verdict=judge(run),
+        verdict=verdict,
         tiles=tiles(run),
-        findings=_standing_findings(run),
+        findings=reported(run),
         noticed=sorted((onsets[0].noticed, name) for name, onsets in run.faults.onsets.items()),
         loss=loss,
         used=used_settings(run),
@@ -49,10 +49,3 @@ def report_page(run: Run) -> str:
         settings=settings,
         defaults=defaults,
     )
-
-
-def _standing_findings(run: Run) -> list[dict[str, Any]]:
-    texts = [record for key in logged_keys.FINDINGS for record in run.summaries.texts.get(key, [])]
-    notices = [t["text"] for t in texts if t["text"].startswith(logged_keys.WITHDRAWN)]
-    gone = {*notices, *(notice.partition("\n")[2] for notice in notices)}
-    return [record for record in texts if record["text"] not in gone]

@@ -13,11 +13,14 @@ from lightning_ext.report._checkpoint import Checkpoint, find_checkpoint
 from lightning_ext.report._epochs import Epochs, read_epochs
 from lightning_ext.report._faults import Faults, find_faults, without_dead_values
 from lightning_ext.report._names import constant_names, split_name
+from lightning_ext.report._restarts import Restarts, read_restarts
 from lightning_ext.report._scalars import CSV_FILE, first_time, read_scalars
 from lightning_ext.report._series import Series
 from lightning_ext.report._settings import SETTINGS_FILES, USED, Settings, read_settings
 from lightning_ext.report._summaries import Summaries, read_summaries
 from lightning_ext.writers import METRICS_FILE, SUMMARIES_FILE
+
+REPORT_FILE = "report.html"
 
 _LOG_FILES = (METRICS_FILE, CSV_FILE, SUMMARIES_FILE)
 _T = TypeVar("_T")
@@ -39,6 +42,7 @@ class Run:
     settings: Settings
     epochs: Epochs
     faults: Faults
+    restarts: Restarts
 
     def cut_short(self) -> list[str]:
         """Return the files whose last line has no end."""
@@ -51,10 +55,12 @@ class Run:
         return names
 
     def started(self) -> datetime:
-        """Return when the first scalar was logged, or else when the oldest file was written."""
+        """Return when the run began to log, or else when the oldest file was written."""
         files = (self.folder / name for name in (*_LOG_FILES, *SETTINGS_FILES))
         oldest = min(file.stat().st_mtime for file in files if file.is_file())
-        return datetime.fromtimestamp(first_time(self.folder) or oldest)
+        return datetime.fromtimestamp(
+            self.restarts.from_scratch or first_time(self.folder) or oldest
+        )
 
     @cached_property
     def last_step(self) -> int | None:
@@ -93,18 +99,21 @@ def read_run(folder: Path, *, texts_only: bool = False) -> Run:
         texts_only: Pass over its histograms, tables and images.
     """
     _check_is_run(folder)
-    scalars = read_scalars(folder)
+    restarts = read_restarts(folder)
+    scalars = read_scalars(folder, restarts)
     prefix = _prefix(list(scalars))
     scalars = _without(prefix, scalars)
-    checkpoint = find_checkpoint(folder, scalars)
+    checkpoint = find_checkpoint(folder, scalars, restarts)
     marked = checkpoint.step if checkpoint else None
-    summaries = read_summaries(folder, marked, texts_only=texts_only)
+    summaries = read_summaries(folder, restarts, marked, texts_only=texts_only)
     summaries = Summaries(*(_without(prefix, kind) for kind in vars(summaries).values()))
     settings = read_settings(folder, checkpoint.optimizer if checkpoint else {})
     constants = {score: scalars.pop(name) for score, name in constant_names(scalars).items()}
     faults = find_faults(scalars, summaries, _batches_in_a_step(settings))
     epochs, scalars = read_epochs(scalars), without_dead_values(scalars, faults)
-    return Run(folder, scalars, constants, summaries, checkpoint, settings, epochs, faults)
+    return Run(
+        folder, scalars, constants, summaries, checkpoint, settings, epochs, faults, restarts
+    )
 
 
 def _batches_in_a_step(settings: Settings) -> int | None:

@@ -1,17 +1,20 @@
 """Read the scalars of ``metrics.csv`` and ``metrics.jsonl``, whole or cut short."""
 
 import csv
+import io
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_ext._core import InputError
+from lightning_ext.report._restarts import Restarts
 from lightning_ext.report._series import Series
 from lightning_ext.writers import FORMAT_VERSION, METRICS_FILE, parse
 
@@ -27,10 +30,11 @@ _Rows = dict[tuple[str, ...], list[tuple[Any, ...]]]
 """The same before the cells are numbers."""
 
 
-def read_scalars(folder: Path) -> dict[str, Series]:
+def read_scalars(folder: Path, restarts: Restarts) -> dict[str, Series]:
     """Return each scalar's series. Where a resumed run logged a step again, the later one wins."""
     blocks: dict[tuple[str, ...], list[NDArray[np.float64]]] = defaultdict(list)
-    for file, read in ((CSV_FILE, _csv_blocks), (METRICS_FILE, _json_blocks)):
+    readers = {CSV_FILE: _csv_blocks, METRICS_FILE: partial(_json_blocks, restarts=restarts)}
+    for file, read in readers.items():
         for names, block in read(folder / file) if (folder / file).is_file() else ():
             blocks[names].append(block)
     pieces = defaultdict(list)
@@ -76,10 +80,10 @@ def _blocks(rows: _Rows) -> Iterator[_Block]:
             yield (name,), np.array(points).reshape(-1, 3)
 
 
-def _json_blocks(path: Path) -> Iterator[_Block]:
+def _json_blocks(path: Path, restarts: Restarts) -> Iterator[_Block]:
     done = 0
     with path.open("rb") as file:
-        while lines := file.readlines(_JSON_BYTES):
+        for lines, limit in _chunks(file, restarts):
             rows: _Rows = defaultdict(list)
             try:
                 for number, record in enumerate(_records(lines, path), done):
@@ -91,7 +95,19 @@ def _json_blocks(path: Path) -> Iterator[_Block]:
                     "JSONLogger writes it. Use the file as the logger left it."
                 ) from error
             done += len(lines)
-            yield from _blocks(rows)
+            for names, block in _blocks(rows):
+                yield names, block[block[:, 1] < limit]
+
+
+def _chunks(file: BinaryIO, restarts: Restarts) -> Iterator[tuple[list[bytes], float]]:
+    """Yield lines of one fit at a time, with the step from which on they are outdated."""
+    while True:
+        start = file.tell()
+        left = restarts.next_offset(METRICS_FILE, start) - start
+        if not (text := file.read(int(min(left, _JSON_BYTES)))):
+            return
+        text += file.readline() if len(text) < left else b""
+        yield io.BytesIO(text).readlines(), restarts.step_limit(METRICS_FILE, start)
 
 
 def _records(lines: list[bytes], path: Path) -> Iterable[dict[str, Any]]:

@@ -11,10 +11,12 @@ from lightning_ext.report._names import direction, loss_names, split_name
 from lightning_ext.report._run import Run
 from lightning_ext.report._tables import Cell, Table
 from lightning_ext.report._text import figure, shortened
-from lightning_ext.report._verdict import judge, ranked_scores
+from lightning_ext.report._verdict import Verdict, judge, ranked_scores
 
 _MOST_SCORES = 6  # for each stage
 _MOST_SETTINGS = 6  # beside the scores; all are in a table of their own
+
+_Cells = dict[str, list[Cell]]
 
 
 @dataclass(frozen=True)
@@ -63,26 +65,32 @@ class Scoreboard:
             return words
         return self.names[members[0]] + f" and {len(members) - 1} more" * bool(members[1:])
 
-    def run_table(self) -> Table:
-        """Return a row for each run."""
+    def run_table(self, links: list[str]) -> Table:
+        """Return a row for each run. ``links`` lead to their reports, where there are any."""
         groups = self.ranked([[index] for index in range(len(self.runs))])
-        before, after = [], []
-        for [index] in groups:
-            run, verdict = self.runs[index], judge(self.runs[index])
-            before.append([Cell(self.names[index])])
-            outcome = Cell(verdict.label, style=verdict.tone) if verdict else Cell("")
-            after.append([_count(run.epochs.count), _count(run.last_step), outcome])
-        columns = (["run"], ["epochs run", "last step", "outcome"])
-        return self._table(groups, self.settings, columns, before, after)
+        runs = [self.runs[index] for [index] in groups]
+        verdicts = [judge(run) or Verdict("", "") for run in runs]
+        before = {
+            "run": [Cell(self.names[index], link=links[index]) for [index] in groups],
+            "outcome": [Cell(verdict.label, style=verdict.tone) for verdict in verdicts],
+        }
+        after = {
+            "epochs run": [_count(run.epochs.count) for run in runs],
+            "last step": [_count(run.last_step) for run in runs],
+        }
+        known = {name: c for name, c in after.items() if any(cell.text != UNSET for cell in c)}
+        return self._table(groups, self.settings, before, known)
 
     def seed_table(self) -> Table | None:
         """Return a row for each group, if any has several seeds."""
         if len(self.groups) == len(self.runs):
             return None
         groups = self.ranked(self.groups)
-        before = [[Cell(", ".join(self.names[index] for index in members))] for members in groups]
-        after = [[_count(len(members))] for members in groups]
-        return self._table(groups, without_seeds(self.settings), (["runs"], ["n"]), before, after)
+        before = {
+            "runs": [Cell(", ".join(self.names[index] for index in group)) for group in groups],
+            "n": [_count(len(members)) for members in groups],
+        }
+        return self._table(groups, without_seeds(self.settings), before, {})
 
     def settings_table(self) -> Table | None:
         """Return every setting that differs, if they are too many to stand beside the scores."""
@@ -92,25 +100,20 @@ class Scoreboard:
         return Table(["setting", *self.names], rows, len(rows))
 
     def _table(
-        self,
-        groups: list[list[int]],
-        settings: Columns,
-        columns: tuple[list[str], list[str]],
-        before: list[list[Cell]],
-        after: list[list[Cell]],
+        self, groups: list[list[int]], settings: Columns, before: _Cells, after: _Cells
     ) -> Table:
-        scores, shown = self.scores(), list(settings)[:_MOST_SETTINGS]
-        cells = [self._column(name, groups) for name in scores]
-        rows = [
-            before[row]
-            + [_setting(settings[name][members[0]]) for name in shown]
-            + [column[row] for column in cells]
-            + after[row]
-            for row, members in enumerate(groups)
+        """Put the first score ahead of the settings, so that a narrow window still shows it."""
+        names = self.scores()
+        scores = [(name, self._column(name, groups)) for name in names]
+        shown = [
+            (name, [_setting(values[members[0]]) for members in groups])
+            for name, values in list(settings.items())[:_MOST_SETTINGS]
         ]
-        sign = direction(scores[0]) if scores else 0
-        order = (1 + len(shown), sign > 0) if sign else None
-        return Table([*columns[0], *shown, *scores, *columns[1]], rows, len(rows), order)
+        columns = [*before.items(), *scores[:1], *shown, *scores[1:], *after.items()]
+        rows = [[cells[row] for _, cells in columns] for row in range(len(groups))]
+        sign = direction(names[0]) if names else 0
+        order = (len(before), sign > 0) if sign else None
+        return Table([name for name, _ in columns], rows, len(rows), order)
 
     def _column(self, name: str, groups: list[list[int]]) -> list[Cell]:
         found = [self.values(name, members) for members in groups]

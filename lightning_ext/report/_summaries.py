@@ -1,6 +1,7 @@
 """Read as much of ``summaries.jsonl`` as a page can show."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from lightning_ext.report._restarts import Restarts
 from lightning_ext.writers import FORMAT_VERSION, SUMMARIES_FILE, parse
 
 Record = dict[str, Any]
@@ -39,7 +41,9 @@ class Summaries:
     images: dict[str, list[Record]] = field(default_factory=dict)
 
 
-def read_summaries(folder: Path, keep_step: int | None, *, texts_only: bool = False) -> Summaries:
+def read_summaries(
+    folder: Path, restarts: Restarts, keep_step: int | None, *, texts_only: bool = False
+) -> Summaries:
     """Read the side file, if there is one, keeping the tables of ``keep_step`` too."""
     path, found = folder / SUMMARIES_FILE, Summaries()
     if not path.is_file():
@@ -53,10 +57,12 @@ def read_summaries(folder: Path, keep_step: int | None, *, texts_only: bool = Fa
             start, end = end, end + len(line)
             if texts_only and b'"text"' not in line[:80]:
                 continue
+            limit = restarts.step_limit(SUMMARIES_FILE, start) if restarts.records else math.inf
             if line.endswith(b"]}\n") and (match := _HISTOGRAM_WITH_NO_NAN.match(line)):
-                offsets[match[2]][int(match[1])] = start
+                if int(match[1]) < limit:
+                    offsets[match[2]][int(match[1])] = start
                 continue
-            for record in parse([line], path):
+            for record in (record for record in parse([line], path) if record["step"] < limit):
                 kind, name = record["kind"], record["name"]
                 if kind == "histogram":
                     key = json.dumps(name).encode()

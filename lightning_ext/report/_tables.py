@@ -15,11 +15,12 @@ _NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # as the files spell them
 
 @dataclass(frozen=True)
 class Cell:
-    """``value`` is what a number is sorted by, and ``style`` a CSS class."""
+    """``value`` is what a number is sorted by, ``style`` a CSS class, and ``link`` a URL."""
 
     text: str
     value: float | None = None
     style: str = ""
+    link: str = ""
 
 
 @dataclass(frozen=True)

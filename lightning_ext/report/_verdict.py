@@ -1,12 +1,13 @@
 """Say in a sentence or two how a run went."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from lightning_ext._core import baselines, logged_keys as keys
+from lightning_ext.report._findings import count_faults, count_skips
 from lightning_ext.report._names import direction, loss_names, split_name
 from lightning_ext.report._run import Run
 from lightning_ext.report._series import Series
@@ -22,11 +23,12 @@ Tone = Literal["good", "plain", "warning", "bad"]
 
 @dataclass(frozen=True)
 class Verdict:
-    """``label`` is a word or two for a table's cell, and ``text`` the whole of it."""
+    """``label`` is a word or two for a table's cell, and ``mark`` is for the loss's chart."""
 
     label: str
     text: str
     tone: Tone = "plain"
+    mark: dict[str, Any] | None = None
 
 
 def ranked_scores(names: list[str], stage: str) -> list[str]:
@@ -48,7 +50,13 @@ def shortfall(run: Run, name: str) -> str:
 
 
 def _gain(run: Run, name: str) -> float:
-    if name not in run.scalars or not direction(name):
+    # With several labels, most are absent from most rows, so any model's accuracy is a constant's.
+    micro_f1 = name.replace(keys.ACCURACY, keys.MICRO_F1)
+    if (
+        name not in run.scalars
+        or not direction(name)
+        or (micro_f1 != name and micro_f1 in run.scalars)
+    ):
         return math.nan
     score = run.result(name)[1]
     return baselines.gain(score, run.constant(name), higher_is_better=direction(name) > 0)
@@ -59,9 +67,32 @@ def judge(run: Run) -> Verdict | None:
     if death := run.faults.death:
         text = f"The run has been dead since {death.words(run.epochs)}: "
         text += "every later step gave NaN or infinity."
-        if run.checkpoint and run.checkpoint.step < death.earliest:
+        if run.faults.is_guarded:
+            text += " StepGuard skipped those updates, so the weights are as they were before."
+        elif run.checkpoint and run.checkpoint.step < death.earliest:
             text += f" The {run.checkpoint.title.lower()} is from before that."
         return Verdict(death.as_death, text, "bad")
+    verdict, faults, skips = _course(run), count_faults(run), count_skips(run)
+    if not faults and not skips:
+        return verdict
+    labels = [_counted(faults, "finding")] * bool(faults)
+    labels += [_counted(skips, "skipped step")] * bool(skips)
+    facts = [f"the checks found {_counted(faults, 'problem')}"] * bool(faults)
+    facts += [f"StepGuard skipped {_counted(skips, 'step')}"] * bool(skips)
+    fact, verdict = " and ".join(facts), verdict or Verdict("", "")
+    return replace(
+        verdict,
+        label=", ".join(filter(None, [verdict.label, *labels])),
+        text=f"{verdict.text} {fact[0].upper()}{fact[1:]}: see Findings.".strip(),
+        tone="bad" if verdict.tone == "bad" else "warning",
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _course(run: Run) -> Verdict | None:
     trend = _validation_trend(run) or _training_trend(run)
     names = list(run.scalars)
     scores = ranked_scores(names, "val") or ranked_scores(names, "test")
@@ -116,7 +147,8 @@ def _validation_trend(run: Run) -> Verdict | None:
         since = f"since {run.epochs.when(steps[best])}: {change(best)}"
         if _training_loss_fell(run, steps[best]):
             text = f"The model has been overfitting {since} while the training loss kept falling."
-            return Verdict("overfitting", text, "warning")
+            mark = {"step": steps[best], "label": "overfitting from here", "color": "warning"}
+            return Verdict("overfitting", text, "warning", mark)
         return Verdict("getting worse", f"The model has been getting worse {since}.", "warning")
     start = len(steps) - 1 - max(len(steps) // _STRETCHES, 1)
     if merit[-1] - merit[: start + 1].max() > _NO_CHANGE * scale:
@@ -127,7 +159,7 @@ def _validation_trend(run: Run) -> Verdict | None:
         text = f"{name} has not improved since the first validation, at {figure(values[0])}."
         return Verdict("not improving", f"The model is not improving: {text}", "warning")
     text = f"The model has levelled off since {run.epochs.when(steps[level])}: "
-    return Verdict("levelled off", f"{text}{name} is {figure(values[best])} at best.", "good")
+    return Verdict("levelled off", f"{text}its best {name} is {figure(values[best])}.", "good")
 
 
 def _training_loss(run: Run) -> Series | None:
@@ -152,7 +184,7 @@ def _training_trend(run: Run) -> Verdict | None:
     noise = np.median(np.abs(np.diff(stretches[-1]))) if len(stretches[-1]) > 2 else 0.0
     margin = max(_NO_CHANGE * abs(last), 3 * noise / math.sqrt(len(stretches[-1])))
     course = f"from about {figure(first)} to {figure(last)}"
-    caveat = "" if _followed(run) else " No validation score was logged to show overfitting."
+    caveat = "" if _followed(run) else " No validation score was logged, so it may be overfitting."
     if last > first + margin:
         return Verdict("getting worse", f"The training loss rose {course}.{caveat}", "warning")
     if last > first - margin:

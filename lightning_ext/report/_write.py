@@ -7,7 +7,7 @@ from pathlib import Path
 from lightning_ext._core import InputError, replacing
 from lightning_ext.report._comparison_page import comparison_page
 from lightning_ext.report._page import report_page
-from lightning_ext.report._run import read_run, runs_below
+from lightning_ext.report._run import REPORT_FILE, read_run, runs_below
 
 
 def write_report(run_folder: str | Path, output: str | Path | None = None) -> Path:
@@ -30,7 +30,7 @@ def write_report(run_folder: str | Path, output: str | Path | None = None) -> Pa
     """
     folder = Path(run_folder).expanduser()
     run = read_run(folder)
-    return _write(_file(folder if output is None else output, "report.html"), report_page(run))
+    return _write(_file(folder if output is None else output, REPORT_FILE), report_page(run))
 
 
 def compare_runs(run_folders: Iterable[str | Path], output: str | Path = "runs.html") -> Path:
@@ -64,7 +64,7 @@ def compare_runs(run_folders: Iterable[str | Path], output: str | Path = "runs.h
             f"A comparison needs two runs or more, but got {len(runs)}. Pass their folders, or "
             "one that holds them. For one run, use the report."
         )
-    return _write(path, comparison_page(runs))
+    return _write(path, comparison_page(runs, path.parent))
 
 
 def _file(output: str | Path, default_name: str) -> Path:

@@ -9,12 +9,13 @@ from lightning_ext.writers._json_logger import JSONLogger
 from lightning_ext.writers._records import (
     FORMAT_VERSION as FORMAT_VERSION,
     METRICS_FILE as METRICS_FILE,
+    RESTARTS_FILE as RESTARTS_FILE,
+    SETUP_FILE as SETUP_FILE,
     SUMMARIES_FILE as SUMMARIES_FILE,
     full_edges as full_edges,
     parse as parse,
 )
 from lightning_ext.writers._setup import (
-    SETUP_FILE as SETUP_FILE,
     group_settings as group_settings,
     write_setup as write_setup,
 )

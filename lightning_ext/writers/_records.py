@@ -1,4 +1,4 @@
-"""The JSON Lines files of a run's folder: their names, their records, and safe appending."""
+"""The files of a run's folder: their names, their JSON Lines records, and safe appending."""
 
 import json
 import math
@@ -16,6 +16,8 @@ from lightning_ext.stats import Histogram
 FORMAT_VERSION = 1
 METRICS_FILE = "metrics.jsonl"
 SUMMARIES_FILE = "summaries.jsonl"
+RESTARTS_FILE = "restarts.jsonl"
+SETUP_FILE = "setup.yaml"
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=str).encode
 

@@ -3,7 +3,7 @@
 import inspect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import yaml
@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, Subset
 
 from lightning_ext._core import read_file, redact, write_file
 from lightning_ext._lightning import callbacks_of, training_source
-
-SETUP_FILE = "setup.yaml"
+from lightning_ext.writers._records import SETUP_FILE
+from lightning_ext.writers._restarts import note_restart
 
 # Any other string could be a path or a secret.
 _SAFE_STRINGS = {"anneal_strategy", "mode", "monitor", "reduction", "scale"}
@@ -31,6 +31,7 @@ def write_setup(trainer: Trainer, folder: str, *, restored: bool) -> None:
         folder: A path or a URL.
         restored: Whether the optimizers already hold the state of a checkpoint that is resumed.
     """
+    note_restart(trainer, folder)
     path, is_final = f"{folder}/{SETUP_FILE}", restored or trainer.ckpt_path is None
     if not is_final and read_file(path):
         return
@@ -90,11 +91,24 @@ def _optimizer(optimizer: Optimizer, module: LightningModule, with_values: bool)
         if not index:
             described |= (first := values)
         elif own := {name: value for name, value in values.items() if first.get(name) != value}:
-            members = group["params"]
-            label = names.get(id(members[0]), f"group {index}")
-            label += f" and {len(members) - 1} more" * (len(members) > 1)
-            described.setdefault("groups", {})[label] = own
+            members = [names.get(id(member), f"group {index}") for member in group["params"]]
+            described.setdefault("groups", {})[_group_label(members, names.values())] = own
     return described
+
+
+def _group_label(members: list[str], everyone: Iterable[str]) -> str:
+    """Name a parameter group by its submodules if it has all their parameters, or by its first.
+
+    Example:
+        >>> _group_label(["a.weight", "b.bias"], ["a.weight", "b.bias", "c.bias"])
+        'a and b'
+        >>> _group_label(["a.bias", "b.bias"], ["a.weight", "a.bias", "b.bias"])
+        'a.bias and 1 more'
+    """
+    parts = list(dict.fromkeys(name.partition(".")[0] for name in members))
+    if len(parts) <= 3 and {n for n in everyone if n.partition(".")[0] in parts} == set(members):
+        return " and ".join(parts)
+    return members[0] + f" and {len(members) - 1} more" * (len(members) > 1)
 
 
 def group_settings(group: Mapping[str, Any]) -> dict[str, Any]:

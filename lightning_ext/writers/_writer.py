@@ -14,8 +14,10 @@ from lightning_ext._core import InputError
 from lightning_ext._lightning import current_step
 from lightning_ext.stats import Histogram, statistics_of
 from lightning_ext.writers._adapter import Entries, adapter_class, is_placeholder
+from lightning_ext.writers._folder import FolderAdapter
 from lightning_ext.writers._outlet import Outlet
 from lightning_ext.writers._pictures import to_png
+from lightning_ext.writers._restarts import note_restart
 from lightning_ext.writers._values import (
     check_name,
     check_not_sharded,
@@ -199,6 +201,10 @@ class Writer:
         state = random.getstate()
         try:
             for logger in loggers:
-                self._outlets.setdefault(id(logger), Outlet(logger)).send(entries, step)
+                if id(logger) not in self._outlets:
+                    self._outlets[id(logger)] = Outlet(logger)
+                    if issubclass(adapter_class(logger), FolderAdapter):
+                        note_restart(self._trainer, logger.log_dir)
+                self._outlets[id(logger)].send(entries, step)
         finally:
             random.setstate(state)

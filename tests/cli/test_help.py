@@ -100,12 +100,13 @@ def test_the_defaults_that_are_worked_out_are_those_of_a_real_run(capsys, monkey
         data = TextClassificationData(labelled_texts(steps), batch_size=1, val_fraction=0)
         return default_epochs(model, data)
 
+    assert epochs(500) < epochs(40) < used["max_epochs"]
     assert {flag: shown[flag] for flag in WORKED_OUT} == {
         "--data.max_length": str(model.data_spec.tokenizer.max_length),
         "--model.encoder": f"{type(model.encoder).__name__}, beside a linear model of n-grams",
         "--model.learning_rate": str(used["learning_rate"]),
-        "--trainer.max_epochs": f"{epochs(500)}, or up to {used['max_epochs']} to reach "
-        f"{40 * epochs(40):,} steps",
+        "--trainer.max_epochs": f"{epochs(500)} to {used['max_epochs']}: "
+        "more for few rows or many classes",
         "--trainer.precision": used["precision"],
         "--trainer.default_root_dir": str(RUN.parents[1]),
     }

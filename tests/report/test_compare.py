@@ -1,17 +1,20 @@
 import math
+import re
 import statistics
 from pathlib import Path
 
 import fsspec
 import pytest
+import yaml
 from lightning.pytorch import seed_everything
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_ext import JSONLogger
+from lightning_ext import JSONLogger, StepGuard
 from lightning_ext._core import InputError
 from lightning_ext.cli import main
-from lightning_ext.report import compare_runs
-from tests.report.runs import MARKUP, charts_of, run_of, sections_of, table_in, text_of
+from lightning_ext.report import compare_runs, write_report
+from lightning_ext.report._differences import UNSET
+from tests.report.runs import MARKUP, body_of, charts_of, run_of, sections_of, table_in, text_of
 from tests.report.test_settings import Scheduled, fit
 
 RUNS, SEEDS = "Scores of each run", "Scores over seeds"
@@ -25,11 +28,11 @@ def test_runs_are_ranked_and_only_the_settings_that_differ_are_shown():
     for width, error in ((8, 0.5), (16, 0.2), (32, 0.3)):
         run_of({"val_mae": [1, error]}, width=width, depth=2, log_dir=f"logs/{width}")
     page = compared("lightning_logs")
-    assert [row[:3] for row in table_in(page, RUNS)] == [
-        ["run", "width", "val_mae"],
-        ["version_1", "16", "0.2"],
-        ["version_2", "32", "0.3"],
-        ["version_0", "8", "0.5"],
+    assert [row[:4] for row in table_in(page, RUNS)] == [
+        ["run", "outcome", "val_mae", "width"],
+        ["version_1", "still improving", "0.2", "16"],
+        ["version_2", "still improving", "0.3", "32"],
+        ["version_0", "still improving", "0.5", "8"],
     ]
     assert "The best run by val_mae is version_1, with 0.2." in text_of(page)
     assert sections_of(page) == ["runs", "curves"]
@@ -44,9 +47,9 @@ def test_runs_that_differ_only_by_seed_get_a_mean_and_a_spread():
             run_of({"val/accuracy": [0.1, value]}, lr=rate, seed=seed)
     page = compared("lightning_logs")
     assert [row[1:] for row in table_in(page, SEEDS)] == [
-        ["lr", "val/accuracy", "n"],
-        ["0.1", "0.8 ± 0.1", "3"],
-        ["0.2", "0.725 ± 0.32", "2"],
+        ["n", "val/accuracy", "lr"],
+        ["3", "0.8 ± 0.1", "0.1"],
+        ["2", "0.725 ± 0.32", "0.2"],
     ]
     assert "is version_3, with 0.95. Over seeds the best is lr=0.1" in text_of(page)
     assert "its lead is within the spread" in text_of(page)
@@ -66,7 +69,7 @@ def test_a_module_that_saves_no_hyperparameters_is_compared_by_what_it_used():
         seed_everything(seed, verbose=False)
         fit(JSONLogger(), model=Scheduled(rate), max_epochs=1, log_every_n_steps=1)
     page = compared("lightning_logs")
-    assert table_in(page, RUNS)[0][:4] == ["run", "learning_rate", "seed", "epochs run"]
+    assert table_in(page, RUNS)[0][2:5] == ["learning_rate", "seed", "epochs run"]
     assert [row[0] for row in table_in(page, SEEDS)[1:]] == ["version_0, version_1", "version_2"]
 
 
@@ -76,8 +79,8 @@ def test_a_dead_run_is_last_and_is_not_silently_left_out_of_a_mean():
     run_of({"train/loss": [1, 0.5, 0.2], "val/accuracy": [0.5, 0.6, 0.7]}, seed=1)
     page = compared("lightning_logs")
     _, _, last = table_in(page, RUNS)
-    assert (last[0], last[2], last[-1]) == ("version_0", "NaN", "dead by step 19")
-    assert table_in(page, SEEDS)[1][1] == "0.7 (n=1)"
+    assert last[:3] == ["version_0", "dead by step 19", "NaN"]
+    assert table_in(page, SEEDS)[1][2] == "0.7 (n=1)"
 
 
 def test_runs_of_either_logger_with_nothing_in_common_are_compared():
@@ -97,6 +100,31 @@ def test_a_run_that_recorded_no_optimizer_does_not_differ_in_it():
     for logger in (JSONLogger("a"), CSVLogger("b")):
         fit(logger, max_epochs=1, log_every_n_steps=1)
     assert "no setting that differs" in text_of(compared("a", "b"))
+
+
+def test_a_callback_that_one_run_lacks_is_one_difference_and_comes_last():
+    guards = [StepGuard()], [StepGuard(max_saved_batches=3)], []
+    for index, callbacks in enumerate(guards):
+        (logger := JSONLogger()).log_hyperparams({"width": index})
+        fit(logger, *callbacks, max_epochs=1, log_every_n_steps=1)
+    header, *rows = table_in(compared("lightning_logs"), RUNS)
+    assert header[2:6] == ["width", "StepGuard.max_saved_batches", "StepGuard", "epochs run"]
+    assert [row[3:5] for row in rows] == [["10", "on"], ["3", "on"], [UNSET, UNSET]]
+
+
+def test_a_group_that_records_no_value_of_its_own_has_the_optimizers():
+    for own in ({"weight_decay": 0.5}, {}):
+        setup = {"model": "M", "weight_decay": 0.1, "groups": {"head": {"eps": 1.0} | own}}
+        (run_of({"val/loss": [2, 1]}) / "setup.yaml").write_text(yaml.safe_dump(setup))
+    columns = [row[3] for row in table_in(compared("lightning_logs"), RUNS)]
+    assert columns == ["weight_decay of head", "0.5", "0.1"]
+
+
+def test_a_run_links_to_its_report_if_it_has_one():
+    first, second = (run_of({"val/loss": [2, 1]}, name="a #b") for _ in range(2))
+    write_report(first)
+    page = compare_runs([first, second], "pages/runs.html").read_text(encoding="utf-8")
+    assert re.findall('<a href="(.*?)"', body_of(page)) == ["../a%20%23b/version_0/report.html"]
 
 
 def test_secrets_stay_hidden_and_text_stays_text():

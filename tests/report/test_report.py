@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_ext._core import InputError
 from lightning_ext.report import write_report
+from lightning_ext.report._restarts import Restarts
 from lightning_ext.report._run import read_run
 from lightning_ext.report._scalars import read_scalars
 from lightning_ext.report._series import Series
@@ -32,8 +33,8 @@ EVERY_PART = [
     "findings",
     "loss",
     "training",
-    "metrics",
     "test",
+    "metrics",
     "gradient-flow",
     "layers",
     "samples",
@@ -118,7 +119,7 @@ def test_a_csv_file_is_read_as_pandas_reads_it(note):
     logger.log_metrics({"z": math.inf, "note": note}, 150)
     logger.save()
     table = pandas.read_csv(Path(logger.log_dir, "metrics.csv")).groupby("step").last()
-    scalars = read_scalars(Path(logger.log_dir))
+    scalars = read_scalars(Path(logger.log_dir), Restarts([]))
     assert sorted(scalars) == ["a", "loss", "t", "z"]
     for name, series in scalars.items():
         np.testing.assert_array_equal(series.steps, table[name].dropna().index)
@@ -129,7 +130,7 @@ def test_values_that_are_not_numbers_are_passed_over():
     for logger in (JSONLogger("a"), CSVLogger("b")):
         logger.log_metrics({"loss": 1, "note": "a,\n'b'", "many": {"x": 1}, "none": None}, step=4)
         logger.save()
-        assert list(read_scalars(Path(logger.log_dir))) == ["loss"]
+        assert list(read_scalars(Path(logger.log_dir), Restarts([]))) == ["loss"]
 
 
 def test_a_long_run_is_thinned_but_keeps_its_ends_its_spike_and_its_first_nan():
@@ -147,8 +148,8 @@ def test_a_long_run_is_thinned_but_keeps_its_ends_its_spike_and_its_first_nan():
     assert len(distribution["x"]) < 100
     assert (distribution["x"][0], distribution["x"][-1]) == (0, 399)
     assert [mark["step"] for mark in distribution["marks"]] == [123]
-    assert "h first shows them at step 123" in page
-    assert "loss first shows them at step 12,345" in page
+    assert "h first logged them at step 123" in page
+    assert "loss first logged them at step 12,345" in page
 
 
 @given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=200), st.integers(2, 40))
@@ -163,7 +164,7 @@ def test_thinning_keeps_real_points_and_the_extremes(values, points):
 def test_a_moving_average_of_any_name_shows_that_it_left_out_a_nan():
     writer, folder = new_run()
     writer.scalars({"gate": 0.5, "gate_non_finite": 1}, step=7)
-    assert "gate first shows them at step 7" in page_of(folder)
+    assert "gate first logged them at step 7" in page_of(folder)
 
 
 def test_smoothing_is_a_trailing_mean_that_recovers_from_a_nan_or_a_blow_up():

@@ -50,7 +50,7 @@ def test_any_modules_optimizer_schedule_and_smoothing_are_shown():
         "schedule StepLR schedule.step_size 1 schedule.gamma 0.5 epochs run 3 of 3",
         "loss.label_smoothing 0.2",
         "smoothing of the loss curve window 7",
-        "lr-SGD/pg1, as logged peak 0.05, last 0.0125",
+        "0.5 as logged in lr-SGD/pg1 peak 0.05, last 0.0125",
     ]:
         assert words in text
 

@@ -68,8 +68,41 @@ def test_a_constant_answers_score_is_beside_the_models_and_has_no_chart():
     page = page_of(run_of(curves))
     references = {c["title"]: c["reference"]["value"] for c in charts_of(page, "curves")}
     assert references == {"val/mae/ozone": 4, "val/pearson": 0}
-    assert "val/mae/ozone 2 constant: 4" in text_of(page)
+    assert "val/mae/ozone 2 constant answer: 4" in text_of(page)
     assert "no better" not in text_of(page)
+
+
+def test_a_constant_far_below_the_curve_does_not_flatten_it():
+    curves = {"val/accuracy": [0.85, 0.92], "val/constant_accuracy": [0.02, 0.02]}
+    [chart] = charts_of(page_of(run_of(curves)), "curves")
+    assert "reference" not in chart
+    assert chart["caption"] == "A constant answer gets 0.02."
+
+
+def test_sparse_labels_are_not_judged_by_their_accuracy():
+    curves = {"val/accuracy": [0.95, 0.96], "val/constant_accuracy": [0.96, 0.96]}
+    curves |= {"val/micro_f1": [0.3, 0.55], "val/constant_micro_f1": [0.3, 0.3]}
+    assert "better than" not in text_of(page_of(run_of(curves)))
+
+
+def test_the_start_of_overfitting_is_marked_on_the_loss():
+    curves = {"train/loss_epoch": FALLING, "val/loss": [2, 1.4, 1.2, 1.3, 1.5, 1.7]}
+    [mark] = charts_of(page_of(run_of(curves)), "curves")[0]["marks"]
+    assert (mark["step"], mark["label"]) == (29, "overfitting from here")
+
+
+def test_findings_are_counted_at_the_top_and_listed_in_order():
+    writer, folder = new_run()
+    for step, loss in enumerate(FALLING):
+        writer.scalar("val/loss", loss, step=step)
+    writer.text("gradient_flow/findings", "No gradient reaches a.", step=4)
+    writer.text("loss_check/findings", "The loss is given probabilities.", step=2)
+    page = page_of(folder)
+    assert "still improving" in verdict_of(page)
+    assert "The checks found 2 problems" in verdict_of(page)
+    assert "verdict warning" in page
+    sources = re.findall(r"(\w+) reported at step (\d)", text_of(page))
+    assert sources == [("LossCheck", "2"), ("GradientFlowCheck", "4")]
 
 
 class Poisoned(LightningModule):
@@ -152,11 +185,23 @@ def test_a_skipped_step_is_placed_exactly_and_is_no_death(bad):
     page = page_after(Poisoned([bad]), MovingAverageSummary(), StepGuard())
     assert f"began at step {bad} (epoch 0)" in text_of(page)
     assert "dead" not in text_of(page)
+    assert "StepGuard skipped 1 step:" in verdict_of(page)
 
 
 def test_a_run_whose_guard_skips_every_step_is_dead():
-    page = page_after(Poisoned(range(30, 100)), StepGuard())
+    page = page_after(Poisoned(range(30, 100)), StepGuard(), ModelCheckpoint())
     assert "dead since step 30" in verdict_of(page)
+    assert "the weights are as they were before" in verdict_of(page)
+    assert "after the run had died" not in text_of(page)
+    assert text_of(page).count("StepGuard reported at") == 2  # the first skip, and the stop
+    assert "9 more with the same cause, up to step 39" in text_of(page)
+
+
+def test_a_guard_that_only_warns_is_not_said_to_have_kept_the_weights():
+    guard = StepGuard(on_non_finite="warn")
+    page = page_after(Poisoned([30]), guard, batches=40, log_every_n_steps=1)
+    assert "dead since step 30" in verdict_of(page)
+    assert "weights" not in verdict_of(page)
 
 
 def test_a_nan_whose_step_is_unknown_is_not_given_one():

@@ -83,7 +83,7 @@ def non_finite(
         evidence = _no_line(why or "this step was not traced")
     elif cause.source is not None:
         fix = "bad_weights" if cause.came_from("parameter") else "bad_input"
-        evidence = f"{cause.source} already holds it when `{site.operation}` runs {place(site)}"
+        evidence = f"{cause.source} already holds NaN or inf at `{site.operation}` {place(site)}"
     else:
         evidence = f"it first appears in the {cause.how} pass of `{site.operation}` {place(site)}"
     advice = FIXES[fix]

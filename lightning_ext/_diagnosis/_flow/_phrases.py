@@ -15,7 +15,9 @@ HEADLINES = {
     "not_updating": "Gradients arrive, but nothing changes in {}",
 }
 
-_IF_MEANT = "If intended, freeze them with requires_grad_(False), or list them in `exclude`."
+_IF_MEANT = (
+    "If intended, freeze them with requires_grad_(False), or list them in the check's `exclude`."
+)
 
 FIXES = {
     "detach": f"Keep this tensor attached, and detach only what you log. {_IF_MEANT}",
@@ -66,7 +68,7 @@ FIXES = {
         "several steps, lower the learning rate or clip the gradients."
     ),
     "bad_input": "Replace NaN and inf before they enter the model. Masking later is too late.",
-    "bad_weights": "An earlier update or the initialization put it there.",
+    "bad_weights": "The cause is an earlier update or the initialization, and not this line.",
     "plain": "Use nn.ModuleList, nn.ModuleDict or nn.ParameterList in its place.",
     "left_out": f"Add them to an optimizer in configure_optimizers. {_IF_MEANT}",
     "stale": "Replace layers before configure_optimizers runs, in __init__ or configure_model.",

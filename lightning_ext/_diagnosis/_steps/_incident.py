@@ -135,7 +135,8 @@ def too_many_skips(count: int, from_batches: bool) -> str:
         cause = "NaN or inf came with each of those batches, so fix the data."
     else:
         cause = (
-            "So the weights or the learning rate are the cause, and not one batch. Resume from an "
-            "earlier checkpoint with a lower learning rate, a warm-up or gradient clipping."
+            "So the cause is not one batch, but the model's code, the weights or the learning "
+            "rate. Check the line in the evidence. If training diverged, resume from an earlier "
+            "checkpoint with a lower learning rate, a warm-up or gradient clipping."
         )
     return f"It has skipped {count} steps in a row, and stops the fit. {cause}"

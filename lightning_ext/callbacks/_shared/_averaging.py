@@ -8,7 +8,14 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ext._core import check_format_version, logged_keys, send
-from lightning_ext._lightning import Callback, current_step, fires, gather_for, step_monitors
+from lightning_ext._lightning import (
+    Callback,
+    callbacks_of,
+    current_step,
+    fires,
+    gather_for,
+    step_monitors,
+)
 from lightning_ext.callbacks._shared._schedule import is_new_run
 from lightning_ext.stats import Averages
 
@@ -88,9 +95,8 @@ class AveragingCallback(Callback):
                 self._reported.add(name)
                 rank_zero_warn(
                     f"An input to {name} was NaN or infinite, first at step "
-                    f"{average.first_bad_step}. The average leaves such values out while there are "
-                    f"others, and {name}_non_finite counts them. StepGuard skips such a step, and "
-                    "finds its row and its line."
+                    f"{average.first_bad_step}. The average is of the finite ones, and "
+                    f"{name}_non_finite counts the others.{_advice(trainer)}"
                 )
         return scalars
 
@@ -104,3 +110,8 @@ class AveragingCallback(Callback):
             tensor = send(tensor, trainer.strategy.root_device)
             trainer.callback_metrics.update(zip(values, tensor.unbind(), strict=True))
         return values
+
+
+def _advice(trainer: Trainer) -> str:
+    kinds = {kind.__name__ for callback in callbacks_of(trainer) for kind in type(callback).__mro__}
+    return "" if "StepGuard" in kinds else " StepGuard would skip such a step, and find its cause."

@@ -53,8 +53,8 @@ function makeExplorer(explorer) {
     const rows = examples.map(([input, facts]) => make("li", {}, input, make("small", {}, facts)));
     panel.replaceChildren(
       make("h3", {}, chosen.textContent),
-      ...countList("Was predicted as", missed),
-      ...countList("Was wrongly predicted for", wrong),
+      ...countList("Its rows were mistaken for", missed),
+      ...countList("Rows mistaken for it were really", wrong),
       ...(rows.length ? [make("h4", {}, "Examples"), make("ul", {}, ...rows)]
         : [make("p", { className: "note" }, "None of the logged mistakes is about this one.")]),
     );
