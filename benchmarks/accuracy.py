@@ -93,7 +93,8 @@ def fit_and_test(job, data, flags):
     with tempfile.TemporaryDirectory() as logs:
         root = f"--trainer.default_root_dir={logs}"
         seconds = cpu_seconds_of("fit", *job.flags, *training, *flags, root)
-        cpu_seconds_of("test", f"--ckpt_path={next(Path(logs).rglob('best.ckpt'))}", test, root)
+        best = min(Path(logs).rglob("*.ckpt"))  # or last.ckpt, if nothing was validated
+        cpu_seconds_of("test", f"--ckpt_path={best}", test, root)
         lines = Path(logs, "lightning_logs/version_1/metrics.jsonl").read_text().splitlines()
     return json.loads(lines[-1])["scalars"] | {"seconds": seconds}
 
@@ -122,15 +123,17 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=SETS, default=SETS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--encoder", help="a pretrained model's name, in place of the default")
+    parser.add_argument("--all-rows", action="store_true", help="hold out no training rows")
     options = parser.parse_args()
-    encoder = [f"--model.encoder={options.encoder}"] if options.encoder else []
+    flags = [f"--model.encoder={options.encoder}"] if options.encoder else []
+    flags += ["--data.val_fraction=0"] if options.all_rows else []
     print(
         "| Data | Score | Mean | By seed | Calibration error | CPU seconds |\n" + "|---" * 6 + "|"
     )
     for name in options.only:
         job, data = SETS[name], options.data.resolve()
-        if job.files is CSV and not encoder:
+        if job.files is CSV and not flags:
             baseline = {"test/accuracy": tfidf_accuracy(data / job.folder)}
             print_row(f"{name}, TF-IDF and SVM", job.score, [baseline])
         seeds = (f"--seed_everything={seed}" for seed in range(options.seeds))
-        print_row(name, job.score, [fit_and_test(job, data, [*encoder, seed]) for seed in seeds])
+        print_row(name, job.score, [fit_and_test(job, data, [*flags, seed]) for seed in seeds])

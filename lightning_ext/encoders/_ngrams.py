@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from lightning_ext._core import length_mask
 
+# Chosen on validation folds. Checkpoints of format 1 depend on them, so they cannot change.
 _ROWS_PER_TOKEN, _MAX_WEIGHTS = 8, 1_500_000
 _GAIN = 3.5  # on the scores, and so on how fast they learn
 

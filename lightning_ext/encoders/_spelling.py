@@ -14,6 +14,7 @@ from lightning_ext.encoders._constant import Constant
 from lightning_ext.encoders._embedding import TokenEmbedding
 
 _WORD_START = "▁"
+# The default tagger was set up with these on the validation files of MIT Restaurant and WNUT 2017.
 _AFFIX_SIZES = (1, 2, 3, 4)
 _AFFIX_WIDTH, _MAX_AFFIX_ROWS = 64, 16_384  # the optimizer visits every row on every step
 _SHAPE_WIDTH, _SHAPE_ROWS = 32, 512

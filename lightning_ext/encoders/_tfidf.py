@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_ext._core import in_onnx_export, length_mask
 from lightning_ext.encoders._constant import Constant
+from lightning_ext.encoders._emphasis import NUM_CUES, Emphasis
 from lightning_ext.encoders._pairs import NUM_ROLES, token_roles
 
 _CHARACTER_SIZES, _MOST_PER_TOKEN = (1, 2, 3, 4, 5), 32
@@ -20,6 +21,8 @@ _AT_ONCE = 2**16  # tokens whose pairs are looked up together, to bound the memo
 
 # These were chosen by cross-validation on the training files of TREC, Banking77 and reviews.
 _GAIN = 3.5  # on the scores, and so on how fast they learn
+_CLASS_GAIN = 1.45, 0.47  # a + b * log(classes) instead: a softmax over few needs small scores
+_CUE_GAIN = 2.0  # divided by the gain, which the cues' gradients grow with
 _CHARACTER_WEIGHT = 0.8
 _TELLING_WEIGHT = 2.5
 
@@ -28,14 +31,16 @@ class TfIdfScores(nn.Module):
     """Scores tokens, pairs of tokens up to two apart, and the character n-grams within tokens.
 
     A feature's value is its IDF, raised where it tells the targets apart, as naive Bayes weights
-    do. Each row's values have unit length. In a pair of texts, a token that both have is another
-    feature than the same token in one alone, so the model sees their difference and their product.
+    do. `Emphasis` then weighs each position, and each row's values are scaled to unit length. In a
+    pair of texts, a token that both have is another feature than the same token in one alone, so
+    the model sees their difference and their product.
 
     Args:
         vocab_size: The number of token ids.
         num_features: As `fitted` found it.
         num_outputs: The number of scores.
         separator: For pairs of texts, the id that ends the first.
+        softmax: Whether the scores are those of classes that exclude each other.
 
     Attributes:
         keys: Each feature's, sorted. The first stands for no feature.
@@ -44,13 +49,20 @@ class TfIdfScores(nn.Module):
     """
 
     def __init__(
-        self, vocab_size: int, num_features: int, num_outputs: int, separator: int | None
+        self,
+        vocab_size: int,
+        num_features: int,
+        num_outputs: int,
+        separator: int | None,
+        softmax: bool = False,
     ) -> None:
         super().__init__()
-        self.vocab_size, self.separator = vocab_size, separator
+        self.vocab_size, self.separator, self.softmax = vocab_size, separator, softmax
+        self.gain = _CLASS_GAIN[0] + _CLASS_GAIN[1] * math.log(num_outputs) if softmax else _GAIN
         tokens = vocab_size * (1 if separator is None else NUM_ROLES)
         self.weight = nn.Parameter(torch.zeros(num_features, num_outputs))
         self.bias = nn.Parameter(torch.zeros(num_outputs))
+        self.emphasis = Emphasis(num_features, _CUE_GAIN / self.gain)
         with torch.device("cpu"):
             self.keys = Constant(torch.full((num_features,), _NO_FEATURE))
             self.values = Constant(torch.zeros(num_features, dtype=torch.float32))
@@ -61,11 +73,13 @@ class TfIdfScores(nn.Module):
             ids = F.pad(ids, (0, 1))
         tokens, real = self._tokens(ids, lengths)
         within = self.within.on(ids.device)[tokens].long()
-        found = torch.cat([within, self._find(self._pair_keys(tokens))], dim=2)
-        features = (found * real.unsqueeze(2)).flatten(1)
+        features = torch.cat([within, self._find(self._pair_keys(tokens))], dim=2)
+        features = features * real.unsqueeze(2)
+        weights = self.emphasis(features[..., ::_MOST_PER_TOKEN])  # the token, and the nearer pair
         wide = torch.promote_types(self.weight.dtype, torch.float32)
-        values = F.normalize(self.values.on(ids.device)[features].to(wide), dim=1) * _GAIN
-        return _weighted_sum(self.weight, features, values.to(self.weight.dtype)) + self.bias
+        values = self.values.on(ids.device)[features].to(wide) * weights.unsqueeze(2)
+        values = (F.normalize(values.flatten(1), dim=1) * self.gain).to(self.weight.dtype)
+        return _weighted_sum(self.weight, features.flatten(1), values) + self.bias
 
     def _tokens(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Return the ids, which in a pair differ by role, and the real positions."""
@@ -116,13 +130,15 @@ class TfIdfScores(nn.Module):
 
         keys, counts = _count_features(within, token, pair)
         num_outputs = self.weight.shape[1]
-        most = max(_MAX_WEIGHTS // num_outputs, _MIN_FEATURES)
+        most = max(_MAX_WEIGHTS // (num_outputs + NUM_CUES), _MIN_FEATURES)
         common = counts.argsort(descending=True, stable=True)[
             : min(most, int(counts.count_nonzero()))
         ]
         kept = common.sort().values
 
-        model = TfIdfScores(self.vocab_size, len(kept) + 1, num_outputs, self.separator)
+        model = TfIdfScores(
+            self.vocab_size, len(kept) + 1, num_outputs, self.separator, self.softmax
+        )
         model.keys.value[1:] = keys[kept]
         model.within.value.copy_(model._find(within))
         targets = torch.cat([batch[2] for batch in batches]).float()

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from lightning_ext._core import length_mask
 
-_ROUNDS = 4
+_ROUNDS = 4  # of message passing, and so how many words away a tag has an effect
 _FORBIDDEN = 1e-4  # not 0, so that a slip in the training tags has a finite loss
 
 

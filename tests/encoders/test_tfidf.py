@@ -1,13 +1,15 @@
+import itertools
 import math
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_ext import SequenceClassifier, TextClassificationData
-from lightning_ext.encoders import TfIdfScores, _tfidf
+from lightning_ext.encoders import TfIdfScores, _emphasis, _tfidf
 from tests.support.trainers import quiet_trainer
 
 SPELLINGS = ["[PAD]", "[SEP]", "▁sing", "▁sings", "▁ring", "er", "▁a"]
@@ -42,7 +44,7 @@ def test_two_rows_are_as_alike_as_their_weighted_features():
         value[name] *= _tfidf._CHARACTER_WEIGHT if name[0] == "text" else 1
     vectors = torch.tensor([[own[name] * value[name] for name in value] for own in counts])
     norms = [math.hypot(*(value[name] for name in features_of(row))) or 1 for row in rows]
-    vectors *= _tfidf._GAIN / torch.tensor(norms)[:, None]
+    vectors *= model.gain / torch.tensor(norms)[:, None]
 
     scores = model(*padded(rows, fill=99))[:, 0]
     found = torch.stack(
@@ -80,3 +82,48 @@ def test_the_default_knows_a_new_word_by_its_letters(space):
     )
     assert [model.labels[index] for index in model.ngrams(*ids).argmax(1)] == ["field", "illness"]
     assert trainer.callback_metrics["val/accuracy"] == 1
+
+
+def test_a_position_weighs_what_the_cues_around_it_add_up_to():
+    torch.manual_seed(0)
+    emphasis, features = _emphasis.Emphasis(9, gain=0.7), torch.randint(9, (3, 12, 2))
+    assert emphasis(features).eq(1).all()
+    emphasis.cues.data[1:] = torch.randn(8, _emphasis.NUM_CUES)
+    expected = torch.zeros(3, 12)
+    for row, at, other in itertools.product(range(3), range(12), range(12)):
+        cues = emphasis.cues[features[row, other]].sum(0)
+        for cue, decay in zip(cues, _emphasis._DECAYS, strict=True):
+            distance = at - other if decay > 0 else other - at
+            if 0 < distance <= _emphasis._REACH:
+                expected[row, at] += 0.7 * cue.item() * abs(decay) ** distance
+    torch.testing.assert_close(emphasis(features), (2 * (expected / 2).tanh()).exp())
+
+
+def test_the_linear_model_learns_that_what_follows_a_word_decides():
+    rng, opposite = random.Random(0), {"good": "bad", "bad": "good"}
+    form = "so it is {} to me {} so it is {} to me"
+    rows = [
+        (form.format(first, word, opposite[first]), opposite[first] if word == "but" else first)
+        for first, word in rng.choices(list(itertools.product(opposite, ["but", "though"])), k=200)
+    ]
+    model = SequenceClassifier()
+    quiet_trainer(max_epochs=8).fit(model, TextClassificationData(rows, batch_size=8))
+    encoded = model.data_spec.tokenizer.encode([text for text, _ in rows])
+    ids = padded([part.tolist() for part in np.split(encoded.ids, encoded.offsets[1:-1])])
+    labels = torch.tensor([model.labels.index(label) for _, label in rows])
+    assert model.ngrams(*ids).argmax(1).equal(labels)
+    model.ngrams.emphasis.cues.data.zero_()  # the rows of both classes hold the same n-grams
+    assert model.ngrams(*ids).argmax(1).eq(labels).float().mean() < 0.7
+
+
+@pytest.mark.parametrize("repeats", [1, 2000])
+def test_the_network_counts_for_less_the_fewer_tokens_it_learns_from(repeats):
+    rows = [("a " * 100, "first"), ("b " * 100, "second")] * repeats
+    model, trainer = SequenceClassifier(), quiet_trainer(max_steps=2)
+    trainer.fit(model, TextClassificationData(rows, val_fraction=0))
+    trainer.save_checkpoint("model.ckpt")
+    batch, restored = padded([[2, 3], [3]]), SequenceClassifier.load_from_checkpoint("model.ckpt")
+    network = model.eval().head(model.pool(model.encode(*batch), batch[1]))
+    share = {1: 0.25, 2000: 0.5}[repeats]
+    expected = share * network + (1 - share) * model.ngrams(*batch)
+    torch.testing.assert_close(restored.eval()(*batch), expected)

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_ext._core import InputError, check_count
 from lightning_ext.text import DataSpec
 
-_LEARNT = ("class_counts", "calibration")
+_LEARNT = ("class_counts", "calibration", "network_share")
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,14 @@ class Blueprint:
         spec: Its tokenizer, labels and statistics.
         class_counts: For balanced weights, how often each class was present, and was known.
         calibration: Its temperature or thresholds.
+        network_share: Of its logits, beside the linear model's, unless that is a half.
     """
 
     sizes: Sizes = field(default_factory=Sizes)
     spec: DataSpec = field(default_factory=DataSpec)
     class_counts: Sequence[Sequence[int]] = ()
     calibration: Mapping[str, Any] = field(default_factory=dict)
+    network_share: float | None = None
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -38,6 +38,9 @@ _SAMPLED_TOKENS = 1_000_000  # from which the linear model's features are chosen
 # For the default network on text. In cross-validation on TREC, Banking77 and customer reviews, this
 # was as accurate as twice the width at half the rate.
 _WIDTH, _LEARNING_RATE = 64, 2e-3
+# With little text and few classes, the network is the weaker model. The size is tokens times
+# classes. Both were chosen on folds of those sets and of GoEmotions, whole and in part.
+_SIZE_TO_BE_EQUAL, _LEAST_SHARE = 600_000, 0.25
 
 
 class PooledModel(SequenceModel):
@@ -65,8 +68,11 @@ class PooledModel(SequenceModel):
             members.append(self.ngrams(inputs, lengths))
         if self._member is not None:
             self._member_ran = True
-        output: Tensor = members[0]
-        return output if len(members) == 1 else (output + members[1]) / 2
+        return members[0] if len(members) == 1 else self._average(*members)  # type: ignore[no-any-return]
+
+    def _average(self, network: Tensor, linear: Tensor) -> Tensor:
+        share = self._blueprint.network_share or 0.5
+        return share * network + (1 - share) * linear
 
     def training_loss(self, batch: Any) -> Any:
         """Train the network and the linear model apart: trained as one, each leans on the other.
@@ -87,7 +93,7 @@ class PooledModel(SequenceModel):
         output, target, mask = network.source
         total = torch.stack([network.total, linear.total]).mean()
         if self._bookkeeping.train_metrics:
-            output = (output + linear.source[0]) / 2
+            output = self._average(output, linear.source[0])
         return scored(LossTerms(total, network.count), output, target, mask)
 
     def _score_member(self, member: Literal["network", "ngrams"], batch: Any) -> Any:
@@ -156,8 +162,10 @@ class PooledModel(SequenceModel):
         if sizes.revision == 1:
             self.ngrams = NGramScores(sizes.vocab_size, num_classes)
         else:
-            features = sizes.num_features or 1
-            self.ngrams = TfIdfScores(sizes.vocab_size, features, num_classes, self._separator)
+            features, softmax = sizes.num_features or 1, self._task.name == "multiclass"
+            self.ngrams = TfIdfScores(
+                sizes.vocab_size, features, num_classes, self._separator, softmax
+            )
 
     def _study(self, data: DescribesData) -> None:
         super()._study(data)
@@ -170,7 +178,15 @@ class PooledModel(SequenceModel):
             fitted = self.ngrams.fitted(self._tokenizer().spellings(), batches)
             self.ngrams = fitted.to(like).requires_grad_(like.requires_grad).train(self.training)
             sizes = replace(sizes, num_features=len(fitted.weight))
-            self._blueprint = replace(self._blueprint, sizes=sizes)
+            share = self._network_share(sum(int(lengths.sum()) for _, lengths, _ in batches))
+            self._blueprint = replace(self._blueprint, sizes=sizes, network_share=share)
+
+    def _network_share(self, tokens: int) -> float | None:
+        from_scratch = self._has_default_encoder and self._word_vectors is None
+        if not from_scratch or self._task.name != "multiclass" or self.pairs is not None:
+            return None
+        size = tokens * len(self._task.labels)
+        return min(max(size / (size + _SIZE_TO_BE_EQUAL), _LEAST_SHARE), 0.5)
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         groups = super()._parameter_groups()
