@@ -12,7 +12,7 @@ MAIN_SCORES = (keys.ENTITY_F1, keys.MICRO_F1, keys.ACCURACY, keys.MAE)
 MORE_THAN_CHANCE = 0.35
 """A `gain` in macro F1 that shows a model to find a rare class. Guessing reaches up to 0.25."""
 
-_SLIGHT_GAIN = 0.05
+_SLIGHT_GAIN = 0.05  # a rule of thumb
 _ANY_CONSTANT_GETS = {
     keys.ENTITY_F1: 0.0,
     keys.PEARSON: 0.0,

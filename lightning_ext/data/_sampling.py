@@ -14,7 +14,7 @@ from lightning_ext.data._batches import FlatSequences
 from lightning_ext.data._examples import Examples
 
 _FORMAT_VERSION = 2
-_BATCHES_IN_A_POOL = 50
+_BATCHES_IN_A_POOL = 50  # sorted by length together, as in transformers' LengthGroupedSampler
 
 
 def held_out(strata: Sequence[Hashable], fraction: float, seed: int) -> NDArray[np.bool_]:

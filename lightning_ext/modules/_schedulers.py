@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from lightning_ext._core import InputError, logged_keys
 from lightning_ext._lightning import batch_index, callbacks_of
 
+# Not tuned: a tenth is the usual share, and the cap keeps a long run from starting slowly.
 _WARM_UP_SHARE, _MAX_WARM_UP_STEPS = 0.1, 200
 
 # Lightning steps a plateau scheduler by epochs or batches, whether or not validation has run. With

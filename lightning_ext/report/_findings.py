@@ -12,13 +12,13 @@ _SOURCES = {
     keys.LOSS_FINDINGS: "LossCheck",
     keys.INCIDENTS: "StepGuard",
 }
-# What differs between two incidents of one cause. The quoted line and its number do not.
+# What differs between two incidents that are alike. The quoted line and its number do not.
 _PARTICULARS = re.compile(r"(?m)^  (Batch|Saved): .*\n?|(?<=\s)(?<!line )-?\d[\d.e+-]*")
 
 
 @dataclass(frozen=True)
 class Reported:
-    """A finding, or an incident with the later ones of the same cause."""
+    """A finding, or an incident with the later ones that read alike."""
 
     source: str
     step: int

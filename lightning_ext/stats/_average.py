@@ -13,7 +13,7 @@ from lightning_ext.stats._sample import mask_beside, own_part, real
 
 Number = Tensor | float
 
-DEFAULT_DECAY = 0.95
+DEFAULT_DECAY = 0.95  # as in tensorpack's add_moving_summary
 _RECENT_STEPS = 5
 
 

@@ -17,7 +17,7 @@ from lightning_ext._core import read_arrays, send
 from lightning_ext.stats._histogram import Counts, Floats, round_up
 from lightning_ext.stats._sample import Transform, chunks, prepared
 
-CHUNK = 1 << 23
+CHUNK = 1 << 23  # values at once, which bounds the memory, and which float32 counts exactly
 LANE = 256
 """How many values share a set of up to 64 counters."""
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from lightning_ext.stats._histogram import Counts, Floats, round_up
 from lightning_ext.stats._sample import Transform, chunks, prepared
 
-CHUNK = 1 << 18
-SMALL = 1 << 13
+CHUNK = 1 << 18  # values at once: 1 MiB of float32, which a core's cache can hold
+SMALL = 1 << 13  # tensors up to this size are counted together, to save calls
 
 Values = NDArray[Any]
 Rows = NDArray[np.intp]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 
+from lightning_ext._core import local_path
 from lightning_ext._lightning import resumed_step
 from lightning_ext.writers._records import (
     METRICS_FILE,
@@ -19,6 +20,7 @@ from lightning_ext.writers._records import (
 
 def note_restart(trainer: Trainer, folder: str) -> None:
     """Record from which step on this fit replaces an earlier one. Only its first call acts."""
+    folder = str(local.resolve()) if (local := local_path(folder)) else folder.rstrip("/")
     noted = vars(trainer).setdefault("_lightning_ext_folders", set())
     if trainer.state.fn != "fit" or folder in noted:
         return

@@ -106,6 +106,12 @@ def test_on_a_phone_a_swipe_scrolls_a_tap_shows_a_histogram_and_tables_fit(brows
         assert browser.run("document.documentElement.scrollWidth") == 375
         assert not any(browser.each(".scroll:has(.sortable)", "e.scrollWidth > e.clientWidth"))
 
+    assert browser.each("#runs th")[:2] == ["run", "outcome"]
+    assert len(browser.each("#runs th")) == 3
+    browser.touch("#runs .all-columns")
+    assert "last step" in browser.each("#runs th")
+    assert not any(browser.each(".scroll:has(.sortable)", "e.scrollWidth > e.clientWidth"))
+
 
 def test_the_keyboard_reads_zooms_sorts_and_chooses(browser, pages):
     browser.open(pages["report"])

@@ -1,5 +1,6 @@
 """A folder that is used again shows the latest fit, and keeps all that the earlier one wrote."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,11 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_ext import JSONLogger, writer_for
+from lightning_ext.cli import main
 from lightning_ext.report._run import read_run
+from tests.released.samples import QUIET
 from tests.report.runs import page_of, text_of
+from tests.support.models import labelled_texts, write_csv
 from tests.support.trainers import quiet_trainer
 
 FOLDER = Path("runs/same")
@@ -99,3 +103,14 @@ def test_a_line_cut_by_a_kill_and_deleted_files_cost_the_next_fit_nothing():
         (FOLDER / name).unlink()
     trainer_of(JSONLogger, 4).fit(Tagged(3))
     assert tags_in(read_run(FOLDER)) == ([3] * 8, [3] * 8)
+
+
+def test_the_command_notes_a_restart_when_it_resumes_and_not_before():
+    write_csv("train.csv", labelled_texts(40))
+    run, fit = Path("lightning_logs/version_0"), ["fit", "--data.train_file=train.csv", *QUIET]
+    main([*fit, "--trainer.max_epochs=1"])
+    assert not (run / "restarts.jsonl").exists()
+    main([*fit, "--trainer.max_epochs=2", f"--ckpt_path={run}/checkpoints/last.ckpt"])
+    [record] = map(json.loads, (run / "restarts.jsonl").read_text().splitlines())
+    assert (record["format_version"], record["step"]) == (1, 3)
+    assert read_run(run).scalars["val/loss"].steps.tolist() == [1, 3]

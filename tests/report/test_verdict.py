@@ -194,7 +194,7 @@ def test_a_run_whose_guard_skips_every_step_is_dead():
     assert "the weights are as they were before" in verdict_of(page)
     assert "after the run had died" not in text_of(page)
     assert text_of(page).count("StepGuard reported at") == 2  # the first skip, and the stop
-    assert "9 more with the same cause, up to step 39" in text_of(page)
+    assert "9 more like it, up to step 39" in text_of(page)
 
 
 def test_a_guard_that_only_warns_is_not_said_to_have_kept_the_weights():

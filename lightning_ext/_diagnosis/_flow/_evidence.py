@@ -12,7 +12,7 @@ from lightning_ext._diagnosis._flow._readings import Reading
 from lightning_ext._diagnosis._inventory import owner
 from lightning_ext._diagnosis._tracing._causes import Cause
 
-FEW_STEPS = 5
+FEW_STEPS = 5  # a rule of thumb: how many must agree before a lack of gradient is reported
 FLAT_OPERATIONS = frozenset({"round", "sign", "sgn", "floor", "ceil", "trunc", "fix", "heaviside"})
 _SATURATING = frozenset({"relu", "relu6", "hardtanh", "threshold", "sigmoid", "tanh", "gelu"})
 

@@ -21,6 +21,8 @@ from lightning_ext._diagnosis._tracing._reruns import MicroBatch, traced_run
 from lightning_ext._diagnosis._tracing._sites import Site
 from lightning_ext._lightning import Rehearsal
 
+# These, and the shares by which this package judges a loss, are rules of thumb. The tests hold them
+# to finding each planted fault and to reporting nothing on each healthy model.
 STEPS_TO_FIT = 100
 _ROWS_TO_FIT = 16
 _MOST_BYTES_COMPARED = 2**28

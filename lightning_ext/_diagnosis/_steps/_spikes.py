@@ -4,6 +4,8 @@ from bisect import bisect_left, insort
 from collections import deque
 from typing import Any
 
+# Steps. These and the shares in is_spike are rules of thumb, under which the healthy runs in the
+# tests and the examples have no spike.
 _RECENT, _FEWEST = 128, 20
 
 

@@ -25,6 +25,7 @@ from lightning_ext.modules._optimizers import table_group
 from lightning_ext.modules._tasks import Tagged, Tagging
 from lightning_ext.text import OUTSIDE, may_follow, parse_tags, word_spans
 
+# For the default tagger, chosen on the validation files of MIT Restaurant and WNUT 2017.
 _LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 0.3
 
 

@@ -13,12 +13,12 @@ from lightning_ext._core import logged_keys as keys
 from lightning_ext.modules._evaluation import Table
 from lightning_ext.stats import Gather
 
-FEWEST_ROWS = 20
+FEWEST_ROWS = 20  # a rule of thumb
 """With fewer validation rows, nothing is calibrated."""
 
 _MOST_LOGITS = 4_000_000
 _BINS, _COVERAGE_POINTS = 15, 50
-_HOTTEST = 20.0
+_HOTTEST = 20.0  # the search for a temperature ends at this, and at its inverse
 
 
 @dataclass

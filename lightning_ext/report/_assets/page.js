@@ -1,6 +1,7 @@
 // Draws each chart when it first comes near the window, and wires up the page's controls.
 
 all("table.sortable").forEach(makeSortable);
+all("table.brief").forEach(offerAllColumns);
 all(".explorer").forEach(makeExplorer);
 all(".chart figcaption span, .matrix tbody th, .tile span").forEach(breakAtSeparators);
 all(".scroll").forEach(noteOverflow);

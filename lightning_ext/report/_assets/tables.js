@@ -38,6 +38,17 @@ function makeSortable(table) {
   for (const cell of all(".meter", table)) cell.style.setProperty("--share", cell.dataset.value);
 }
 
+// A phone shows the first columns, until all are asked for.
+function offerAllColumns(table) {
+  if (table.rows[0].cells.length < 4) return;
+  const button = make("button", { className: "tool all-columns", ariaPressed: false }, "All columns");
+  button.addEventListener("click", () => {
+    table.classList.toggle("brief");
+    button.ariaPressed = table.classList.toggle("wordy");
+  });
+  table.parentElement.after(button);
+}
+
 function countList(title, pairs) {
   if (!pairs.length) return [];
   const row = ([name, count]) => make("div", {}, make("dt", {}, name), make("dd", {}, whole(count)));
