@@ -117,37 +117,34 @@ class TfIdfScores(nn.Module):
             spellings: Each token's text.
             batches: Ids, lengths and targets ``[batch, num_outputs]``, with NaN where unknown.
         """
-        tokens, pairs, rows, first = [], [], [], 0
-        for ids, lengths, _ in batches:
-            own, real = self._tokens(ids, lengths)
-            tokens.append(own[real])
-            pairs.append(self._pair_keys(own)[real])
-            rows.append(real.nonzero()[:, 0] + first)
-            first += len(ids)
-        token, pair, row = torch.cat(tokens), torch.cat(pairs), torch.cat(rows)
-        del tokens, pairs, rows
+        token, pair, row = self._occurrences(batches)
         within = _keys_within(spellings, self.vocab_size, len(self.within.value))
-
-        keys, counts = _count_features(within, token, pair)
         num_outputs = self.weight.shape[1]
         most = max(_MAX_WEIGHTS // (num_outputs + NUM_CUES), _MIN_FEATURES)
-        common = counts.argsort(descending=True, stable=True)[
-            : min(most, int(counts.count_nonzero()))
-        ]
-        kept = common.sort().values
+        keys, counts = _commonest_features(within, token, pair, most)
 
-        model = TfIdfScores(
-            self.vocab_size, len(kept) + 1, num_outputs, self.separator, self.softmax
-        )
-        model.keys.value[1:] = keys[kept]
+        size = len(keys) + 1
+        model = TfIdfScores(self.vocab_size, size, num_outputs, self.separator, self.softmax)
+        model.keys.value[1:] = keys
         model.within.value.copy_(model._find(within))
-        targets = torch.cat([batch[2] for batch in batches]).float()
-        shift = model._target_shift(token, pair, row, targets)[1:] / (counts[kept] + 2)
-        idf = (1 + math.e * len(targets) / counts[kept]).log()
+        targets = torch.cat([batch[2].float() for batch in batches])
+        shift = model._target_shift(token, pair, row, targets)[1:] / (counts + 2)
+        idf = (1 + math.e * len(targets) / counts).log()
         is_characters = model.keys.value[1:] >> 32 == 1
         model.values.value[1:] = idf * (1 + _TELLING_WEIGHT * shift.clamp(max=1))
         model.values.value[1:][is_characters] *= _CHARACTER_WEIGHT
         return model
+
+    def _occurrences(self, batches: Sequence[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return for every real position its token, the keys of its pairs, and its row."""
+        lengths = torch.cat([batch[1] for batch in batches])
+        row = torch.arange(len(lengths), dtype=torch.int32).repeat_interleave(lengths)
+        token, pair, end = torch.empty_like(row), torch.empty(len(row), 2, dtype=torch.int64), 0
+        for ids, own_lengths, _ in batches:
+            own, real = self._tokens(ids, own_lengths)
+            start, end = end, end + int(own_lengths.sum())
+            token[start:end], pair[start:end] = own[real], self._pair_keys(own)[real]
+        return token, pair, row
 
     def _target_shift(self, token: Tensor, pair: Tensor, row: Tensor, targets: Tensor) -> Tensor:
         """Return how far the targets add up from their mean over each feature's occurrences."""
@@ -162,14 +159,20 @@ class TfIdfScores(nn.Module):
         return torch.linalg.vector_norm(sums, dim=1)  # type: ignore[no-any-return]
 
 
-def _count_features(within: Tensor, token: Tensor, pair: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the sorted keys, and how often each occurs."""
+def _commonest_features(
+    within: Tensor, token: Tensor, pair: Tensor, most: int
+) -> tuple[Tensor, Tensor]:
+    """Return their sorted keys, and how often each occurs."""
     uses = torch.bincount(token, minlength=len(within)).unsqueeze(1) * (within != _NO_FEATURE)
     keys, index = within.flatten().unique(return_inverse=True)
     counts = torch.bincount(index, uses.flatten().double())
     # NumPy sorts a copy in place, where torch also makes indices.
     pair_keys, pair_counts = map(torch.from_numpy, np.unique(pair.numpy(), return_counts=True))
-    return torch.cat([keys, pair_keys]), torch.cat([counts, pair_counts.double()])
+    keys, counts = torch.cat([keys, pair_keys]), torch.cat([counts, pair_counts])
+    del pair_keys, pair_counts
+    order = counts.argsort(descending=True, stable=True)
+    kept = order[: min(most, int(counts.count_nonzero()))].sort().values
+    return keys[kept], counts[kept]
 
 
 def _weighted_sum(weight: Tensor, features: Tensor, values: Tensor) -> Tensor:
