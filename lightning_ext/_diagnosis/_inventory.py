@@ -26,6 +26,7 @@ class Inventory:
         hidden: For each parameter that is kept in a plain container, that attribute's name.
         libraries: For each parameter of a ready-made network, the library that it comes from.
         members: The modules that stand in a list or a dictionary with others of their class.
+        may_be_idle: This package's modules whose gradient is zero on some kinds of data.
     """
 
     parameters: dict[str, Tensor]
@@ -33,6 +34,7 @@ class Inventory:
     hidden: dict[str, str]
     libraries: dict[str, str]
     members: frozenset[str]
+    may_be_idle: frozenset[str]
 
 
 def take_inventory(model: nn.Module) -> Inventory:
@@ -57,7 +59,8 @@ def take_inventory(model: nn.Module) -> Inventory:
         own = type(module).__module__.partition(".")[0] if is_third_party(module, model) else None
         library_of[name] = library_of.get(owner(name)) or own
     libraries = {name: found_in for name in parameters if (found_in := library_of.get(owner(name)))}
-    return Inventory(parameters, modules, hidden, libraries, frozenset(_members(modules)))
+    idle = frozenset(name for name, m in modules.items() if hasattr(type(m), "_may_be_idle"))
+    return Inventory(parameters, modules, hidden, libraries, frozenset(_members(modules)), idle)
 
 
 def _members(modules: dict[str, nn.Module]) -> Iterator[str]:

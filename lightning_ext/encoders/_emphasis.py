@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_ext._core import in_onnx_export
 from lightning_ext.encoders._constant import Constant
 
 # Chosen by cross-validation on the training files of TREC, Banking77, reviews and GoEmotions.
@@ -25,6 +26,8 @@ class Emphasis(nn.Module):
         gain: On the cues, and so on how fast they learn.
     """
 
+    _may_be_idle = True  # tells the gradient check that texts of one token give no gradient
+
     def __init__(self, num_features: int, gain: float) -> None:
         super().__init__()
         self.cues = nn.Parameter(torch.zeros(num_features, NUM_CUES))
@@ -35,6 +38,10 @@ class Emphasis(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """Return ``[batch, time]`` for indices ``[batch, time, any]``, which are 0 at padding."""
         cues = F.embedding(features, self.cues, padding_idx=0).sum(2)
-        windows = F.pad(cues, (0, 0, _REACH, _REACH)).unfold(1, 2 * _REACH + 1, 1)
+        padded, width = F.pad(cues, (0, 0, _REACH, _REACH)), 2 * _REACH + 1
+        if in_onnx_export():  # where older exporters cannot unfold a dynamic length
+            windows = torch.stack([padded.narrow(1, at, cues.shape[1]) for at in range(width)], 3)
+        else:
+            windows = padded.unfold(1, width, 1)
         total = (windows * self.fading.on(cues.device)).sum((2, 3))
         return (_BOUND * (total / _BOUND).tanh()).exp()

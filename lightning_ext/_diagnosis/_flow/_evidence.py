@@ -150,7 +150,7 @@ class Rules:
         return Suspicion("no_gradient", self.patience)
 
     def _zero_gradient(self, e: Evidence, vanishes: bool, others_learn: bool) -> Suspicion | None:
-        if e.reading.group is None or e.reading.stray:
+        if e.reading.group is None or e.reading.stray or (e.reading.may_be_idle and others_learn):
             return None
         if e.cause and e.cause.how == "after_cut":
             return None  # the cut is the finding

@@ -167,6 +167,7 @@ class Observer:
                 member_of=tuple(self._inventory.members.intersection(owners(name))),
                 is_new=name in self._new,
                 is_cleared=bool(top) and name in cleared,
+                may_be_idle=owner(name) in self._inventory.may_be_idle,
             )
         non_finite = self._non_finite
         if diagnosis and not non_finite and not all(r.is_finite for r in readings.values()):

@@ -41,6 +41,7 @@ class Reading:
         member_of: The modules around it that stand in a list with others of their class.
         is_new: The step itself has put it into the model.
         is_cleared: Its gradient was taken away after backward, and its neighbours' were not.
+        may_be_idle: Its gradient is zero on some kinds of data.
     """
 
     shape: tuple[int, ...]
@@ -57,6 +58,7 @@ class Reading:
     member_of: tuple[str, ...] = ()
     is_new: bool = False
     is_cleared: bool = False
+    may_be_idle: bool = False
 
     @property
     def is_finite(self) -> bool:

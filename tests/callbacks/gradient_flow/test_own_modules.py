@@ -2,7 +2,13 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_ext import MaskedLossModule, SequenceClassifier, TokenClassifier, encoders
+from lightning_ext import (
+    MaskedLossModule,
+    SequenceClassifier,
+    TextClassificationData,
+    TokenClassifier,
+    encoders,
+)
 from lightning_ext.callbacks.gradient_flow import GradientFlowCheck, check_gradient_flow
 from lightning_ext.losses import MaskedHuberLoss
 from tests.callbacks.gradient_flow.models import blamed_line, fit, names
@@ -41,6 +47,16 @@ def test_our_classifiers_raise_no_alarm_and_train_the_same(kind, encoder, option
         weights.append(model.state_dict())
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert check_gradient_flow(model, data[0]) == []
+
+
+def test_texts_of_one_token_raise_no_alarm_although_no_token_has_a_neighbor_to_weigh():
+    rows = [(letter, "vowel" if letter in "aeiou" else "other") for letter in "abcdefghi"] * 20
+    model, check = SequenceClassifier(), GradientFlowCheck()
+    trainer = quiet_trainer(callbacks=[check], max_epochs=1)
+    trainer.fit(model, TextClassificationData(rows, batch_size=4))
+    assert trainer.global_step > check.patience
+    assert not model.ngrams.emphasis.cues.any()
+    assert check.findings == []
 
 
 def test_a_cut_in_a_users_encoder_is_blamed_on_their_line():
