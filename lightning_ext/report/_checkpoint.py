@@ -54,8 +54,7 @@ def find_checkpoint(
             # By name, because the folder may have been copied from another machine.
             name = PureWindowsPath(state["best_model_path"]).name
             best = next((other for other in files if other.name == name), None)
-            content = best and (opened.get(best) or _load(best))
-            if best and (step := _last_step(best, content or {})) is not None:
+            if best and (step := _last_step(best, opened.get(best) or _load(best))) is not None:
                 monitor, score = state["monitor"], float(state["best_model_score"])
                 step = _logged_step(step, scalars.get(monitor), score)
                 mode = "max" if "'mode': 'max'" in str(key) else "min"

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -33,7 +33,10 @@ _Rows = dict[tuple[str, ...], list[tuple[Any, ...]]]
 def read_scalars(folder: Path, restarts: Restarts) -> dict[str, Series]:
     """Return each scalar's series. Where a resumed run logged a step again, the later one wins."""
     blocks: dict[tuple[str, ...], list[NDArray[np.float64]]] = defaultdict(list)
-    readers = {CSV_FILE: _csv_blocks, METRICS_FILE: partial(_json_blocks, restarts=restarts)}
+    readers: dict[str, Callable[[Path], Iterable[_Block]]] = {
+        CSV_FILE: _csv_blocks,
+        METRICS_FILE: partial(_json_blocks, restarts=restarts),
+    }
     for file, read in readers.items():
         for names, block in read(folder / file) if (folder / file).is_file() else ():
             blocks[names].append(block)

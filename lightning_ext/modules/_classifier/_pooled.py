@@ -68,7 +68,7 @@ class PooledModel(SequenceModel):
             members.append(self.ngrams(inputs, lengths))
         if self._member is not None:
             self._member_ran = True
-        return members[0] if len(members) == 1 else self._average(*members)  # type: ignore[no-any-return]
+        return members[0] if len(members) == 1 else self._average(*members)
 
     def _average(self, network: Tensor, linear: Tensor) -> Tensor:
         share = self._blueprint.network_share or 0.5
