@@ -14,26 +14,26 @@ from lightning_ext._core import InputError, for_terminal, overrides
 from lightning_ext._lightning import callbacks_of, datamodule_of, gather_for
 from lightning_ext.cli._columns import TopK, check_top_k, joined_columns, ranking
 from lightning_ext.cli._tables import Write, arrow_types, check_writable, is_parquet, writing_table
-from lightning_ext.data import TextClassificationData, TextStream, TokenClassificationData
+from lightning_ext.data import InputRow, TextClassificationData, TextStream, TokenClassificationData
 from lightning_ext.modules import TokenClassifier
+from lightning_ext.text import DataSpec, KeepsDataSpec
 
 _ROWS_AT_ONCE = 2048  # that a rank collects before they are written
 
 
 class _Answer(NamedTuple):
-    """What a row's cells are made from. A row that was not streamed gets its input later."""
+    """What a row's cells are made from. Only the last streamed row of an input has that input."""
 
     decoded: Any
     ranking: list[Any]
-    text: Any = None
-    kept: tuple[Any, ...] = ()
+    source: InputRow | None = None
 
 
 class PredictionFile(BasePredictionWriter):
     """Writes the kept columns, then those of the model's task, then those of ``top_k``.
 
-    Rows that `TextClassificationData` streams are written as they come. Any other loader may give
-    its rows in any order, so those are written at the end.
+    Rows that a DataModule streams are written as they come. Any other loader may give its rows in
+    any order, so those are written at the end.
     """
 
     def __init__(self, path: Path, keep: Sequence[str | int] = (), top_k: TopK = None) -> None:
@@ -41,6 +41,8 @@ class PredictionFile(BasePredictionWriter):
         self.path, self._keep, self._top_k = path, keep, top_k
         self._stream: TextStream | None = None
         self._answers: dict[tuple[int, int], _Answer] = {}
+        self._unfinished: list[_Answer] = []  # the first rows of a long sentence
+        self._inputs_written = 0
         self._open = ExitStack()
         self._write: Write | None = None
 
@@ -62,9 +64,10 @@ class PredictionFile(BasePredictionWriter):
             return False
         # Another writer is promised the indices of rows, and a stream has those of batches.
         alone = sum(isinstance(c, BasePredictionWriter) for c in callbacks_of(trainer)) == 1
-        streams = bool(alone and task.name and not is_tagger and data._can_stream(model.data_spec))
+        spec = model.data_spec if isinstance(model, KeepsDataSpec) else DataSpec()
+        streams = bool(alone and task.name and spec.tokenizer is not None and data._can_stream())
         if streams or self._keep:
-            self._stream = data._survey(model, self._keep, streams=streams)
+            self._stream = data._survey(spec, self._keep, streams=streams)
             self._columns(task, task.prediction_table([], [])[0])
         return streams
 
@@ -90,7 +93,7 @@ class PredictionFile(BasePredictionWriter):
                 "written to a table. Call trainer.predict from Python instead."
             )
         task = pl_module._current_task()
-        decoded = task.decode(prediction, _sentences(trainer))
+        decoded = task.decode(prediction, _sentences(trainer) if self._batches is None else ())
         answers = map(_Answer, decoded, ranking(task, prediction, self._top_k))
         if self._batches is None:
             # An iterable data set has no indices, so its rows keep the order that they came in.
@@ -102,7 +105,7 @@ class PredictionFile(BasePredictionWriter):
             return
         assert batch_indices
         rows = zip(answers, self._batches.served.pop(batch_indices[0]), strict=False)
-        self._add(batch_indices[0], count(), (_Answer(*own[:2], *row) for own, row in rows))
+        self._add(batch_indices[0], count(), (own._replace(source=row) for own, row in rows))
         if (batch_idx + 1) % self._period == 0 and batch_idx < self._shared_batches:
             self._flush(trainer, task)
 
@@ -126,15 +129,20 @@ class PredictionFile(BasePredictionWriter):
         answers = [merged[key] for key in sorted(merged)]
         if not answers and self._write is not None:
             return
-        inputs: Sequence[Any] | None = [answer.text for answer in answers]
-        kept = [answer.kept for answer in answers]
+        is_tagger = task.name == "tagging"
         if self._batches is None:
             inputs = _inputs(trainer, task)
-            is_tagger = task.name == "tagging"
             kept = self._kept_cells(trainer, len(inputs or ()) if is_tagger else len(answers))
+        else:
+            answers = self._unfinished + answers
+            end = max((at for at, answer in enumerate(answers, 1) if answer.source), default=0)
+            answers, self._unfinished = answers[:end], answers[end:]
+            sources = [answer.source for answer in answers if answer.source]
+            inputs, kept = [row.text for row in sources], [row.kept for row in sources]
         own, rows = task.prediction_table([answer.decoded for answer in answers], inputs)
-        if self._keep and task.name == "tagging":  # a row for each word
-            rows = [(*kept[row[own.index("sentence")]], *row) for row in rows]
+        if is_tagger and inputs is not None:  # a row for each word, which ends in its sentence
+            rows = [(*kept[at], *row, self._inputs_written + at) for *row, at in rows]
+            self._inputs_written += len(inputs)
         elif self._keep or self._top_k:
             beside = zip(kept, rows, answers, strict=False)
             rows = [(*cells, *row, *answer.ranking) for cells, row, answer in beside]
@@ -157,13 +165,12 @@ class PredictionFile(BasePredictionWriter):
                 f"{self._stream.name} has {self._stream.size:,} rows, but the model gave {rows:,} "
                 "answers, so --keep_columns cannot line them up. Leave it out."
             )
-        return [cells for _, block in self._stream.blocks() for cells in block]
+        return [cells for block in self._stream.kept_blocks() for cells in block]
 
     def _kept_types(self) -> list[Any]:
         if self._stream is None or not self._keep or not is_parquet(self.path):
             return [None] * len(self._keep)
-        blocks = (block for _, block in self._stream.blocks())
-        return self._stream.kept_types or arrow_types(blocks, len(self._keep))
+        return self._stream.kept_types or arrow_types(self._stream.kept_blocks(), len(self._keep))
 
 
 def _sentences(trainer: Trainer) -> Sequence[Any] | None:

@@ -28,6 +28,7 @@ from lightning_ext.data._holding_out import choose_split, hold_out
 from lightning_ext.data._label_cells import SeveralLabelsError
 from lightning_ext.data._notices import shown
 from lightning_ext.data._sampling import BatchOrder, TrainingLoader
+from lightning_ext.data._streaming import SentenceStream, StreamedBatches, TextStream
 from lightning_ext.data._tasks import FollowsTask, RowTask
 from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec
 
@@ -51,6 +52,8 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
     """
 
     _source_suffix = "_file"  # of the arguments that name the four sources
+    _stream: TextStream | SentenceStream | None = None  # if the rows to predict on are not held
+    _streamed_batches: StreamedBatches | None = None
 
     def __init__(
         self,
@@ -288,7 +291,12 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
         )
 
     def _to_predict(self) -> tuple[Any, dict[str, Any]]:
-        return self._dataset("predict"), self._loader_options()
+        if self._stream is None:
+            return self._dataset("predict"), self._loader_options()
+        ranks = self.trainer.world_size if self.trainer else 1
+        self._streamed_batches = StreamedBatches(self._stream, self.batch_size, ranks)
+        here = {"batch_size": 1, "num_workers": 0, "persistent_workers": False}
+        return self._streamed_batches, self._loader_options() | here
 
     def _sequential(self, rows: FlatSequences) -> DataLoader[Any]:
         return DataLoader(rows, **self._loader_options())

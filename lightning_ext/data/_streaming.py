@@ -1,11 +1,14 @@
-"""Texts to classify, read a block at a time, so that memory does not grow with their number."""
+"""Texts to predict on, read a block at a time, so that memory does not grow with their number."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice, pairwise
 from math import ceil
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from lightning_ext._core import InputError
@@ -16,20 +19,28 @@ from lightning_ext.data._formats._records import LateFieldError
 from lightning_ext.data._formats._sources import Source, open_table
 from lightning_ext.data._formats._table import Table
 from lightning_ext.data._guessing._layout import Layout, lay_out
+from lightning_ext.data._guessing._tag_columns import TagOptions
 from lightning_ext.data._labelled_texts import text_blocks
 from lightning_ext.data._notices import Tally, listed, shown, silently
 from lightning_ext.data._options import TableOptions, position
-from lightning_ext.data._tokenizing import check_form, report_cuts
-from lightning_ext.text import Tokenizer
+from lightning_ext.data._tagged_sentences import sentence_blocks
+from lightning_ext.data._tokenizing import check_form, report_cuts, report_splits
+from lightning_ext.text import EncodedTexts, Passage, Tokenizer, encode_passages
+
+ROW_HOOKS = "prepare_data", "setup", "predict_dataloader", "_read", "_encode"
+"""A DataModule that overrides one has a hand in the rows, so they are not streamed."""
 
 _BLOCK_ROWS = 2048
 
 
 class InputRow(NamedTuple):
-    """A row's text or pair as the model reads it, and its kept cells as the source has them."""
+    """A text, pair or list of words, and its kept cells as the source has them."""
 
     text: Any
     kept: tuple[Any, ...]
+
+
+_Row = tuple[NDArray[Any], InputRow | None]  # the ids, and the input that ends with them, if any
 
 
 @dataclass
@@ -41,6 +52,7 @@ class TextStream:
         name: What messages call it.
         options: How to read it.
         keep: The names or positions of the columns to hand on.
+        tokenizer: The model's, if it has one.
         kept_names: What the source calls those. `survey` finds this and what follows.
         kept_types: Their Arrow types, where the source has any.
         size: The number of rows.
@@ -50,30 +62,41 @@ class TextStream:
     name: str
     options: TableOptions
     keep: Sequence[str | int] = ()
+    tokenizer: Tokenizer | None = None
     kept_names: list[str] = field(default_factory=list)
     kept_types: list[Any] | None = None
     size: int = 0
     _late: list[str] = field(default_factory=list)
 
-    def survey(self, tokenizer: Tokenizer | None, *, quiet: bool = False) -> None:
+    def survey(self, *, quiet: bool = False) -> None:
         """Read all rows, to count them, to report on them, and to refuse a bad one at the start."""
         while True:
             try:
                 self.size = 0
-                for examples, _ in self.blocks(_BLOCK_ROWS) if quiet else self._read(_BLOCK_ROWS):
+                for examples, _ in silently(self._read()) if quiet else self._read():
                     self.size += len(examples.inputs)
-                    if tokenizer is not None:
-                        check_form(examples, tokenizer)
+                    if self.tokenizer is not None:
+                        check_form(examples, self.tokenizer)
                 return
             except LateFieldError as error:
                 spelt = {fold(column): str(column) for column in self.keep}
                 self._late += [spelt.get(key, key) for key in error.args]
 
-    def blocks(self, size: int = _BLOCK_ROWS) -> Iterator[tuple[Examples, list[tuple[Any, ...]]]]:
-        """Yield ``size`` rows at a time, with their kept cells. Only `survey` reports on them."""
-        return silently(self._read(size))
+    def kept_blocks(self) -> Iterator[list[tuple[Any, ...]]]:
+        """Yield the kept cells of each row, a block at a time."""
+        return (kept for _, kept in silently(self._read()))
 
-    def _read(self, size: int) -> Iterator[tuple[Examples, list[tuple[Any, ...]]]]:
+    def rows(self) -> Iterator[_Row]:
+        """Yield each text's ids, and then report those that lost their end."""
+        assert self.tokenizer is not None
+        cut = Tally()
+        for examples, kept in silently(self._read()):
+            tokens = self.tokenizer.encode(examples.inputs)
+            cut.extend(examples.positions[index] for index in tokens.cut)
+            yield from zip(_each(tokens), map(InputRow, examples.inputs, kept), strict=True)
+        report_cuts(examples, cut, self.size, self.tokenizer, "text")
+
+    def _read(self) -> Iterator[tuple[Examples, list[tuple[Any, ...]]]]:
         wanted = {fold(column) for column in self.keep}
         with open_table(
             self.source, self.name, self.options, labelled=False, late=self._late, wanted=wanted
@@ -82,7 +105,7 @@ class TextStream:
             kept = [_find(column, table, layout) for column in self.keep]
             self.kept_names = [layout.columns[at].name or f"column_{at}" for at in kept]
             self.kept_types = table.types and [table.types[at] for at in kept]
-            yield from text_blocks(table, layout, rows, size, kept)
+            yield from text_blocks(table, layout, rows, _BLOCK_ROWS, kept)
 
 
 def _find(column: str | int, table: Table, layout: Layout) -> int:
@@ -105,6 +128,56 @@ def _find(column: str | int, table: Table, layout: Layout) -> int:
     )
 
 
+@dataclass
+class SentenceStream:
+    """Sentences to tag, read again when they are needed. A long one makes several rows.
+
+    Attributes:
+        table: Their source, which is read as a table only for the columns to keep.
+        options: How to read them.
+        tokenizer: The model's.
+        overlap: Whether the rows of one sentence overlap.
+        size: The number of rows, which `survey` finds.
+    """
+
+    table: TextStream
+    options: TagOptions
+    tokenizer: Tokenizer
+    overlap: bool
+    size: int = 0
+
+    def survey(self) -> int:
+        """Read and report on all sentences, refusing a bad one, and return their number."""
+        total, self.size, split, cut = 0, 0, Tally(), Tally()
+        for examples, rows, tokens in self._read():
+            total, self.size = total + len(examples.inputs), self.size + len(rows)
+            counts = Counter(row.sentence for row in rows)
+            split.extend(examples.positions[index] for index in counts if counts[index] > 1)
+            long_words = (rows[index] for index in tokens.cut)
+            cut.extend(examples.word_positions[index][seen[0]] for index, seen, _ in long_words)
+        report_splits(examples, split, total, self.size, f"{self.tokenizer.max_length} tokens")
+        report_cuts(examples, cut, self.size, self.tokenizer, "row")
+        return total
+
+    def rows(self) -> Iterator[_Row]:
+        """Yield each row's ids."""
+        kept = chain.from_iterable(self.table.kept_blocks() if self.table.keep else ())
+        for examples, rows, tokens in silently(self._read()):
+            for ids, row in zip(_each(tokens), rows, strict=True):
+                words = examples.inputs[row.sentence]
+                is_last = row.tagged.stop == len(words)
+                yield ids, InputRow(words, next(kept, ())) if is_last else None
+
+    def _read(self) -> Iterator[tuple[Examples, list[Passage], EncodedTexts]]:
+        source, name = self.table.source, self.table.name
+        for examples in sentence_blocks(source, name, self.options, _BLOCK_ROWS, labelled=False):
+            yield examples, *encode_passages(self.tokenizer, examples.inputs, overlap=self.overlap)
+
+
+def _each(tokens: EncodedTexts) -> Iterator[NDArray[Any]]:
+    return (tokens.ids[start:stop] for start, stop in pairwise(tokens.offsets.tolist()))
+
+
 class StreamedBatches(Dataset[Any]):
     """Item ``i`` is the batch ``i`` of a stream, for a loader with a batch size of 1.
 
@@ -112,44 +185,36 @@ class StreamedBatches(Dataset[Any]):
 
     Attributes:
         batch_size: The rows in each.
-        served: The rows of the batches that have been given out, until their writer takes them.
+        served: The inputs of the batches that have been given out, until their writer takes them.
     """
 
-    def __init__(
-        self, stream: TextStream, tokenizer: Tokenizer, batch_size: int, ranks: int
-    ) -> None:
-        self._stream, self._tokenizer, self._ranks = stream, tokenizer, ranks
+    def __init__(self, stream: TextStream | SentenceStream, batch_size: int, ranks: int) -> None:
+        self._stream, self._ranks = stream, ranks
         self.batch_size = max(min(batch_size, stream.size // ranks), 1)  # a batch for each rank
-        self._batches: Iterator[tuple[int, FlatSequences, range, list[InputRow]]] | None = None
-        self.served: dict[int, list[InputRow]] = {}
+        self._batches: Iterator[tuple[int, list[_Row]]] | None = None
+        self.served: dict[int, Sequence[InputRow | None]] = {}
 
     def __len__(self) -> int:
         return ceil(self._stream.size / self.batch_size)
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         (wanted,) = indices
-        self._batches = self._batches or self._read()
-        _, sequences, own, rows = next(batch for batch in self._batches if batch[0] == wanted)
-        self.served[wanted] = rows[own.start : own.stop]
+        self._batches = self._batches or enumerate(self._read())
+        rows = next(batch for index, batch in self._batches if index == wanted)
+        ids, self.served[wanted] = zip(*rows, strict=True)
         if wanted + self._ranks >= len(self):  # this rank's last: read on, for the report
             deque(self._batches, maxlen=0)
             self._batches = None
-        return sequences.__getitems__(own)
+        sequences = FlatSequences(np.concatenate(ids), np.cumsum([0, *map(len, ids)]))
+        return sequences.__getitems__(range(len(ids)))
 
-    def _read(self) -> Iterator[tuple[int, FlatSequences, range, list[InputRow]]]:
-        stream, step, done, cut = self._stream, self.batch_size, 0, Tally()
-        for examples, kept in stream.blocks(ceil(_BLOCK_ROWS / step) * step):
-            tokens = self._tokenizer.encode(examples.inputs)
-            cut.extend(examples.positions[index] for index in tokens.cut)
-            sequences = FlatSequences(tokens.ids, tokens.offsets)
-            rows = list(map(InputRow, examples.inputs, kept))
-            for start in range(0, len(rows), step):
-                own = range(start, min(start + step, len(rows)))
-                yield (done + start) // step, sequences, own, rows
-            done += len(rows)
-        if done != stream.size:
+    def _read(self) -> Iterator[list[_Row]]:
+        rows, done = self._stream.rows(), 0
+        while batch := list(islice(rows, self.batch_size)):
+            done += len(batch)
+            yield batch
+        if done != self._stream.size:
             raise InputError(
-                f"{stream.name} changed while it was read: it had {stream.size:,} rows, and now "
-                f"has {done:,}. Run the command again once it is complete."
+                f"predict_file changed while it was read: it had {self._stream.size:,} rows, and "
+                f"now has {done:,}. Run the command again once it is complete."
             )
-        report_cuts(examples, cut, done, self._tokenizer, "text")

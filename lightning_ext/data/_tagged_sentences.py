@@ -2,6 +2,9 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any, cast
@@ -14,34 +17,46 @@ from lightning_ext.data._examples import Examples
 from lightning_ext.data._formats._files import decode, open_bytes
 from lightning_ext.data._formats._json import is_json, json_records
 from lightning_ext.data._formats._records import class_names, is_list, named_records
-from lightning_ext.data._formats._sources import Source, as_path
+from lightning_ext.data._formats._sources import Source, as_path, open_table
+from lightning_ext.data._guessing._layout import lay_out
 from lightning_ext.data._guessing._raw_texts import is_table_of_texts
 from lightning_ext.data._guessing._tag_columns import TagOptions
-from lightning_ext.data._labelled_texts import read_texts
-from lightning_ext.data._notices import counted, inform, progress, shown, warn
+from lightning_ext.data._labelled_texts import text_blocks
+from lightning_ext.data._notices import Tally, counted, inform, progress, shown, warn
 from lightning_ext.data._options import TableOptions
 from lightning_ext.text import split_words
 
 _Sentence = tuple[int, list[Word]]  # where it starts, and its words
+_Opened = tuple[Iterable[_Sentence], Examples]  # a file's sentences, and what to collect them in
 
+_TEXTS_AT_ONCE = 2048
 _WORD_FIELDS = ("tokens", "words", "text")
 _TAG_FIELDS = ("tags", "labels", "ner tags", "pos tags")
 
 
 def read_sentences(source: Source, name: str, options: TagOptions, *, labelled: bool) -> Examples:
     """Read sentences as lists of words and, if ``labelled``, their tags."""
-    path = as_path(source)
-    if path is None:
+    (examples,) = sentence_blocks(source, name, options, None, labelled=labelled)
+    return examples
+
+
+def sentence_blocks(
+    source: Source, name: str, options: TagOptions, size: int | None, *, labelled: bool
+) -> Iterator[Examples]:
+    """Yield the sentences, ``size`` at a time or all at once, and then report on them all."""
+    collect = partial(_collect, size=size, labelled=labelled)
+    if (path := as_path(source)) is None:
         examples = Examples(name, "position", class_names=class_names(source, *_TAG_FIELDS))
         records = enumerate(named_records(source, name, ("tokens", "tags")))
-        return _collect(_from_records(records, examples, labelled), examples, labelled)
+        yield from collect(_from_records(records, examples, labelled), examples)
+        return
     is_table = path.is_file() and is_table_of_texts(path, options.encoding)
-    if is_table and not labelled:
-        return _from_table(path, name, options)
+    read = _from_table if is_table and not labelled else partial(_from_file, labelled=labelled)
     try:
-        return _from_file(path, name, options, labelled)
+        with read(path, name, options) as (sentences, examples):
+            yield from collect(sentences, examples)
     except InputError:
-        if not is_table:
+        if not (is_table and labelled):
             raise
         raise InputError(
             f"{name} is a table, but a tagger learns from a word and its tag on each line, or "
@@ -58,17 +73,27 @@ def has_a_row_for_each(source: Source, name: str, encoding: str | None) -> bool:
         return is_json(decode(stream, name, encoding), name)
 
 
-def _from_table(path: Path, name: str, options: TagOptions) -> Examples:
-    texts, _ = read_texts(path, name, TableOptions(encoding=options.encoding), None)
-    if texts.are_pairs:
-        raise InputError(f"{name} has pairs of texts, but a tagger takes one text in each row.")
-    rows = zip(texts.positions, texts.inputs, strict=True)
-    records = ((cast(int, number), {"text": text}) for number, text in rows)
-    examples = Examples(name, texts.unit)
-    return _collect(_from_records(records, examples, False), examples, False)
+@contextmanager
+def _from_table(path: Path, name: str, options: TagOptions) -> Iterator[_Opened]:
+    table_options = TableOptions(encoding=options.encoding)
+    with open_table(path, name, table_options, labelled=False) as table:
+        blocks = text_blocks(table, *lay_out(table, table_options, None), _TEXTS_AT_ONCE)
+        examples = Examples(name, table.unit)
+        yield _from_records(_as_records(blocks), examples, False), examples
 
 
-def _from_file(path: Path, name: str, options: TagOptions, labelled: bool) -> Examples:
+def _as_records(blocks: Iterable[tuple[Examples, Any]]) -> Iterator[tuple[int, Any]]:
+    for texts, _ in blocks:
+        if texts.are_pairs:
+            raise InputError(
+                f"{texts.source} has pairs of texts, but a tagger takes one text in each row."
+            )
+        for number, text in zip(texts.positions, texts.inputs, strict=True):
+            yield cast(int, number), {"text": text}
+
+
+@contextmanager
+def _from_file(path: Path, name: str, options: TagOptions, labelled: bool) -> Iterator[_Opened]:
     examples = Examples(name)
     with open_bytes(path) as stream:
         text = decode(stream, name, options.encoding)
@@ -82,13 +107,20 @@ def _from_file(path: Path, name: str, options: TagOptions, labelled: bool) -> Ex
                 )
             in_lines = sentences_in_lines(text, name, options, labelled=labelled)
             sentences = ((words[0][0], words) for words in in_lines)
-        return _collect(sentences, examples, labelled)
+        yield sentences, examples
 
 
-def _collect(sentences: Iterable[_Sentence], examples: Examples, labelled: bool) -> Examples:
-    untagged: list[int] = []
+def _collect(
+    sentences: Iterable[_Sentence], examples: Examples, size: int | None, labelled: bool
+) -> Iterator[Examples]:
+    untagged, num_sentences, num_words = Tally(), 0, 0
     spellings: dict[str, str] = {}  # so that a word's occurrences share one string
     for start, sentence in progress(sentences, f"Reading {examples.source}", " sentences"):
+        if len(examples.inputs) == size:
+            yield examples
+            examples = replace(examples, inputs=[], labels=[], positions=[], word_positions=[])
+            spellings.clear()
+        num_sentences, num_words = num_sentences + 1, num_words + len(sentence)
         words, tags = [], []
         for number, cell, tag in sentence:
             try:
@@ -99,13 +131,13 @@ def _collect(sentences: Iterable[_Sentence], examples: Examples, labelled: bool)
             if labelled:
                 tags.append(examples.label(tag, number))
                 if not tags[-1]:
-                    untagged.append(number)
+                    untagged.extend([number])
         examples.inputs.append(words)
         examples.positions.append(start)
         examples.word_positions.append(array("I", [word[0] for word in sentence]))
         if labelled:
             examples.labels.append(tags)
-    if not any(examples.inputs):
+    if not num_words:
         raise InputError(f"{examples.source} is empty. It should hold one word and tag a line.")
     if untagged:
         warn(
@@ -113,12 +145,10 @@ def _collect(sentences: Iterable[_Sentence], examples: Examples, labelled: bool)
             f"({examples.at(untagged)}). The model sees such words, but is not scored on them."
         )
     examples.report_case_twins()
-    words_read = counted(sum(map(len, examples.inputs)), "word")
+    found = f"{counted(num_sentences, 'sentence')}, {counted(num_words, 'word')}"
     tags_read = f", {counted(len(examples.classes), 'tag')}" * labelled
-    inform(
-        f"{examples.source}: {counted(len(examples.inputs), 'sentence')}, {words_read}{tags_read}."
-    )
-    return examples
+    inform(f"{examples.source}: {found}{tags_read}.")
+    yield examples
 
 
 def _from_records(

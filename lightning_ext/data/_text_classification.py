@@ -19,10 +19,10 @@ from lightning_ext.data._label_cells import SeveralLabelsError
 from lightning_ext.data._labelled_texts import read_texts
 from lightning_ext.data._notices import warn
 from lightning_ext.data._options import TableOptions
-from lightning_ext.data._streaming import StreamedBatches, TextStream
+from lightning_ext.data._streaming import ROW_HOOKS, TextStream
 from lightning_ext.data._tasks import RowTask
 from lightning_ext.data._tokenizing import TokenizerOptions
-from lightning_ext.text import DataSpec, KeepsDataSpec
+from lightning_ext.text import DataSpec
 
 # These say what the model learned from. The other options describe how one file was saved, so they
 # are restored for the training file alone.
@@ -113,8 +113,6 @@ class TextClassificationData(SequenceData):
         given = TableOptions(text_column, label_column, header, delimiter, encoding, sheet, quotes)
         self._given = replace(given, label_separator=label_separator)
         self._trained_with = TableOptions()  # how the training file was read, here or earlier
-        self._stream: TextStream | None = None
-        self._streamed_batches: StreamedBatches | None = None
         if label_separator is not None:
             if task not in (None, "multilabel"):
                 raise InputError(
@@ -148,29 +146,19 @@ class TextClassificationData(SequenceData):
         if not self._resumed:
             self._trained_with = TableOptions()
 
-    def _can_stream(self, model: DataSpec) -> bool:
-        """Say whether the model has a tokenizer, and no subclass has a hand in the rows."""
-        hooks = "prepare_data", "setup", "predict_dataloader", "predict_texts", "_read", "_encode"
-        return model.tokenizer is not None and not overrides(self, TextClassificationData, *hooks)
+    def _can_stream(self) -> bool:
+        return not overrides(self, TextClassificationData, *ROW_HOOKS, "predict_texts")
 
-    def _survey(self, model: object, keep: Sequence[str | int], *, streams: bool) -> TextStream:
+    def _survey(self, spec: DataSpec, keep: Sequence[str | int], *, streams: bool) -> TextStream:
         """Go through the rows to predict. With ``streams``, their loader will not hold them all."""
-        spec = model.data_spec if isinstance(model, KeepsDataSpec) else DataSpec()
         source = self._source("predict")
         name = str(as_path(source) or "predict_file")
-        stream = TextStream(source, name, self._options("predict", spec), keep)
-        stream.survey(spec.tokenizer, quiet=not streams)
-        self._stream = stream if streams else None
+        stream = TextStream(source, name, self._options("predict", spec), keep, spec.tokenizer)
+        stream.survey(quiet=not streams)
+        if streams and spec.tokenizer is not None:
+            self._tokenizing.report_ignored_length(spec.tokenizer)
+            self._stream = stream
         return stream
-
-    def _to_predict(self) -> tuple[Any, dict[str, Any]]:
-        if self._stream is None or (tokenizer := self._model_spec().tokenizer) is None:
-            return super()._to_predict()
-        self._tokenizing.report_ignored_length(tokenizer)
-        ranks = self.trainer.world_size if self.trainer else 1
-        self._streamed_batches = StreamedBatches(self._stream, tokenizer, self.batch_size, ranks)
-        here = {"batch_size": 1, "num_workers": 0, "persistent_workers": False}
-        return self._streamed_batches, self._loader_options() | here
 
     def _options(self, split: Split, model: DataSpec) -> TableOptions:
         """Return the user's options, over the training file's, over what the model expects."""

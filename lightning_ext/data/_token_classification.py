@@ -1,11 +1,11 @@
 """The DataModule for sentences that have a label for each word."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lightning_ext._core import InputError
+from lightning_ext._core import InputError, overrides
 from lightning_ext.data._base import SequenceData, Split
 from lightning_ext.data._codecs import Encoded, TagCodec
 from lightning_ext.data._examples import Examples
@@ -13,7 +13,7 @@ from lightning_ext.data._formats._sources import Source, as_path
 from lightning_ext.data._guessing._tag_columns import TagOptions
 from lightning_ext.data._holding_out import DEFAULT_VAL_FRACTION
 from lightning_ext.data._options import TableOptions, check_encoding
-from lightning_ext.data._streaming import TextStream
+from lightning_ext.data._streaming import ROW_HOOKS, SentenceStream, TextStream
 from lightning_ext.data._tagged_sentences import has_a_row_for_each, read_sentences
 from lightning_ext.data._tokenizing import DEFAULT_MAX_LENGTH, TokenizerOptions, in_pieces
 from lightning_ext.text import DataSpec, continues, cut_words, find_scheme, parse_tags, passages
@@ -130,24 +130,36 @@ class TokenClassificationData(SequenceData):
             self._columns = columns
             self._forget()
 
-    def _survey(self, model: object, keep: Sequence[str | int], *, streams: bool) -> TextStream:
-        """Find the columns to keep. The sentences themselves are never streamed."""
+    def _can_stream(self) -> bool:
+        return not overrides(self, TokenClassificationData, *ROW_HOOKS)
+
+    def _survey(self, spec: DataSpec, keep: Sequence[str | int], *, streams: bool) -> TextStream:
+        """Go through the sentences to tag, and return the table of the columns to keep."""
         source = self._source("predict")
-        name, sentences = str(as_path(source) or "predict_file"), self._whole_predict_sentences
-        stream = TextStream(source, name, TableOptions(encoding=self._encoding), keep)
-        if has_rows := has_a_row_for_each(source, name, self._encoding):
-            stream.survey(None, quiet=True)
-        if not has_rows or stream.size != len(sentences):
+        name = str(as_path(source) or "predict_file")
+        table = TextStream(source, name, TableOptions(encoding=self._encoding), keep)
+        if streams and spec.tokenizer is not None:
+            self._tokenizing.report_ignored_length(spec.tokenizer)
+            options, overlap = self._options(spec.labels), spec.tag_scheme is not None
+            self._stream = SentenceStream(table, options, spec.tokenizer, overlap)
+            sentences = self._stream.survey()
+        else:
+            sentences = len(self._whole_predict_sentences)
+        if keep and has_a_row_for_each(source, name, self._encoding):
+            table.survey(quiet=True)
+        if keep and table.size != sentences:
             raise InputError(
                 f"keep_columns needs a table or JSON Lines with one text in each row, but {name} "
                 "is not one. Leave it out."
             )
-        return stream
+        return table
+
+    def _options(self, tags: Iterable[str] | None) -> TagOptions:
+        columns = self._columns["text_column"], self._columns["label_column"]
+        return TagOptions(*columns, self._encoding, frozenset(tags or ()))
 
     def _read(self, source: Source, name: str, split: Split) -> Examples:
-        columns = self._columns["text_column"], self._columns["label_column"]
-        tags = () if split == "train" else self._spec().labels or ()
-        options = TagOptions(*columns, self._encoding, frozenset(tags))
+        options = self._options(None if split == "train" else self._spec().labels)
         return read_sentences(source, name, options, labelled=split != "predict")
 
     def _hold_out(self, examples: Examples) -> tuple[Examples, Examples]:

@@ -112,15 +112,20 @@ def _sample(texts: list[str], characters: int) -> list[str]:
 def in_pieces(sentences: Examples, pieces: list[Piece], size: str) -> Examples:
     """Return the pieces, of at most ``size``, as examples, and report the sentences so cut."""
     counts = Counter(index for index, _ in pieces)
-    has_tags = bool(sentences.labels)
-    if cut := [index for index, count in counts.items() if count > 1]:
-        warn(
-            f"{sentences.source}: split {len(cut):,} of {counted(len(counts), 'sentence')} into "
-            f"{sum(counts[index] for index in cut):,} pieces of at most {size} "
-            f"({sentences.at([sentences.positions[index] for index in cut])}). Every word is "
-            "kept." + " If these are several sentences, put a blank line after each." * has_tags
-        )
+    split = Tally(sentences.positions[index] for index, count in counts.items() if count > 1)
+    report_splits(sentences, split, len(counts), len(pieces), size)
     return sentences.in_pieces(pieces)
+
+
+def report_splits(sentences: Examples, split: Tally, total: int, rows: int, size: str) -> None:
+    """Warn of the sentences that were cut up, when ``total`` of them made so many ``rows``."""
+    if split:
+        advice = " If these are several sentences, put a blank line after each."
+        warn(
+            f"{sentences.source}: split {len(split):,} of {counted(total, 'sentence')} into "
+            f"{rows - total + len(split):,} pieces of at most {size} ({sentences.at(split)}). "
+            f"Every word is kept.{advice if sentences.labels else ''}"
+        )
 
 
 def _report_cuts(examples: Examples, tokens: EncodedTexts, tokenizer: Tokenizer, noun: str) -> None:

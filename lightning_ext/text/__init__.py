@@ -1,7 +1,7 @@
 """Tokenizers and label names: made by a DataModule, kept by a model. Not public."""
 
 from lightning_ext.text._learning import case_matters
-from lightning_ext.text._passages import Passage, passages
+from lightning_ext.text._passages import Passage, encode_passages, passages
 from lightning_ext.text._pieces import Piece, cut_words
 from lightning_ext.text._spec import DataSpec, DescribesData, KeepsDataSpec, TaskName
 from lightning_ext.text._tag_schemes import (
@@ -34,6 +34,7 @@ __all__ = [
     "case_matters",
     "continues",
     "cut_words",
+    "encode_passages",
     "find_scheme",
     "may_follow",
     "parse_tags",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_ext.text._pieces import cut_words
-from lightning_ext.text._tokenizer import Tokenizer
+from lightning_ext.text._tokenizer import EncodedTexts, Tokenizer
 
 _MOST_CONTEXT = 32  # tokens on each side
 
@@ -58,6 +58,18 @@ def passages(
             runs = (everything[run] for _, run in tokenizer.pieces([words], [0]))
             rows += [Passage(index, run, run) for run in runs]
     return rows
+
+
+def encode_passages(
+    tokenizer: Tokenizer, sentences: Sequence[Sequence[str]], *, overlap: bool
+) -> tuple[list[Passage], EncodedTexts]:
+    """Return the `passages` of sentences whose tags are unknown, and their tokens."""
+    tokens = tokenizer.encode_words(sentences)
+    rows = passages(tokenizer, sentences, tokens.cut, overlap=overlap)
+    if tokens.cut:
+        words = [sentences[index][seen.start : seen.stop] for index, seen, _ in rows]
+        tokens = tokenizer.encode_words(words)
+    return rows, tokens
 
 
 def _overlapping(

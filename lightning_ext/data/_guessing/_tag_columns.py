@@ -93,7 +93,8 @@ def has_columns(lines: list[Line], name: str, options: TagOptions, *, marked: bo
 
 def _holds_tags(column: Sequence[str], known: Collection[str]) -> bool:
     """Ask for an ``O`` or for known tags, as words such as I and E-mail have a tag's form too."""
-    certain = "O" in column or sum(cell in known for cell in column) > 1
+    lettered = (cell for cell in column if any(map(str.isalnum, cell)))  # "." may be a tag too
+    certain = "O" in column or sum(cell in known for cell in lettered) > 1
     return certain and _share_of_tags(column, known) > 0.6
 
 

@@ -41,7 +41,7 @@ class Task:
 
         Args:
             output: The model's.
-            inputs: All the examples as they were read, if they are known.
+            inputs: The examples read so far, or ``None`` if they will not be known.
         """
         return list(output.unsqueeze(-1).flatten(1).tolist())
 

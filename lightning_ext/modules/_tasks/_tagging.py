@@ -19,7 +19,7 @@ from lightning_ext.modules._tasks._base import Table, Task
 from lightning_ext.modules._tasks._entity_scores import EntityEvaluation
 from lightning_ext.modules._tasks._multiclass import Multiclass, within, without_ignored
 from lightning_ext.modules._tasks._tag_decoding import Array, TagDecoder
-from lightning_ext.text import EncodedTexts, Passage, parse_tags, passages
+from lightning_ext.text import EncodedTexts, Passage, encode_passages, parse_tags
 
 _COLUMNS = ("text", "label", "probability", "sentence")
 
@@ -99,12 +99,7 @@ class Tagging(Multiclass):
     def encode(self, sentences: Sequence[Sequence[str]]) -> tuple[list[Passage], EncodedTexts]:
         """Return the rows in which the model reads sentences, as the DataModule makes them."""
         assert self.tokenizer is not None
-        tokens = self.tokenizer.encode_words(sentences)
-        rows = passages(self.tokenizer, sentences, tokens.cut, overlap=self.scheme is not None)
-        if tokens.cut:
-            words = [sentences[index][seen.start : seen.stop] for index, seen, _ in rows]
-            tokens = self.tokenizer.encode_words(words)
-        return rows, tokens
+        return encode_passages(self.tokenizer, sentences, overlap=self.scheme is not None)
 
     def tag(
         self, decoded: Sequence[Array], rows: Sequence[Passage], tokens: EncodedTexts
