@@ -59,11 +59,11 @@ def print_outcome(trainer: Trainer, tested: Mapping[str, float]) -> None:
 
 def _print_scores(trainer: Trainer, scores: Mapping[str, float]) -> None:
     own = {name: s for name, s in scores.items() if f"/{keys.CONSTANT_PREFIX}" not in name}
-    width = max(map(len, own), default=0)
-    for name, score in own.items():
-        constant = _constant_score(name, scores)
-        beside = "" if constant is None else f"  (a constant answer gets {shown_score(constant)})"
-        say(name, shown_score(score) + beside, width)
+    constants = {name: _constant_score(name, scores) for name in own}
+    if known := [f"{name} {shown_score(s)}" for name, s in constants.items() if s is not None]:
+        say("Baseline", f"a constant answer gets {', '.join(known)}")
+    for name, score in own.items():  # scripts read these lines, so each holds a number alone
+        say(name, shown_score(score), max(map(len, own)))
     warn_if_no_better(trainer, scores)
 
 

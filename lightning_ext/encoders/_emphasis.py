@@ -39,7 +39,7 @@ class Emphasis(nn.Module):
         """Return ``[batch, time]`` for indices ``[batch, time, any]``, which are 0 at padding."""
         cues = F.embedding(features, self.cues, padding_idx=0).sum(2)
         padded, width = F.pad(cues, (0, 0, _REACH, _REACH)), 2 * _REACH + 1
-        if in_onnx_export():  # where older exporters cannot unfold a dynamic length
+        if in_onnx_export() or torch.compiler.is_compiling():  # `unfold` would bound the length
             windows = torch.stack([padded.narrow(1, at, cues.shape[1]) for at in range(width)], 3)
         else:
             windows = padded.unfold(1, width, 1)

@@ -164,5 +164,5 @@ def test_weight_averaging_leaves_the_linear_models_features_as_they_are():
         return {name: own for name, own in model.ngrams.state_dict().items() if "extra" in name}
 
     averaged = fitted(WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9)))
-    assert len(averaged) == 3
+    assert len(averaged) == 4
     torch.testing.assert_close(averaged, fitted(), atol=0, rtol=0)

@@ -39,7 +39,7 @@ def flags_of(name, count=200):
 def test_the_command_fits_tests_and_predicts(name, capsys):
     main(["fit", *flags_of(name), "--trainer.max_epochs=6", *QUIET])
     out, err = capsys.readouterr()
-    assert re.search(r"val/\w+: +\S+  \(a constant answer gets \d", out)
+    assert re.search(r"Baseline: +a constant answer gets val/\w+ \d", out)
     assert err == ""
     assert "mistakes" in (RUN / "report.html").read_text().lower()
     new = JOBS[name][0]("new.csv", 20, seed=1)
