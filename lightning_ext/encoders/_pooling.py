@@ -36,7 +36,7 @@ class Pooler(nn.Module):
 
     def _pool(self, features: Tensor, lengths: Tensor) -> Tensor:
         if self.kind == "first":
-            return features[:, 0]
+            return features.select(1, 0)
         if self.kind == "last":
             positions = (lengths - 1).clamp(min=0).unsqueeze(1).repeat(1, features.shape[2])
             if self.bidirectional:

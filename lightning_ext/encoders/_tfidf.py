@@ -92,7 +92,8 @@ class TfIdfScores(nn.Module):
     def _pair_keys(self, tokens: Tensor) -> Tensor:
         """Return ``[batch, time, 2]``. They lie above the tokens' and the character n-grams'."""
         size, padded = len(self.within.value), F.pad(tokens, (2, 0))
-        before = torch.stack([padded[:, 1:-1], padded[:, :-2] + size], dim=2)
+        nearer, further = (padded.narrow(1, start, tokens.shape[1]) for start in (1, 0))
+        before = torch.stack([nearer, further + size], dim=2)
         return (2 << 32) + before * size + tokens.unsqueeze(2)
 
     def _find(self, keys: Tensor) -> Tensor:

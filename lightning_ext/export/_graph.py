@@ -120,9 +120,13 @@ def _drop_unused_weights(graph: Any) -> None:
 
 
 def _drop_notes(graph: Any) -> None:
-    """Remove torch's debugging notes, which hold the paths and the lines of the source code."""
+    """Remove torch's debugging notes, which hold the paths and the lines of the source code.
+
+    The inner values' shapes go too: older exporters get some wrong, and onnxruntime infers them.
+    """
     for each in _graphs(graph):
-        for part in (each, *each.node, *each.value_info, *each.initializer):
+        each.ClearField("value_info")
+        for part in (each, *each.node, *each.initializer):
             part.ClearField("metadata_props")
             part.ClearField("doc_string")
 

@@ -108,7 +108,12 @@ def test_a_regressor_of_features_gives_estimates_in_the_units_of_its_data():
     assert not Path("model/tokenizer.json").exists()
 
 
-@pytest.mark.parametrize("name", ["default", "bilstm", "transformer", "tagger"])
+OLD_ATTENTION = pytest.mark.xfail(torch.__version__ < "2.7", reason="torch cannot decompose it")
+
+
+@pytest.mark.parametrize(
+    "name", ["default", "bilstm", pytest.param("transformer", marks=OLD_ATTENTION), "tagger"]
+)
 def test_the_command_exports_a_released_checkpoint(name, capsys):
     main(["export", "--ckpt_path", str(RELEASED / f"{name}.ckpt"), "--trust_checkpoint=false"])
     advice = 'To serve it: pip install onnxruntime "tokenizers<1"'

@@ -76,7 +76,7 @@ class TokenClassifier(Classifier):
         """Return logits, ``[batch, time, num_classes]``. The arguments are `encode`'s."""
         lengths = as_lengths(lengths)
         features = clear_padding(self.encode(inputs, lengths), lengths)
-        logits: Tensor = self._check_built()(self.dropout(features))[:, : inputs.shape[1]]
+        logits: Tensor = self._check_built()(self.dropout(features))[..., : inputs.shape[1], :]
         if self.transitions is None or not isinstance(self.embedding, SpelledEmbedding):
             return logits
         words = self.embedding.words(inputs, lengths)
