@@ -117,7 +117,7 @@ def test_lines_that_end_in_a_stop_are_sentences_although_the_stop_is_a_tag():
 
 def test_memory_does_not_grow_with_the_sentences(model):
     peaks = []
-    for count in 1100, 3300:
+    for count in 10, 1100, 3300:  # the first run also imports modules
         Path("new.txt").write_text("".join(f"Ana flew to Rome {i}\n" for i in range(count)))
         tracemalloc.start()
         try:
@@ -125,7 +125,7 @@ def test_memory_does_not_grow_with_the_sentences(model):
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
             tracemalloc.stop()
-    assert peaks[1] - peaks[0] < 500_000  # held, the further sentences take over 5 MB
+    assert peaks[2] - peaks[1] < 500_000  # held, the further sentences take over 4 MB
 
 
 def test_two_ranks_share_the_rows_of_long_sentences(model):
