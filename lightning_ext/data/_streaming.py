@@ -1,6 +1,6 @@
 """Texts to predict on, read a block at a time, so that memory does not grow with their number."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice, pairwise
@@ -24,7 +24,7 @@ from lightning_ext.data._labelled_texts import text_blocks
 from lightning_ext.data._notices import Tally, listed, shown, silently
 from lightning_ext.data._options import TableOptions, position
 from lightning_ext.data._tagged_sentences import sentence_blocks
-from lightning_ext.data._tokenizing import check_form, report_cuts, report_splits
+from lightning_ext.data._tokenizing import check_form, report_cuts, report_splits, split_positions
 from lightning_ext.text import EncodedTexts, Passage, Tokenizer, encode_passages
 
 ROW_HOOKS = "prepare_data", "setup", "predict_dataloader", "_read", "_encode"
@@ -146,13 +146,17 @@ class SentenceStream:
     overlap: bool
     size: int = 0
 
+    @property
+    def name(self) -> str:
+        """What messages call the source."""
+        return self.table.name
+
     def survey(self) -> int:
         """Read and report on all sentences, refusing a bad one, and return their number."""
         total, self.size, split, cut = 0, 0, Tally(), Tally()
         for examples, rows, tokens in self._read():
             total, self.size = total + len(examples.inputs), self.size + len(rows)
-            counts = Counter(row.sentence for row in rows)
-            split.extend(examples.positions[index] for index in counts if counts[index] > 1)
+            split.extend(split_positions(examples, (row.sentence for row in rows)))
             long_words = (rows[index] for index in tokens.cut)
             cut.extend(examples.word_positions[index][seen[0]] for index, seen, _ in long_words)
         report_splits(examples, split, total, self.size, f"{self.tokenizer.max_length} tokens")
@@ -169,8 +173,8 @@ class SentenceStream:
                 yield ids, InputRow(words, next(kept, ())) if is_last else None
 
     def _read(self) -> Iterator[tuple[Examples, list[Passage], EncodedTexts]]:
-        source, name = self.table.source, self.table.name
-        for examples in sentence_blocks(source, name, self.options, _BLOCK_ROWS, labelled=False):
+        source, options = self.table.source, self.options
+        for examples in sentence_blocks(source, self.name, options, _BLOCK_ROWS, labelled=False):
             yield examples, *encode_passages(self.tokenizer, examples.inputs, overlap=self.overlap)
 
 
@@ -205,16 +209,18 @@ class StreamedBatches(Dataset[Any]):
         if wanted + self._ranks >= len(self):  # this rank's last: read on, for the report
             deque(self._batches, maxlen=0)
             self._batches = None
+        # Several times as fast as `pad_collate`, which makes a tensor of each row.
         sequences = FlatSequences(np.concatenate(ids), np.cumsum([0, *map(len, ids)]))
         return sequences.__getitems__(range(len(ids)))
 
     def _read(self) -> Iterator[list[_Row]]:
-        rows, done = self._stream.rows(), 0
+        stream, done = self._stream, 0
+        rows = stream.rows()
         while batch := list(islice(rows, self.batch_size)):
             done += len(batch)
             yield batch
-        if done != self._stream.size:
+        if done != stream.size:
             raise InputError(
-                f"predict_file changed while it was read: it had {self._stream.size:,} rows, and "
-                f"now has {done:,}. Run the command again once it is complete."
+                f"{stream.name} changed while it was read: it had {stream.size:,} rows, and now "
+                f"has {done:,}. Run the command again once it is complete."
             )

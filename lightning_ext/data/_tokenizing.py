@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_ext._core import InputError, check_count
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._notices import Tally, counted, inform, progress, warn
+from lightning_ext.data._notices import Position, Tally, counted, inform, progress, warn
 from lightning_ext.text import EncodedTexts, Piece, Tokenizer, case_matters
 
 DEFAULT_MAX_LENGTH = 256
@@ -111,10 +111,14 @@ def _sample(texts: list[str], characters: int) -> list[str]:
 
 def in_pieces(sentences: Examples, pieces: list[Piece], size: str) -> Examples:
     """Return the pieces, of at most ``size``, as examples, and report the sentences so cut."""
-    counts = Counter(index for index, _ in pieces)
-    split = Tally(sentences.positions[index] for index, count in counts.items() if count > 1)
-    report_splits(sentences, split, len(counts), len(pieces), size)
+    split = Tally(split_positions(sentences, (index for index, _ in pieces)))
+    report_splits(sentences, split, len(sentences.inputs), len(pieces), size)
     return sentences.in_pieces(pieces)
+
+
+def split_positions(sentences: Examples, owners: Iterable[int]) -> list[Position]:
+    """Return where the sentences stand that fill several rows, given each row's sentence."""
+    return [sentences.positions[index] for index, rows in Counter(owners).items() if rows > 1]
 
 
 def report_splits(sentences: Examples, split: Tally, total: int, rows: int, size: str) -> None:

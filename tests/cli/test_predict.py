@@ -245,6 +245,20 @@ def test_a_failure_midway_leaves_the_earlier_file_whole(monkeypatch):
     assert len(list(Path().iterdir())) == 3
 
 
+def test_a_file_that_grows_after_it_was_counted_is_refused_by_name(monkeypatch):
+    trained()
+    write_csv("new.csv", ROWS[:5])
+    survey = _streaming.TextStream.survey
+
+    def survey_then_grow(self, **options):
+        survey(self, **options)
+        write_csv("new.csv", ROWS[:7])
+
+    monkeypatch.setattr(_streaming.TextStream, "survey", survey_then_grow)
+    with pytest.raises(SystemExit, match=r"new\.csv changed .* had 5 rows, and now has 7"):
+        predict()
+
+
 def test_memory_does_not_grow_with_the_file():
     trained()
     peaks = []
