@@ -93,7 +93,8 @@ class PredictionFile(BasePredictionWriter):
                 "written to a table. Call trainer.predict from Python instead."
             )
         task = pl_module._current_task()
-        decoded = task.decode(prediction, _sentences(trainer) if self._batches is None else ())
+        with_inputs = self._batches is not None or _sentences(trainer) is not None
+        decoded = task.decode(prediction, with_inputs=with_inputs)
         answers = map(_Answer, decoded, ranking(task, prediction, self._top_k))
         if self._batches is None:
             # An iterable data set has no indices, so its rows keep the order that they came in.

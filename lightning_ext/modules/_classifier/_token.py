@@ -76,6 +76,7 @@ class TokenClassifier(Classifier):
         """Return logits, ``[batch, time, num_classes]``. The arguments are `encode`'s."""
         lengths = as_lengths(lengths)
         features = clear_padding(self.encode(inputs, lengths), lengths)
+        # No colon on the batch, whose size torch 2.6 would then bound in an export.
         logits: Tensor = self._check_built()(self.dropout(features))[..., : inputs.shape[1], :]
         if self.transitions is None or not isinstance(self.embedding, SpelledEmbedding):
             return logits
@@ -138,7 +139,7 @@ class TokenClassifier(Classifier):
         rows, tokens = task.encode(sentences)
         # A row that is still cut is one huge word, which has its tag on its first token.
         outputs = logits_by_row(self, replace(tokens, cut=[]), batch_size)
-        decoded = [task.decode(logits[None], sentences)[0] for logits in outputs]
+        decoded = [task.decode(logits[None], with_inputs=True)[0] for logits in outputs]
         return task.tag(decoded, rows, tokens)
 
     def _current_task(self) -> Tagging:

@@ -36,12 +36,12 @@ class Task:
         """Return an empty evaluation, which computes the user's ``metrics`` and the task's own."""
         return Evaluation(loss, MetricSet(metrics, device, warn))
 
-    def decode(self, output: Tensor, inputs: Sequence[Any] | None) -> list[Any]:
+    def decode(self, output: Tensor, *, with_inputs: bool) -> list[Any]:
         """Return what `prediction_table` needs of each row of a batch, as plain values.
 
         Args:
             output: The model's.
-            inputs: The examples read so far, or ``None`` if they will not be known.
+            with_inputs: Whether `prediction_table` will get the examples too.
         """
         return list(output.unsqueeze(-1).flatten(1).tolist())
 

@@ -88,7 +88,7 @@ class Multiclass(ClassTask):
     ) -> Evaluation:
         return MulticlassEvaluation(self, loss, MetricSet(metrics, device, warn))
 
-    def decode(self, output: Tensor, inputs: Sequence[Any] | None) -> list[Any]:
+    def decode(self, output: Tensor, *, with_inputs: bool) -> list[Any]:
         probabilities, classes = self.probabilities(output.float()).max(-1)
         return list(zip(classes.tolist(), probabilities.tolist(), strict=True))
 

@@ -78,9 +78,9 @@ class Tagging(Multiclass):
             return super().evaluation(loss, metrics, device, warn)
         return EntityEvaluation(self, loss, MetricSet(metrics, device, warn), self.decoder)
 
-    def decode(self, output: Tensor, inputs: Sequence[Any] | None) -> list[Any]:
-        if inputs is None:  # without the words, nothing says which positions are real
-            return Task.decode(self, output, inputs)
+    def decode(self, output: Tensor, *, with_inputs: bool) -> list[Any]:
+        if not with_inputs:  # without the words, nothing says which positions are real
+            return Task.decode(self, output, with_inputs=False)
         return list(output.float().detach().cpu().numpy())
 
     def prediction_table(self, decoded: list[Any], inputs: Sequence[Any] | None) -> Table:
