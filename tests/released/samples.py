@@ -19,16 +19,20 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_ext import (
     FeatureSequenceData,
     MovingAverageSummary,
+    ScalarHistory,
     SequenceClassifier,
     SequenceRegressor,
+    StepGuard,
+    SummaryCollector,
     TextClassificationData,
     TokenClassificationData,
     TokenClassifier,
 )
 from lightning_ext.cli import main
 from lightning_ext.data import pad_collate
-from lightning_ext.encoders import PretrainedEncoder
+from lightning_ext.encoders import CNNEncoder, PretrainedEncoder
 from lightning_ext.losses import MaskedHuberLoss
+from tests.callbacks.step_guard import models as fragile
 from tests.support.entities import tagged_sentences
 from tests.support.jobs import label_file, number_file, pair_file
 from tests.support.models import (
@@ -70,22 +74,37 @@ SINCE_FORMAT_2 = {
     "numbers": lambda: SequenceRegressor(**SMALL),
     "pairs": lambda: SequenceClassifier(ENCODERS["cnn"](), ngrams=True, **SMALL),
 }
+# With their own outputs, in the folder "more".
+MORE = {
+    "plain-cnn": lambda: SequenceClassifier(CNNEncoder(), **SMALL),
+    "no-ngrams": lambda: SequenceClassifier(ngrams=False, **SMALL),
+    "sized": lambda: SequenceClassifier(vocab_size=400, num_classes=3, **SMALL),
+    "gru-ngrams": lambda: SequenceClassifier(ENCODERS["bigru"](), ngrams=True, **SMALL),
+    "frozen": lambda: SequenceClassifier(PretrainedEncoder(save_tiny_bert("cold"), freeze=True)),
+    "features-default": lambda: SequenceClassifier(**NO_DROPOUT),
+    "measures": lambda: SequenceRegressor(ENCODERS["transformer"](), **NO_DROPOUT),
+    "pairs-bag": lambda: SequenceClassifier(ENCODERS["bag"](), **SMALL),
+    "numbers-bag": lambda: SequenceRegressor(ENCODERS["bag"](), **SMALL),
+    "entities-lstm": lambda: TokenClassifier(ENCODERS["bilstm"](), **SMALL),
+    "entities-sized": lambda: TokenClassifier(vocab_size=600, num_classes=5, **SMALL),
+}
 RUN = "lightning_logs/version_0"
 QUIET = ["--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false"]
 
 
 def data_for(name):
     """Return the arguments of ``Trainer.fit`` that follow the model."""
-    random = np.random.RandomState(0)
+    random, name = np.random.RandomState(0), name.partition("-")[0]
     if name == "regressor":
         x, y = (torch.tensor(random.randn(24, width), dtype=torch.float32) for width in (3, 2))
         return [DataLoader(TensorDataset(x, y.where(y < 1, torch.nan)), 8)] * 2
     if name == "multilabel":
         rows = [(random.randint(9, size=1 + i % 4), random.rand(3).round()) for i in range(24)]
         return [DataLoader(rows, 8, collate_fn=pad_collate)] * 2
-    if name == "features":
+    if name in ("features", "measures"):
         arrays = [random.normal(50, 9, (1 + i % 4, 2)) for i in range(24)]
-        return [FeatureSequenceData((arrays, ["a", "b"] * 12), batch_size=8)]
+        targets = ["a", "b"] * 12 if name == "features" else np.arange(24) / 2
+        return [FeatureSequenceData((arrays, targets), batch_size=8)]
     if name == "entities":
         return [TokenClassificationData(tagged_sentences(30), batch_size=8)]
     if name == "labels":
@@ -108,7 +127,8 @@ def outputs_of(name, model):
     lengths, numbers = torch.tensor([4, 2]), torch.arange(16.0)
     if name == "regressor":
         return model.eval()(numbers[:6].view(2, 3) / 5)
-    inputs = 40 + numbers.view(2, 4, 2) if name == "features" else numbers[1:9].view(2, 4).long()
+    has_features = name.startswith(("features", "measures"))
+    inputs = 40 + numbers.view(2, 4, 2) if has_features else numbers[1:9].view(2, 4).long()
     return model.eval()(inputs, lengths)
 
 
@@ -118,10 +138,11 @@ def train(name, model, epochs, ckpt_path=None):
     return trainer
 
 
-def save_checkpoints(folder):
+def save_checkpoints(folder, models):
     """Save each model after one epoch, with its outputs then and after resuming for two more."""
+    folder.mkdir(parents=True)
     outputs = {}
-    for name, make in (MODELS | SINCE_FORMAT_2).items():
+    for name, make in models.items():
         torch.manual_seed(0)
         model, path = make(), folder / f"{name}.ckpt"
         train(name, model, 1).save_checkpoint(path)
@@ -129,6 +150,30 @@ def save_checkpoints(folder):
         train(name, resumed, 3, path)
         outputs[name] = {"saved": outputs_of(name, model), "resumed": outputs_of(name, resumed)}
     torch.save(outputs, folder / "outputs.pt")
+
+
+def stateful_callbacks():
+    averages = MovingAverageSummary(decay=0.5), MovingAverageSummary(window=5)
+    return [ScalarHistory(), *averages, SummaryCollector(4), StepGuard()]
+
+
+def guarded_fit(epochs, ckpt_path=None):
+    """Fit a plain module on batches of which one holds a NaN."""
+    data, options = fragile.batches(24, x=torch.nan), {"max_epochs": epochs, "log_every_n_steps": 4}
+    return fragile.train(fragile.Fragile(), data, stateful_callbacks(), ckpt_path, **options)[0]
+
+
+def states_of(trainer):
+    return {c.state_key: c.state_dict() for c in trainer.callbacks if c.state_dict()}
+
+
+def save_callbacks(folder):
+    """Save the callbacks' state, what becomes of it in another epoch, and the guard's batch."""
+    trainer = guarded_fit(1)
+    trainer.save_checkpoint(folder / "callbacks.ckpt")
+    [guard] = (c for c in trainer.callbacks if isinstance(c, StepGuard))
+    shutil.copy(guard.incidents[0].path, folder / "bad_batch.pt")
+    torch.save(states_of(guarded_fit(2, folder / "callbacks.ckpt")), folder / "later_states.pt")
 
 
 def save_run(folder):
@@ -147,8 +192,9 @@ def save_run(folder):
 
 if __name__ == "__main__":
     target = Path(sys.argv[1]).resolve()
-    target.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        save_checkpoints(target)
+        save_checkpoints(target, MODELS | SINCE_FORMAT_2)
+        save_checkpoints(target / "more", MORE)
+        save_callbacks(target / "more")
         save_run(target)

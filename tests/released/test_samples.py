@@ -2,15 +2,17 @@
 
 import csv
 import json
+import math
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from lightning_ext import MaskedLossModule, SequenceClassifier
+from lightning_ext import MaskedLossModule, SequenceClassifier, StepGuard
 from lightning_ext.cli import main
-from tests.released.samples import MODELS, QUIET, RUN, SINCE_FORMAT_2, outputs_of, train
+from tests.callbacks.step_guard.models import Fragile
+from tests.released.samples import QUIET, RUN, guarded_fit, outputs_of, states_of, train
 
 FORMATS = sorted((Path(__file__).parent / "fixtures").iterdir())
 each_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
@@ -19,9 +21,10 @@ each_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: fold
 @pytest.mark.parametrize(
     ("folder", "name"),
     [
-        pytest.param(folder, name, id=f"{folder.name}-{name}")
+        pytest.param(path.parent, name, id=f"{folder.name}-{name}")
         for folder in FORMATS
-        for name in (MODELS if folder.name == "format_1" else MODELS | SINCE_FORMAT_2)
+        for path in sorted(folder.rglob("outputs.pt"))
+        for name in torch.load(path)
     ],
 )
 def test_a_checkpoint_gives_its_outputs_and_resumes_as_it_did(folder, name):
@@ -42,6 +45,22 @@ def test_a_plain_classifier_takes_the_architecture_of_the_checkpoint_that_it_res
     train("default", model, 3, folder / "default.ckpt")
     expected = torch.load(folder / "outputs.pt")["default"]["resumed"]
     torch.testing.assert_close(outputs_of("default", model), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:StepGuard", "ignore:An input to")
+@pytest.mark.parametrize("folder", FORMATS[1:], ids=lambda folder: folder.name)
+def test_callbacks_go_on_from_their_state_and_a_bad_batch_replays(folder):
+    def numbers(value):
+        if isinstance(value, dict):
+            value = [item for key, item in sorted(value.items()) if key != "format_version"]
+        is_nested = isinstance(value, list | tuple)
+        return [number for item in value for number in numbers(item)] if is_nested else [value]
+
+    states = states_of(guarded_fit(2, folder / "more/callbacks.ckpt"))
+    expected = torch.load(folder / "more/later_states.pt")
+    assert states.keys() == expected.keys()
+    assert numbers(states) == pytest.approx(numbers(expected), rel=1e-3, nan_ok=True)
+    assert math.isnan(StepGuard.replay(folder / "more/bad_batch.pt", Fragile()))
 
 
 def rows_of(path):
