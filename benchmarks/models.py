@@ -18,11 +18,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
-from lightning_ext import (
-    JSONLogger,
-    SequenceClassifier,
-    TextClassificationData,
-)
+from lightning_ext import JSONLogger, SequenceClassifier, TextClassificationData
 from lightning_ext.data import read_labelled_texts
 from lightning_ext.encoders import RNNEncoder
 

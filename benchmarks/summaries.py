@@ -18,7 +18,7 @@ from torchmetrics.aggregation import RunningMean
 from lightning_ext import summary, writer_for
 from lightning_ext.stats import histogram, histograms
 from lightning_ext.stats._average import Averages
-from lightning_ext.summary._recorder import Recorder
+from lightning_ext.summary import Recorder
 
 BINS = 64
 

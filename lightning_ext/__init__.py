@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lightning_ext import summary
-    from lightning_ext._core import InputError
+    from lightning_ext._utils.errors import InputError
     from lightning_ext.callbacks import (
         ExactAccumulation,
         GradientFlowCheck,
@@ -48,7 +48,7 @@ _PACKAGE_OF = {
     "FeatureSequenceData": "data",
     "GradientFlowCheck": "callbacks",
     "HistogramSummary": "callbacks",
-    "InputError": "_core",
+    "InputError": "_utils.errors",
     "JSONLogger": "writers",
     "LogFile": "callbacks",
     "LossCheck": "callbacks",

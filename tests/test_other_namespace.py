@@ -17,10 +17,10 @@ from lightning_ext import (
     JSONLogger,
     Periodic,
     TextClassificationData,
-    _lightning,
     callbacks,
     check_gradient_flow,
 )
+from lightning_ext._compat.lightning import can_rescale_gradients, hides_gradients, swaps_parameters
 from tests.support.backends import read_back
 from tests.support.models import Regressor, labelled_texts
 
@@ -95,8 +95,8 @@ def test_periodic_refuses_its_checkpoints_too():
 )
 def test_its_strategies_are_recognised(namespace, name, expected):
     trainer = SimpleNamespace(strategy=object.__new__(getattr(namespace.strategies, name)))
-    asked = _lightning.hides_gradients, _lightning.can_rescale_gradients
-    assert tuple(ask(trainer) for ask in (*asked, _lightning.swaps_parameters)) == expected
+    asked = hides_gradients, can_rescale_gradients
+    assert tuple(ask(trainer) for ask in (*asked, swaps_parameters)) == expected
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from torch.utils.data import DataLoader
 
-from lightning_ext import _lightning
+from lightning_ext._compat.lightning import closes_window
 from tests.support.models import Regressor
 from tests.support.trainers import quiet_trainer
 
@@ -38,4 +38,4 @@ def test_a_fit_explains_a_missing_name(package, owner, name, monkeypatch):
 def test_so_does_a_name_that_the_callbacks_read(monkeypatch):
     monkeypatch.delattr(_FitLoop, "_should_accumulate")
     with explained("lightning", "_should_accumulate"):
-        _lightning.closes_window(quiet_trainer())
+        closes_window(quiet_trainer())

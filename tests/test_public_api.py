@@ -8,7 +8,7 @@ from importlib import import_module
 
 import pytest
 
-from lightning_ext._core import require
+from lightning_ext._utils.errors import require
 from tests.support.trainers import ROOT, run_python
 
 SNAPSHOT = ROOT / "tests/public_api.txt"
@@ -102,8 +102,8 @@ def test_a_signature_may_only_gain_optional_arguments(new, allowed):
 
 
 def test_every_file_is_private_but_for_the_packages():
-    names = {path.name for path in (ROOT / "lightning_ext").rglob("*.py")}
-    assert [name for name in names if not name.startswith("_")] == []
+    paths = (path.relative_to(ROOT).as_posix() for path in (ROOT / "lightning_ext").rglob("*.py"))
+    assert [path for path in paths if "/_" not in path] == ["lightning_ext/summary.py"]
 
 
 def test_importing_everything_loads_no_extra_and_changes_nothing():

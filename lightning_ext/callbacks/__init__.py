@@ -4,11 +4,10 @@ from lightning_ext.callbacks._collector import SummaryCollector
 from lightning_ext.callbacks._defaults import default_callbacks
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
 from lightning_ext.callbacks._histograms import HistogramSummary
-from lightning_ext.callbacks._history import ScalarHistory
 from lightning_ext.callbacks._log_file import LogFile
 from lightning_ext.callbacks._moving_average import MovingAverageSummary
 from lightning_ext.callbacks._periodic import Periodic
-from lightning_ext.callbacks._printer import ScalarPrinter
+from lightning_ext.callbacks._scalars import ScalarHistory, ScalarPrinter
 from lightning_ext.callbacks.gradient_flow import GradientFlowCheck, check_gradient_flow
 from lightning_ext.callbacks.loss_check import LossCheck, check_loss
 from lightning_ext.callbacks.step_guard import StepGuard

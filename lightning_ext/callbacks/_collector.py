@@ -8,10 +8,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
-from lightning_ext._core import read_numbers
-from lightning_ext._lightning import closes_window, current_step, gather_for
-from lightning_ext.callbacks._shared._averaging import AveragingCallback
-from lightning_ext.callbacks._shared._schedule import Schedule
+from lightning_ext._compat.lightning import closes_window, current_step
+from lightning_ext._training.ranks import gather_for
+from lightning_ext._utils.devices import read_numbers
+from lightning_ext.callbacks._moving_average import AveragingCallback
+from lightning_ext.callbacks._selection import Schedule
 from lightning_ext.stats import Gather, Histogram, describe, measure, statistics_of
 from lightning_ext.summary import DEFAULT_COLLECTION, Recorder, Recording
 from lightning_ext.writers import writer_for

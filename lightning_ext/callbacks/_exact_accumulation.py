@@ -11,20 +11,14 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_ext._core import IGNORED, InputError
-from lightning_ext._lightning import (
-    Callback,
-    HookedModule,
-    Resumption,
-    Throughput,
-    Window,
-    callbacks_of,
-    can_read_ahead,
-    check_window,
-    closes_window,
-    is_logging_step,
-    watch_fetches,
-)
+from lightning_ext._compat.hooks import HookedModule
+from lightning_ext._compat.lightning import callbacks_of, closes_window, is_logging_step
+from lightning_ext._compat.look_ahead import can_read_ahead, watch_fetches
+from lightning_ext._compat.namespaces import Callback
+from lightning_ext._training.accumulation import Throughput, Window, check_window
+from lightning_ext._training.resume import Resumption
+from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.masks import IGNORED
 from lightning_ext.writers import writer_for
 
 _PRESETS: dict[str, Callable[[Any], Any]] = {

@@ -1,6 +1,7 @@
 """Histograms of a model's weights, gradients, activations and updates."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,37 +9,32 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
-from lightning_ext._core import (
-    InputError,
-    KnowsPadding,
-    check_choice,
-    check_count,
-    logged_keys,
-    read_squared_norms,
-)
-from lightning_ext._lightning import (
-    Callback,
+from lightning_ext._compat.hooks import was_skipped
+from lightning_ext._compat.lightning import (
     closes_window,
-    counted_here,
     current_step,
-    gather_for,
     gradient_scale,
     hides_parameters,
     is_trial,
     loss_scale,
-    was_skipped,
 )
-from lightning_ext.callbacks._shared._activations import ActivationTap
-from lightning_ext.callbacks._shared._filters import NameFilter
-from lightning_ext.callbacks._shared._schedule import Schedule
-from lightning_ext.callbacks._shared._selection import TensorSelection
+from lightning_ext._compat.namespaces import Callback
+from lightning_ext._training.ranks import counted_here, gather_for
+from lightning_ext._utils import keys
+from lightning_ext._utils.devices import read_squared_norms
+from lightning_ext._utils.errors import InputError, check_choice, check_count
+from lightning_ext._utils.masks import KnowsPadding
+from lightning_ext.callbacks._selection import NameFilter, Schedule
 from lightning_ext.stats import (
     SCALES,
     Gather,
     Histogram,
+    Pool,
     Sample,
     Scale,
     Statistic,
@@ -50,7 +46,61 @@ from lightning_ext.stats import (
     thinned,
     with_host_fallback,
 )
+from lightning_ext.summary import can_record
 from lightning_ext.writers import writer_for
+
+
+class ActivationTap:
+    """Pools the outputs of one step's batches, by module name.
+
+    The hook is torch's global one. A hook on a module would be copied and pickled with the model,
+    and would turn off the fused path of a frozen ``TransformerEncoderLayer``, changing its result.
+
+    Args:
+        model: Its submodules are named as ``named_modules`` names them.
+        wanted: Says, given a name and whether that module called no other, whether to keep it.
+    """
+
+    def __init__(self, model: nn.Module, wanted: Callable[[str, bool], bool]) -> None:
+        self.pool = Pool()
+        self._wanted = wanted
+        # A parametrization computes a weight: it is no layer, and its owner is still innermost.
+        lists = (m for m in model.modules() if isinstance(m, ParametrizationList))
+        weights = {module for listed in lists for module in listed.modules()}
+        self._names = {m: name for name, m in model.named_modules() if name and m not in weights}
+        self._called: set[nn.Module] = set()
+        self._mask: Tensor | None = None
+        self._handle: RemovableHandle | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A handle would bring along every global hook."""
+        return vars(self) | {"_handle": None}
+
+    def open(self, padding_mask: Tensor | None) -> None:
+        """Start on a batch, whose real positions are where ``padding_mask`` is true."""
+        self.close()
+        self._mask = padding_mask
+        self._handle = nn.modules.module.register_module_forward_hook(self._record)
+
+    def close(self) -> None:
+        """Remove the hook, if it is there."""
+        if self._handle is not None:
+            self._handle.remove()
+        self._handle = self._mask = None
+
+    def _record(self, module: nn.Module, inputs: object, output: object) -> None:
+        if not can_record() or module not in self._names:
+            return
+        self._called.add(module)
+        innermost = not any(m in self._called for m in module.modules() if m is not module)
+        tensor = _first_tensor(output)
+        if tensor is None or not self._wanted(self._names[module], innermost):
+            return
+        mask = self._mask
+        if tensor.is_nested:  # a transformer's own way of leaving padding out
+            tensor, mask = torch.cat(tensor.detach().unbind()), None
+        padded = mask is not None and tensor.ndim >= 3 and tensor.shape[:2] == mask.shape
+        self.pool.add(self._names[module], tensor, mask if padded else None)
 
 
 @dataclass
@@ -191,7 +241,7 @@ class HistogramSummary(Callback):
             squares = sum(gather(sum(read_squared_norms(list(shares.values())))))
             # A GradScaler finds its scale by overflowing, and skips those steps.
             if not math.isfinite(squares) and loss_scale(trainer) is not None:
-                step.scalars[logged_keys.NO_GRADIENTS] = 1
+                step.scalars[keys.NO_GRADIENTS] = 1
                 return
             self._describe(step, self._samples("gradients", shares), gather, scale)
             step.gradient_squares.append(squares / scale**2)
@@ -222,9 +272,9 @@ class HistogramSummary(Callback):
             shares = {name: counted_here(trainer, p) for name, p in _parameters(pl_module).items()}
             self._describe(step, self._samples("weights", shares), gather)
         if was_skipped(trainer):
-            step.scalars[logged_keys.NO_GRADIENTS] = 1
+            step.scalars[keys.NO_GRADIENTS] = 1
         if step.gradient_squares:
-            step.scalars[logged_keys.GLOBAL_NORM] = math.sqrt(sum(step.gradient_squares))
+            step.scalars[keys.GLOBAL_NORM] = math.sqrt(sum(step.gradient_squares))
         if step.before_update:
             self._describe_updates(trainer, step, gather)
         if step.tap is not None:
@@ -297,3 +347,59 @@ def _parameters(model: LightningModule) -> dict[str, Tensor]:
 def _gather_shards(trainer: Trainer, model: LightningModule) -> Gather:
     """Without shards, rank 0 has every parameter whole and need not wait for the others."""
     return gather_for(trainer) if any(map(is_sharded, model.parameters())) else alone
+
+
+class TensorSelection:
+    """Admits the first ``limit`` names of each kind that pass the filter, and keeps to those."""
+
+    def __init__(self, wanted: NameFilter, limit: int) -> None:
+        self._wanted, self._limit = wanted, limit
+        self._admitted: dict[str, set[str]] = {}
+        self._warned: set[str] = set()
+
+    def start(self, model: nn.Module, kinds: Sequence[str]) -> None:
+        """Forget any earlier model, and warn of patterns that match nothing in this one."""
+        self._admitted, self._warned = {kind: set() for kind in kinds}, set()
+        if self._wanted.include:
+            modules = [name for name, _ in model.named_modules() if name]
+            parameters = [name for name, _ in model.named_parameters()]
+            pairs = [(k, n) for k in kinds for n in (modules if k == "activations" else parameters)]
+            names = [name for _, name in pairs] + [f"{kind}/{name}" for kind, name in pairs]
+            self._wanted.warn_unmatched("HistogramSummary", names)
+
+    def admits(self, kind: str, name: str) -> bool:
+        """Say whether ``<kind>/<name>`` is logged."""
+        admitted = self._admitted[kind]
+        if name not in admitted and self._wanted(name, f"{kind}/{name}"):
+            if len(admitted) < self._limit:
+                admitted.add(name)
+            else:
+                self.warn_once(
+                    f"HistogramSummary logs only the first {self._limit} {kind}. Choose with "
+                    "include and exclude, or raise max_series."
+                )
+        return name in admitted
+
+    def admits_module(self, name: str, innermost: bool) -> bool:
+        """Say whether a module's output is logged. A container's repeats its last child's."""
+        named = not {name, f"activations/{name}"}.isdisjoint(self._wanted.include)
+        return (innermost or named) and self.admits("activations", name)
+
+    def samples(self, kind: str, tensors: Mapping[str, Tensor]) -> dict[str, Sample]:
+        """Return the admitted tensors, by the keys under which they are logged."""
+        return {f"{kind}/{n}": Sample().add(t) for n, t in tensors.items() if self.admits(kind, n)}
+
+    def warn_once(self, message: str) -> None:
+        """Warn, unless this run has had the same warning."""
+        if message not in self._warned:
+            self._warned.add(message)
+            rank_zero_warn(message)
+
+
+def _first_tensor(output: object) -> Tensor | None:
+    """Return a module's main result: an RNN's outputs, or a packed sequence's data."""
+    if isinstance(output, Mapping):
+        output = list(output.values())
+    if isinstance(output, tuple | list):
+        return next((t for t in map(_first_tensor, output) if t is not None), None)
+    return output if isinstance(output, Tensor) else None

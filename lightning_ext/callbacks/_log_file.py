@@ -10,8 +10,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_ext._core import InputError, local_path, read_file, write_file
-from lightning_ext._lightning import Callback, is_trial
+from lightning_ext._compat.lightning import is_trial
+from lightning_ext._compat.namespaces import Callback
+from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.files import local_path, read_file, write_file
 from lightning_ext.writers import run_folder
 
 

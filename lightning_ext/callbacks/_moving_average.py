@@ -1,5 +1,6 @@
-"""A smoothed training loss."""
+"""A smoothed training loss, and the base of the callbacks that keep moving averages."""
 
+import math
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -10,26 +11,127 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
-from lightning_ext._core import InputError, logged_keys
-from lightning_ext._lightning import (
+from lightning_ext._compat.lightning import (
     callbacks_of,
     closes_window,
     current_step,
+    fires,
     is_logging_step,
+    step_monitors,
     step_values,
 )
+from lightning_ext._compat.namespaces import Callback
+from lightning_ext._training.ranks import gather_for
+from lightning_ext._utils import keys
+from lightning_ext._utils.devices import send
+from lightning_ext._utils.errors import InputError, check_format_version
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
-from lightning_ext.callbacks._shared._averaging import AveragingCallback
-from lightning_ext.callbacks._shared._filters import check_patterns
-from lightning_ext.callbacks._shared._schedule import is_new_run
+from lightning_ext.callbacks._selection import check_patterns, is_new_run
 from lightning_ext.losses import LOSS_TERMS_KEY, NAMED_TERMS_KEY, LossTerms, at_least_float32
-from lightning_ext.stats import total_and_count
+from lightning_ext.stats import Averages, total_and_count
 from lightning_ext.writers import writer_for
 
-LOSS = logged_keys.TRAIN_LOSS
+FORMAT_VERSION = 1
+
+# Noted values are small tensors, so a run that hardly ever logs must still let go of them.
+_MOST_STEPS_UNREAD = 1000
+
+LOSS = keys.TRAIN_LOSS
 
 # Under manual optimization a step often returns nothing, and logs its loss by one of these names.
 _LOGGED_LOSSES = (LOSS, "train_loss", "loss")
+
+
+class AveragingCallback(Callback):
+    """Notes values on every step, and reads them only when something is about to look."""
+
+    def __init__(self, decay: float | None, window: int | None, **identity: object) -> None:
+        self._averages = Averages(decay, window)
+        smoothing = {"window": window} if window else {"decay": self._averages.decay}
+        # Lightning asks for the key at every hook.
+        self._state_key = self._generate_state_key(**smoothing, **identity)
+        self._monitors: list[tuple[str, int]] = []
+        self._reported: set[str] = set()
+
+    @property
+    def state_key(self) -> str:
+        return self._state_key
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "averages": self._averages.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        what = f"The state of {type(self).__name__}"
+        check_format_version(what, state_dict.get("format_version"), FORMAT_VERSION)
+        self._averages.load_state_dict(state_dict["averages"])
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # `state_dict` has no Trainer with which to reach the values noted on other ranks.
+        if self.state_key in checkpoint.get("callbacks", ()):
+            self._averages.fold(gather_for(trainer))
+            checkpoint["callbacks"][self.state_key] = self.state_dict()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if is_new_run(trainer):
+            self._averages.load_state_dict({})
+            self._reported.clear()
+        self._monitors = step_monitors(trainer)
+        self._publish(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._refresh(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._refresh(trainer)
+
+    def _refresh_if_watched(self, trainer: Trainer) -> None:
+        """At the end of a step that logs nothing, keep up with a checkpoint or a scheduler."""
+        watched = any(
+            trainer.global_step % period == 0 and self._may_average(name)
+            for name, period in self._monitors
+        )
+        if watched or fires(current_step(trainer), _MOST_STEPS_UNREAD):
+            self._refresh(trainer)
+
+    def _may_average(self, name: str) -> bool:
+        """Say whether a monitored name may be one of ours. All ranks must get the same answer."""
+        return True
+
+    def _refresh(self, trainer: Trainer) -> dict[str, float]:
+        """Bring the averages up to date on all ranks, and return the scalars to log."""
+        self._averages.fold(gather_for(trainer))
+        scalars = self._publish(trainer)
+        for name, average in self._averages.series.items():
+            if not average.non_finite:
+                continue
+            scalars[name + keys.NON_FINITE_SUFFIX] = average.non_finite
+            if name not in self._reported and average.first_bad_step is not None:
+                self._reported.add(name)
+                rank_zero_warn(
+                    f"An input to {name} was NaN or infinite, first at step "
+                    f"{average.first_bad_step}. The average is of the finite ones, and "
+                    f"{name}_non_finite counts the others.{_advice(trainer)}"
+                )
+        return scalars
+
+    def _publish(self, trainer: Trainer) -> dict[str, float]:
+        """Show the averages to monitors, and return them."""
+        series = self._averages.series.items()
+        values = {name: a.value for name, a in series if a.is_lost or not math.isnan(a.value)}
+        if values:
+            # On the device, because EarlyStopping and ModelCheckpoint share decisions from there.
+            tensor = torch.tensor(list(values.values()), dtype=torch.float32)
+            tensor = send(tensor, trainer.strategy.root_device)
+            trainer.callback_metrics.update(zip(values, tensor.unbind(), strict=True))
+        return values
+
+
+def _advice(trainer: Trainer) -> str:
+    kinds = {kind.__name__ for callback in callbacks_of(trainer) for kind in type(callback).__mro__}
+    return "" if "StepGuard" in kinds else " StepGuard would skip such a step, and find its cause."
 
 
 class MovingAverageSummary(AveragingCallback):
@@ -58,7 +160,7 @@ class MovingAverageSummary(AveragingCallback):
         window: int | None = None,
         keys: list[str] | None = None,
         *,
-        suffix: str = logged_keys.AVERAGE_SUFFIX,
+        suffix: str = keys.AVERAGE_SUFFIX,
         prog_bar: bool = True,
     ) -> None:
         if not suffix:
@@ -105,7 +207,7 @@ class MovingAverageSummary(AveragingCallback):
             )
             loss = LossTerms(total, torch.tensor(count))
         for name, terms in returned.get(NAMED_TERMS_KEY, {}).items():
-            key = logged_keys.key(logged_keys.TRAIN, logged_keys.LOSS, of=name)
+            key = keys.key(keys.TRAIN, keys.LOSS, of=name)
             self._names.setdefault(key, key + self.suffix + self._number)
             self._note(key, step, terms)
         logged = self._newly_logged(trainer) if self.keys or loss is None else {}

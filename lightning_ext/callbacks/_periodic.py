@@ -6,10 +6,11 @@ from typing import Any
 from lightning.pytorch import Callback as AnyCallback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 
-from lightning_ext._core import InputError
-from lightning_ext._lightning import Callback, current_step, fires, is_trial, with_twins
+from lightning_ext._compat.lightning import current_step, fires, is_trial
+from lightning_ext._compat.namespaces import Callback, with_twins
+from lightning_ext._utils.errors import InputError
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
-from lightning_ext.callbacks._shared._schedule import Schedule
+from lightning_ext.callbacks._selection import Schedule
 from lightning_ext.callbacks.step_guard import StepGuard
 
 _FOUND_BY_TYPE = *with_twins(Checkpoint, EarlyStopping, ProgressBar), ExactAccumulation, StepGuard

@@ -19,6 +19,6 @@ def main(args: list[str] | None = None) -> None:
         sys.exit(0)
     if (fault := command_fault(arguments)) is not None:
         sys.exit(f"Error: {fault}")
-    from lightning_ext.cli._dispatch import dispatch
+    from lightning_ext.cli._console import dispatch
 
     dispatch(arguments)

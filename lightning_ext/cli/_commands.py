@@ -1,4 +1,4 @@
-"""``fit``, ``validate``, ``test`` and ``predict``, on LightningCLI."""
+"""``fit``, ``validate``, ``test`` and ``predict``, on LightningCLI, and ``export``."""
 
 import os
 import re
@@ -16,32 +16,48 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_ext._core import InputError, local_path, logged_keys
-from lightning_ext._lightning import callbacks_of, is_trial
+from lightning_ext._compat.lightning import callbacks_of, is_trial
+from lightning_ext._utils import keys
+from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.files import local_path
+from lightning_ext._utils.redaction import for_terminal
 from lightning_ext.callbacks import StepGuard
-from lightning_ext.cli._columns import TopK
-from lightning_ext.cli._defaults import (
+from lightning_ext.cli._checkpoints import (
+    DEFAULT_MODEL,
+    Resumable,
+    data_class,
+    data_to_keep,
+    earlier_settings,
+    peek,
+    restore_model,
+    warn_of_dropped,
+)
+from lightning_ext.cli._fit import (
     TRAINER_DEFAULTS,
+    RunRecord,
     callbacks_for_fit,
     default_epochs,
+    has_test_rows,
+    score_best,
     score_to_follow,
     tensorboard_beside,
     with_file_logger,
 )
 from lightning_ext.cli._help import COMMANDS, TRAINER_COMMANDS, asks_for_all
 from lightning_ext.cli._mistyped import refusal
-from lightning_ext.cli._mixes import check_mix
 from lightning_ext.cli._outcome import print_evaluation, print_outcome
 from lightning_ext.cli._parser import Parser
-from lightning_ext.cli._predict import PredictionFile
+from lightning_ext.cli._predict import PredictionFile, TopK
 from lightning_ext.cli._pretrained import spelled_out
-from lightning_ext.cli._record import RunRecord
 from lightning_ext.cli._reference import full_help
-from lightning_ext.cli._restore import DEFAULT_MODEL, data_class, peek, restore_model
-from lightning_ext.cli._resume import Resumable, data_to_keep, earlier_settings, warn_of_dropped
-from lightning_ext.cli._testing import has_test_rows, score_best
-from lightning_ext.data import SequenceData
-from lightning_ext.modules import MaskedLossModule, is_run_folder, read_checkpoint
+from lightning_ext.data import (
+    FeatureSequenceData,
+    SequenceData,
+    TextClassificationData,
+    TokenClassificationData,
+)
+from lightning_ext.export import export_onnx
+from lightning_ext.modules import Classifier, MaskedLossModule, is_run_folder, read_checkpoint
 from lightning_ext.text import KeepsDataSpec
 from lightning_ext.writers import SafeCheckpointIO
 
@@ -262,10 +278,10 @@ class _Commands(LightningCLI):
             raise InputError("StepGuard has stopped the fit before its end, as it says above.")
 
     def after_validate(self) -> None:
-        print_evaluation(self.trainer, logged_keys.VAL)
+        print_evaluation(self.trainer, keys.VAL)
 
     def after_test(self) -> None:
-        print_evaluation(self.trainer, logged_keys.TEST)
+        print_evaluation(self.trainer, keys.TEST)
 
 
 def _is_part_of(source: object, output: Path) -> bool:
@@ -276,3 +292,47 @@ def _is_part_of(source: object, output: Path) -> bool:
         return path is not None and str(source) != "" and any(map(path.samefile, places))
     except (OSError, RuntimeError, ValueError):  # either may not exist, or be no path at all
         return False
+
+
+def check_mix(model: object, data: object) -> None:
+    """Check the kind of input. The DataModule checks the kind of target itself."""
+    name, of_data = type(model).__name__, type(data).__name__
+    if type(model) in (MaskedLossModule, Classifier):
+        raise InputError(
+            f"--model is {name}, a base class with no forward. Use SequenceClassifier, "
+            "SequenceRegressor, TokenClassifier, or your own subclass as my_module.MyModel."
+        )
+    if not isinstance(model, KeepsDataSpec):
+        return
+    spec = model.data_spec
+    if spec.tokenizer is not None and isinstance(data, FeatureSequenceData):
+        raise InputError(
+            f"This {name} reads texts, but {of_data} gives arrays of numbers. Leave --data out, "
+            "and name a file of texts with a flag such as --data.predict_file."
+        )
+    gives_texts = isinstance(data, TextClassificationData | TokenClassificationData)
+    if spec.feature_mean is not None and gives_texts:
+        raise InputError(
+            f"This {name} was trained on arrays of numbers, but {of_data} gives texts. Leave "
+            "--data out, and name a file of arrays with a flag such as --data.predict."
+        )
+
+
+def export(arguments: list[str]) -> None:
+    """Parse the arguments and write the folder."""
+    import_from_here()
+    parser = Parser(prog="lightning-ext export", arguments=arguments, exit_on_error=False)
+    parser.add_argument("--ckpt_path", type=str)
+    parser.add_argument("--output", type=str, default="model")
+    parser.add_argument("--trust_checkpoint", type=bool, default=True)
+    parser.add_argument("--model", type=MaskedLossModule, default=DEFAULT_MODEL)
+    try:
+        options = parser.parse_args(arguments)
+    except ArgumentError as error:
+        raise refusal("export", parser, arguments, error) from None
+    if (path := peek(arguments)) is None:
+        raise InputError("export needs a trained model. Pass --ckpt_path.")
+    model = restore_model(read_checkpoint(path), options.model, trusted=options.trust_checkpoint)
+    folder = export_onnx(model, options.output)  # type: ignore[arg-type]  # it refuses the others
+    print(for_terminal(f"Export: {folder} (checked against the model)"))
+    print('To serve it: pip install onnxruntime "tokenizers<1"')

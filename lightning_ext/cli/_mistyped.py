@@ -5,7 +5,7 @@ from argparse import ArgumentError, ArgumentParser
 from collections.abc import Collection
 from difflib import SequenceMatcher, get_close_matches
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.cli._flags import Flags, arguments_of, is_ours, settings_in
 from lightning_ext.cli._help import COMMANDS, TRAINER_COMMANDS
 

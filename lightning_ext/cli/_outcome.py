@@ -1,19 +1,29 @@
 """What the terminal shows when a run ends."""
 
+import json
+import re
+import shlex
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_ext._core import baselines, logged_keys as keys
-from lightning_ext._lightning import datamodule_of
-from lightning_ext.cli._breakdown import breakdowns, shown_score
-from lightning_ext.cli._record import checkpoints, config_flag, run_folder, say, short, speaks
+from lightning_ext._compat.lightning import datamodule_of, is_trial
+from lightning_ext._utils import baselines, keys
+from lightning_ext._utils.files import local_path
+from lightning_ext._utils.redaction import for_terminal
+from lightning_ext.cli._checkpoints import CONFIG_FILE, early_stoppers, is_out_of_patience
 from lightning_ext.cli._report import report_on
-from lightning_ext.cli._resume import early_stoppers, is_out_of_patience
 from lightning_ext.data import SequenceData
 from lightning_ext.modules import SECTION, read_checkpoint
+from lightning_ext.writers import SUMMARIES_FILE
+
+_MOST_ROWS, _LONGEST_NAME = 10, 40
+_PLURALS = {keys.PER_ENTITY: "entity types", keys.PER_CLASS: "classes", keys.PER_COLUMN: "columns"}
 
 
 def print_report(trainer: Trainer) -> None:
@@ -100,3 +110,87 @@ def _constant_score(key: str, scores: Mapping[str, Any]) -> float | None:
 def _gain(key: str, scores: Mapping[str, Any]) -> float:
     score, constant = float(scores[key]), _constant_score(key, scores)
     return baselines.gain(score, constant, higher_is_better=not key.endswith(keys.MAE))
+
+
+def breakdowns(folder: str, stage: str) -> Iterator[str]:
+    """Yield a table for each loader. They are read back, as another process may have made them."""
+    tables = _latest_tables(f"{folder}/{SUMMARIES_FILE}", stage)
+    for name, (kind, record) in tables.items():
+        # A tagger's classes are the halves of its entity types.
+        if kind != keys.PER_CLASS or name.replace(kind, keys.PER_ENTITY) not in tables:
+            yield _shown(name, _PLURALS[kind], record["columns"], record["rows"])
+
+
+def _latest_tables(path: str, stage: str) -> dict[str, tuple[str, Any]]:
+    store, tables = get_filesystem(path), {}
+    wanted = re.compile(rf'"kind":"table","name":"[^"]*\b{stage}/({"|".join(_PLURALS)})\b'.encode())
+    if store.exists(path):
+        with store.open(path, "rb") as file:
+            for line in file:
+                if (match := wanted.search(line, 0, 300)) and line.endswith(b"}\n"):
+                    record = json.loads(line)
+                    tables[record["name"]] = match[1].decode(), record
+    return tables
+
+
+def _shown(name: str, plural: str, columns: list[str], rows: list[list[Any]]) -> str:
+    named = [dict(zip(columns, row, strict=True)) for row in rows]
+    present = sorted((row for row in named if row.get("support", 1)), key=baselines.worst_first)
+    cells = [columns, *([_cell(cell) for cell in row.values()] for row in present[:_MOST_ROWS])]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [
+        "  ".join(["", first.ljust(widths[0]), *map(str.rjust, others, widths[1:])])
+        for first, *others in cells
+    ]
+    if (hidden := len(present) - _MOST_ROWS) > 0:
+        lines.append(f"  ... and {hidden:,} more of {len(present):,} {plural}: see the report.")
+    if absent := len(rows) - len(present):
+        lines.append(f"  Left out, with no example here: {absent:,} of {len(rows):,} {plural}.")
+    return for_terminal("\n".join([f"{name}, worst first:", *lines]))
+
+
+def shown_score(score: float) -> str:
+    """Return a score with four decimals, or with four digits if it is very small or large."""
+    return f"{score:.4f}" if score == 0 or 0.001 <= abs(score) < 1e6 else f"{score:.4g}"
+
+
+def _cell(cell: object) -> str:
+    if isinstance(cell, float):
+        return shown_score(cell)
+    text = "-" if cell is None else " ".join(str(cell).split())
+    half = _LONGEST_NAME // 2 - 1  # long names often differ at the end alone
+    return text if len(text) <= _LONGEST_NAME else f"{text[:half]}..{text[-half:]}"
+
+
+def speaks(trainer: Trainer) -> bool:
+    """Say whether this process writes and prints for the run."""
+    return trainer.is_global_zero and not is_trial(trainer)
+
+
+def say(name: str, value: str, width: int = 0) -> None:
+    """Print one line of a summary, with room for a name of ``width`` characters."""
+    print(for_terminal(f"{name + ':':<{max(width + 1, 13)}} {value}"))
+
+
+def checkpoints(trainer: Trainer) -> list[str]:
+    """Return each checkpoint callback's best file."""
+    savers = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint)]
+    return [saver.best_model_path for saver in savers if saver.best_model_path]
+
+
+def config_flag(trainer: Trainer) -> str:
+    """Return the flag that repeats the run's settings."""
+    return f"--config {short(f'{run_folder(trainer)}/{CONFIG_FILE}')}"
+
+
+def run_folder(trainer: Trainer) -> str:
+    """Return the file logger's folder."""
+    folder = trainer.loggers[0].log_dir
+    return str(local_path(folder) or folder)
+
+
+def short(path: str | Path) -> str:
+    """Return a path as the user would type it."""
+    if "://" not in str(path) and (full := Path(path).absolute()).is_relative_to(Path.cwd()):
+        path = full.relative_to(Path.cwd())
+    return shlex.quote(str(path))

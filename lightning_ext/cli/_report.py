@@ -7,7 +7,9 @@ from pathlib import Path
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
-from lightning_ext._core import InputError, for_terminal, local_path, write_file
+from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.files import local_path, write_file
+from lightning_ext._utils.redaction import for_terminal
 from lightning_ext.cli._mistyped import refusal
 from lightning_ext.report import compare_runs, write_report
 

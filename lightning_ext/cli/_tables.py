@@ -9,7 +9,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning_ext._core import InputError, inert_cell, replacing, require
+from lightning_ext._utils.errors import InputError, require
+from lightning_ext._utils.files import replacing
+from lightning_ext._utils.redaction import inert_cell
 
 Rows = Sequence[Sequence[Any]]
 Write = Callable[[Rows], None]

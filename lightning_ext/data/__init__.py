@@ -1,11 +1,11 @@
 """Files to rows to padded batches."""
 
 from lightning_ext.data._base import SequenceData as SequenceData
-from lightning_ext.data._batches import pad_collate
+from lightning_ext.data._batching import pad_collate
 from lightning_ext.data._feature_sequences import FeatureSequenceData
-from lightning_ext.data._labelled_texts import read_labelled_texts
 from lightning_ext.data._streaming import InputRow as InputRow, TextStream as TextStream
 from lightning_ext.data._text_classification import TextClassificationData
+from lightning_ext.data._texts import read_labelled_texts
 from lightning_ext.data._token_classification import TokenClassificationData
 
 __all__ = [

@@ -11,25 +11,22 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_ext._core import (
+from lightning_ext._compat.namespaces import explain_in_twin_trainer
+from lightning_ext._utils.arguments import overrides
+from lightning_ext._utils.errors import (
     InputError,
     check_count,
     check_format_version,
     check_fraction,
-    overrides,
 )
-from lightning_ext._lightning import explain_in_twin_trainer
-from lightning_ext.data._batches import FlatSequences, already_padded
-from lightning_ext.data._codecs import Encoded
-from lightning_ext.data._examples import Examples
-from lightning_ext.data._formats._files import check_exists
-from lightning_ext.data._formats._sources import Source, as_path
-from lightning_ext.data._holding_out import choose_split, hold_out
-from lightning_ext.data._label_cells import SeveralLabelsError
-from lightning_ext.data._notices import shown
-from lightning_ext.data._sampling import BatchOrder, TrainingLoader
+from lightning_ext.data._batching import BatchOrder, FlatSequences, TrainingLoader, already_padded
+from lightning_ext.data._examples import Examples, SeveralLabelsError
+from lightning_ext.data._messages import shown
+from lightning_ext.data._splits import choose_split, hold_out
 from lightning_ext.data._streaming import SentenceStream, StreamedBatches, TextStream
-from lightning_ext.data._tasks import FollowsTask, RowTask
+from lightning_ext.data._targets import Encoded, FollowsTask, RowTask
+from lightning_ext.data.formats._files import check_exists
+from lightning_ext.data.formats._sources import Source, as_path
 from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec
 
 Split = Literal["train", "val", "test", "predict"]

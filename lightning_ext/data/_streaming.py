@@ -11,20 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from lightning_ext._core import InputError
-from lightning_ext.data._batches import Batch, FlatSequences
-from lightning_ext.data._column_names import did_you_mean, fold
+from lightning_ext._utils.errors import InputError
+from lightning_ext.data._batching import Batch, FlatSequences
+from lightning_ext.data._cells import did_you_mean, fold
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._formats._records import LateFieldError
-from lightning_ext.data._formats._sources import Source, open_table
-from lightning_ext.data._formats._table import Table
-from lightning_ext.data._guessing._layout import Layout, lay_out
-from lightning_ext.data._guessing._tag_columns import TagOptions
-from lightning_ext.data._labelled_texts import text_blocks
-from lightning_ext.data._notices import Tally, listed, shown, silently
-from lightning_ext.data._options import TableOptions, position
-from lightning_ext.data._tagged_sentences import sentence_blocks
+from lightning_ext.data._layout import Layout, lay_out
+from lightning_ext.data._messages import Tally, listed, shown, silently
+from lightning_ext.data._sentences import sentence_blocks
+from lightning_ext.data._texts import text_blocks
 from lightning_ext.data._tokenizing import check_form, report_cuts, report_splits, split_positions
+from lightning_ext.data.formats._conll import TagOptions
+from lightning_ext.data.formats._records import LateFieldError
+from lightning_ext.data.formats._sources import Source, open_table
+from lightning_ext.data.formats._table import Table, TableOptions, position
 from lightning_ext.text import EncodedTexts, Passage, Tokenizer, encode_passages
 
 ROW_HOOKS = "prepare_data", "setup", "predict_dataloader", "_read", "_encode"

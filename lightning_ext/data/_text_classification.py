@@ -5,23 +5,26 @@ from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any, Literal
 
-from lightning_ext._core import InputError, overrides
+from lightning_ext._utils.arguments import overrides
+from lightning_ext._utils.errors import InputError
 from lightning_ext.data._base import FORMAT_VERSION, SequenceData, Split
-from lightning_ext.data._batches import FlatSequences
-from lightning_ext.data._codecs import Encoded
-from lightning_ext.data._examples import Examples
-from lightning_ext.data._formats._sources import Source, as_path
-from lightning_ext.data._guessing._doubts import check_classes, report_second_text, report_totals
-from lightning_ext.data._guessing._layout import Layout
-from lightning_ext.data._guessing._other_tasks import tagging_signs
-from lightning_ext.data._holding_out import DEFAULT_VAL_FRACTION
-from lightning_ext.data._label_cells import SeveralLabelsError
-from lightning_ext.data._labelled_texts import read_texts
-from lightning_ext.data._notices import warn
-from lightning_ext.data._options import TableOptions
+from lightning_ext.data._batching import FlatSequences
+from lightning_ext.data._examples import Examples, SeveralLabelsError
+from lightning_ext.data._layout import Layout
+from lightning_ext.data._messages import warn
+from lightning_ext.data._splits import DEFAULT_VAL_FRACTION
 from lightning_ext.data._streaming import ROW_HOOKS, TextStream
-from lightning_ext.data._tasks import RowTask
+from lightning_ext.data._targets import Encoded, RowTask
+from lightning_ext.data._texts import (
+    check_classes,
+    read_texts,
+    report_second_text,
+    report_totals,
+    tagging_signs,
+)
 from lightning_ext.data._tokenizing import TokenizerOptions
+from lightning_ext.data.formats._sources import Source, as_path
+from lightning_ext.data.formats._table import TableOptions
 from lightning_ext.text import DataSpec
 
 # These say what the model learned from. The other options describe how one file was saved, so they

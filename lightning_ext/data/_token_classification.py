@@ -5,17 +5,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lightning_ext._core import InputError, overrides
+from lightning_ext._utils.arguments import overrides
+from lightning_ext._utils.errors import InputError
 from lightning_ext.data._base import SequenceData, Split
-from lightning_ext.data._codecs import Encoded, TagCodec
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._formats._sources import Source, as_path
-from lightning_ext.data._guessing._tag_columns import TagOptions
-from lightning_ext.data._holding_out import DEFAULT_VAL_FRACTION
-from lightning_ext.data._options import TableOptions, check_encoding
+from lightning_ext.data._sentences import has_a_row_for_each, read_sentences
+from lightning_ext.data._splits import DEFAULT_VAL_FRACTION
 from lightning_ext.data._streaming import ROW_HOOKS, SentenceStream, TextStream
-from lightning_ext.data._tagged_sentences import has_a_row_for_each, read_sentences
+from lightning_ext.data._targets import Encoded, TagCodec
 from lightning_ext.data._tokenizing import DEFAULT_MAX_LENGTH, TokenizerOptions, in_pieces
+from lightning_ext.data.formats._conll import TagOptions
+from lightning_ext.data.formats._sources import Source, as_path
+from lightning_ext.data.formats._table import TableOptions, check_encoding
 from lightning_ext.text import DataSpec, continues, cut_words, find_scheme, parse_tags, passages
 
 _PASSAGE = 64  # words, which seldom make more tokens than the default max_length

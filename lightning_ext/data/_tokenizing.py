@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lightning_ext._core import InputError, check_count
+from lightning_ext._utils.errors import InputError, check_count
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._notices import Position, Tally, counted, inform, progress, warn
+from lightning_ext.data._messages import Position, Tally, counted, inform, progress, warn
 from lightning_ext.text import EncodedTexts, Piece, Tokenizer, case_matters
 
 DEFAULT_MAX_LENGTH = 256

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_ext._core import InputError, check_count, length_mask, require
-from lightning_ext.encoders._base import Encoder
-from lightning_ext.encoders._padding import Lengths, as_lengths, attended
+from lightning_ext._utils.errors import InputError, check_count, require
+from lightning_ext._utils.masks import length_mask
+from lightning_ext.encoders._base import Encoder, Lengths, as_lengths, attended
 
 # In these, each token attends to every real one, so the mask needs nothing of the model's own.
 _PLAIN_ATTENTION = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")

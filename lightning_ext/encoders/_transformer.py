@@ -5,9 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from lightning_ext._core import InputError, check_count, check_fraction
-from lightning_ext.encoders._base import Encoder
-from lightning_ext.encoders._padding import Lengths, as_lengths, attended, clear_padding
+from lightning_ext._utils.errors import InputError, check_count, check_fraction
+from lightning_ext.encoders._base import Encoder, Lengths, as_lengths, attended, clear_padding
 
 
 class TransformerEncoder(Encoder):

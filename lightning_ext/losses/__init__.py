@@ -1,6 +1,6 @@
 """Losses that padding and missing targets never reach: functions and modules."""
 
-from lightning_ext.losses._base import MaskedLossBase
+from lightning_ext.losses._base import MaskedLoss, MaskedLossBase
 from lightning_ext.losses._binary import (
     MaskedBCEWithLogitsLoss,
     masked_binary_cross_entropy_with_logits,
@@ -8,7 +8,6 @@ from lightning_ext.losses._binary import (
 from lightning_ext.losses._checks import first_outside as first_outside
 from lightning_ext.losses._cross_entropy import MaskedCrossEntropyLoss, masked_cross_entropy
 from lightning_ext.losses._ctc import MaskedCTCLoss
-from lightning_ext.losses._custom import MaskedLoss
 from lightning_ext.losses._linear import masked_linear_cross_entropy
 from lightning_ext.losses._regression import (
     MaskedHuberLoss,

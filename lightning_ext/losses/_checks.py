@@ -1,8 +1,4 @@
-"""Check a loss's arguments, and work out which elements count.
-
-``keep`` is the answer throughout this package: booleans with as many dimensions as the elementwise
-loss, some of them of size 1, or ``None`` when nothing is masked.
-"""
+"""Check a loss's arguments and labels, and work out which elements count."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_ext._core import InputError, align_mask, inside_transform, readable, send
+from lightning_ext._compat.torch import inside_transform
+from lightning_ext._utils.devices import readable, send
+from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.masks import align_mask
 from lightning_ext.losses._terms import at_least_float32
 
 Numbers = Sequence[float] | Tensor
@@ -134,3 +133,51 @@ def per_class(name: str, values: Numbers | float, classes: int, like: Tensor) ->
     if (stray := first_outside(tensor, None, 0, math.inf)) is not None:
         raise InputError(f"{name} holds {stray}, but each class's must be at least 0.")
     return send(tensor, like.device).expand(classes)
+
+
+def holds_indices(target: Tensor, logits_shape: tuple[int, ...]) -> bool:
+    """Tell class indices from one-hot or probability targets, and refuse anything else."""
+    if logits_shape and target.shape == logits_shape:
+        return False
+    if not logits_shape or target.shape != logits_shape[:-1]:
+        raise InputError(
+            f"target has shape {tuple(target.shape)}, but input gives logits of shape "
+            f"{tuple(logits_shape)}. Classes are the last dimension, so pass class indices of "
+            f"shape {tuple(logits_shape[:-1])} or probabilities of shape {tuple(logits_shape)}."
+        )
+    if target.is_floating_point():
+        raise InputError(
+            f"target has dtype {target.dtype}, but class indices must be integers. Pass "
+            f"target.long(), or probabilities of shape {tuple(logits_shape)}."
+        )
+    return True
+
+
+def keep_indices(target: Tensor, mask: Tensor | None, ignore_index: int) -> Tensor | None:
+    """Return the positions that are neither masked nor ignored."""
+    keep = target.long() != ignore_index
+    if mask is not None:
+        return keep & align_mask(mask, target.shape, to="target")
+    return None if on_host(keep) and keep.all() else keep
+
+
+def keep_distributions(target: Tensor, mask: Tensor | None, ignore_index: int) -> Tensor:
+    """Return the positions that are not masked, missing, or one-hot at the ignored class."""
+    if mask is None:
+        keep = ~target.isnan().any(-1)
+    else:
+        keep = align_mask(mask, target.shape[:-1], to="target without its classes")
+    if 0 <= ignore_index < target.shape[-1]:
+        keep = keep & (target[..., ignore_index] != 1)
+    return keep
+
+
+def check_labels(target: Tensor, keep: Tensor | None, classes: int | None) -> None:
+    """Refuse a counted class index that is out of range. ``classes`` is ``None`` if unknown."""
+    last = torch.iinfo(torch.int64).max if classes is None else classes - 1
+    if (stray := first_outside(target.long(), keep, 0, last)) is not None:
+        allowed = "at least 0" if classes is None else f"from 0 to {last}, for {classes} classes"
+        raise InputError(
+            f"target holds the label {stray}, but labels must be {allowed}. "
+            f"If it marks padding, pass a mask or ignore_index={stray}."
+        )

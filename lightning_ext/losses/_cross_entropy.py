@@ -4,20 +4,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.losses._base import MaskedLossBase, in_full
 from lightning_ext.losses._checks import (
     Numbers,
+    check_labels,
     check_probabilities,
     class_values,
-    per_class,
-    widen,
-)
-from lightning_ext.losses._labels import (
-    check_labels,
     holds_indices,
     keep_distributions,
     keep_indices,
+    per_class,
+    widen,
 )
 from lightning_ext.losses._masking import Elementwise, Formula, apply_masked
 from lightning_ext.losses._reduction import Reduction, Scores, reduce

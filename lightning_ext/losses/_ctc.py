@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_ext._core import IGNORED, InputError, check_count, length_mask, send
+from lightning_ext._utils.devices import send
+from lightning_ext._utils.errors import InputError, check_count
+from lightning_ext._utils.masks import IGNORED, length_mask
 from lightning_ext.losses._base import MaskedLossBase, in_full
-from lightning_ext.losses._checks import first_outside, on_host, widen
-from lightning_ext.losses._labels import check_labels, keep_indices
+from lightning_ext.losses._checks import check_labels, first_outside, keep_indices, on_host, widen
 from lightning_ext.losses._reduction import Reduction, Scores
 
 Frames = Tensor | tuple[Tensor, Tensor]

@@ -8,11 +8,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.losses._base import in_full
-from lightning_ext.losses._checks import Numbers, per_class, transformed, widen
+from lightning_ext.losses._checks import (
+    Numbers,
+    check_labels,
+    keep_indices,
+    per_class,
+    transformed,
+    widen,
+)
 from lightning_ext.losses._cross_entropy import check_smoothing, class_shares
-from lightning_ext.losses._labels import check_labels, keep_indices
 from lightning_ext.losses._reduction import Reduction, Scores, count, reduce
 from lightning_ext.losses._terms import divide
 

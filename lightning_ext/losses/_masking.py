@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.losses._checks import on_host, spread
 
 Elementwise = Callable[[Tensor, Tensor], Tensor]

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from lightning_ext._core import InputError, align, check_choice
+from lightning_ext._utils.errors import InputError, check_choice
+from lightning_ext._utils.masks import align
 from lightning_ext.losses._checks import first_outside
 from lightning_ext.losses._terms import LossTerms, divide
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_ext._core import InputError, send
+from lightning_ext._utils.devices import send
+from lightning_ext._utils.errors import InputError
 from lightning_ext.losses._base import MaskedLossBase
 from lightning_ext.losses._checks import (
     Numbers,

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_ext._core import InputError, derived, host_copies
+from lightning_ext._utils.devices import derived, host_copies
+from lightning_ext._utils.errors import InputError
 from lightning_ext.encoders import as_lengths
-from lightning_ext.modules._step_result import ONLY
+from lightning_ext.modules._objective import ONLY
 
 
 @dataclass(frozen=True)

@@ -11,28 +11,28 @@ import fsspec
 import numpy as np
 import torch
 
-from lightning_ext._core import (
-    InputError,
+from lightning_ext._compat.hooks import HookedModule
+from lightning_ext._compat.lightning import cli_arguments
+from lightning_ext._utils.arguments import (
     NotStorableError,
     RecordsArguments,
-    check_crc,
-    check_format_version,
     class_path,
     construct,
     describe,
     describe_argument,
-    holds_secret,
     name_arguments,
 )
-from lightning_ext._lightning import HookedModule, cli_arguments
-from lightning_ext.modules._rebuild import (
+from lightning_ext._utils.errors import InputError, check_format_version
+from lightning_ext._utils.files import check_crc
+from lightning_ext._utils.redaction import holds_secret
+from lightning_ext.modules._arguments import (
     accepted_by,
     can_rebuild,
+    find_class,
     plain_arguments,
     read_hparams,
     rebuild_arguments,
 )
-from lightning_ext.modules._trust import find_class
 
 SECTION = "lightning_ext"
 """The key of our part of a checkpoint."""

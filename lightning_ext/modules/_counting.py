@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from lightning_ext._core import overrides
-from lightning_ext._lightning import Counter, can_rescale_gradients
+from lightning_ext._compat.lightning import can_rescale_gradients
+from lightning_ext._training.accumulation import Counter
+from lightning_ext._utils.arguments import overrides
 from lightning_ext.losses import LossTerms, MaskedLossBase
 from lightning_ext.modules._batches import split
-from lightning_ext.modules._step_result import source_of
+from lightning_ext.modules._objective import source_of
 
 if TYPE_CHECKING:
     from lightning_ext.modules._module import MaskedLossModule

@@ -4,30 +4,40 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_ext._core import leaves_of, logged_keys as keys
-from lightning_ext._lightning import (
-    Resumption,
+from lightning_ext._compat.hooks import remove_callbacks, was_skipped
+from lightning_ext._compat.lightning import (
     batch_index,
     closes_window,
     current_step,
-    gather_for,
-    remove_callbacks,
-    was_skipped,
-    watch_fetches,
+    is_logging_step,
 )
-from lightning_ext.losses import at_least_float32
-from lightning_ext.modules._evaluation_log import EvaluationLog, Evaluations, is_fitting
-from lightning_ext.modules._objective import Weight, weights_at
-from lightning_ext.modules._schedulers import check_plateau_has_validation, step_on_plateau
-from lightning_ext.modules._step_result import ONLY, StepResult, source_of
-from lightning_ext.modules._training_log import TrainingLog, losses_by_key, terms_for_callbacks
+from lightning_ext._compat.look_ahead import watch_fetches
+from lightning_ext._compat.torch import leaves_of
+from lightning_ext._training.accumulation import Throughput
+from lightning_ext._training.ranks import gather_for
+from lightning_ext._training.resume import Resumption
+from lightning_ext._utils import keys
+from lightning_ext.losses import LOSS_TERMS_KEY, NAMED_TERMS_KEY, LossTerms, at_least_float32
+from lightning_ext.modules._evaluation import EvaluationLog, Evaluations, is_fitting, losses_by_key
+from lightning_ext.modules._objective import (
+    ONLY,
+    StepResult,
+    Weight,
+    objective_value,
+    source_of,
+    weights_at,
+)
+from lightning_ext.modules._optimizers import check_plateau_has_validation, step_on_plateau
+from lightning_ext.writers import writer_for
 
 if TYPE_CHECKING:
     from lightning_ext.modules._module import MaskedLossModule
+
 
 _ON_PROGRESS_BAR = (keys.VAL_LOSS, keys.key(keys.VAL, keys.ACCURACY))
 
@@ -263,3 +273,56 @@ def _log(module: "MaskedLossModule", scores: dict[str, Tensor]) -> None:
         # All ranks hold the same value already, but without sync_dist Lightning warns.
         shown = name in _ON_PROGRESS_BAR
         module.log(name, value, prog_bar=shown, sync_dist=True, add_dataloader_idx=False)
+
+
+class TrainingLog:
+    """Takes each accumulation window's sums.
+
+    Attributes:
+        epoch: ``[losses, 2]``: the totals and counts of the epoch so far, over all ranks.
+    """
+
+    def __init__(self) -> None:
+        self.epoch: Tensor | None = None
+        self.throughput = Throughput()
+        self._earlier: Tensor | None = None
+
+    def drop_window(self) -> None:
+        """Take the last window out of the epoch's loss again."""
+        self.epoch = self._earlier
+
+    def add_window(
+        self, names: Sequence[str], sums: Tensor, weights: Sequence[Weight], trainer: Trainer
+    ) -> None:
+        """Take ``[losses, 3]``, the totals, counts and elements of a window that has closed."""
+        terms = sums[:, :2]
+        self._earlier = self.epoch
+        self.epoch = terms if self.epoch is None else self.epoch.to(terms.device) + terms
+        self.throughput.add(sums[:, 2])
+        losses = losses_by_key(keys.TRAIN, keys.LOSS, names, terms, weights)
+        # Not self.log: it is slower, and would write a stale loss for a step with nothing to count.
+        trainer.callback_metrics.update(losses)
+        if not is_logging_step(trainer):
+            return
+        counts = dict(zip(names, terms[:, 1].tolist(), strict=True))
+        counts[ONLY] = sum(counts.values())
+        counted = {keys.key(keys.TRAIN, keys.LOSS, of=name) for name in counts if counts[name]}
+        scalars: dict[str, Any] = {key: loss for key, loss in losses.items() if key in counted}
+        if (rate := trainer.optimizers[0].param_groups[0].get("lr")) is not None:
+            scalars[keys.LEARNING_RATE] = rate
+        writer_for(trainer).scalars(scalars | self.throughput.read())
+
+
+def terms_for_callbacks(
+    result: StepResult, closed: Tensor | None, weights: Sequence[Weight]
+) -> dict[str, Any]:
+    """Return a step's detached terms. ``closed`` holds its window's sums, if it ends one."""
+    if ONLY in result:
+        return {LOSS_TERMS_KEY: result[ONLY].detach()}
+    named = {name: terms.detach() for name, terms in result.items()}
+    # The objective has no count of its own, so each step's weighs the same.
+    whole = LossTerms(torch.zeros(()), torch.zeros(()))
+    if closed is not None:
+        counted = closed[:, 1].sum() > 0
+        whole = LossTerms(objective_value(closed, weights).where(counted, 0), counted.float())
+    return {LOSS_TERMS_KEY: whole, NAMED_TERMS_KEY: named}

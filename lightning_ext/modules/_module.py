@@ -8,15 +8,15 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor
 
-from lightning_ext._core import InputError, KnowsPadding, derived, is_rehearsing, overrides
-from lightning_ext._lightning import (
-    Counter,
-    TermsWindow,
-    attached_trainer,
-    put_first,
-    running_loaders,
-    without_repeats,
-)
+from lightning_ext._compat.hooks import put_first
+from lightning_ext._compat.lightning import attached_trainer, running_loaders
+from lightning_ext._training.accumulation import Counter, TermsWindow
+from lightning_ext._training.ranks import without_repeats
+from lightning_ext._utils.arguments import overrides
+from lightning_ext._utils.devices import derived
+from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.masks import KnowsPadding
+from lightning_ext._utils.state import is_rehearsing
 from lightning_ext.losses import LossTerms, MaskedLossBase
 from lightning_ext.modules._batches import (
     Parts,
@@ -31,25 +31,29 @@ from lightning_ext.modules._counting import counter_for, num_elements
 from lightning_ext.modules._lifecycle import Bookkeeping
 from lightning_ext.modules._metrics import Metrics, metrics_by_loss
 from lightning_ext.modules._objective import (
+    ONLY,
     Losses,
     LossWeight,
     NamedLosses,
+    Terms,
     add_weights,
+    as_result,
     batch_objective,
     changed_weights,
     loss_names,
     named_terms,
+    part_of,
+    scored,
     weights_at,
 )
 from lightning_ext.modules._optimizers import (
     check_factories,
     make_optimizer,
+    scheduler_config,
     spare_biases_and_norms,
 )
-from lightning_ext.modules._schedulers import scheduler_config
-from lightning_ext.modules._step_result import ONLY, Terms, as_result, part_of, scored
-from lightning_ext.modules._tasks import Task
 from lightning_ext.modules._unlabelled import ABSENT, UnlabelledBatches, has_placeholders
+from lightning_ext.modules.tasks._base import Task
 
 _eager: Callable[[Any], Any] = torch.compiler.disable  # bookkeeping that must not be compiled
 

@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_ext._core import leaves_of
+from lightning_ext._compat.torch import leaves_of
 
 
 class UnlabelledBatches:

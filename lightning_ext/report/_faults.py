@@ -7,11 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_ext._core import logged_keys
-from lightning_ext.report._epochs import Epochs
-from lightning_ext.report._names import direction, is_rate, loss_names, split_name
-from lightning_ext.report._series import Series
-from lightning_ext.report._summaries import Summaries
+from lightning_ext._utils import keys
+from lightning_ext.report._logs import Series, Summaries
+from lightning_ext.report._names import Epochs, direction, is_rate, loss_names, split_name
 
 _TENSOR_COUNTER = re.compile("/(nan|inf)_count$")
 _STATISTIC = re.compile(r"/(mean|rms|min|max|zero_share)$")  # which is NaN for an empty tensor too
@@ -84,12 +82,12 @@ def find_faults(scalars: Mapping[str, Series], summaries: Summaries, batches: in
         )
         found[name] = found.get(name) or _onsets(steps, bad > 0)
     for name, series in scalars.items():
-        if (average := name.removesuffix(logged_keys.NON_FINITE_SUFFIX)) != name:
+        if (average := name.removesuffix(keys.NON_FINITE_SUFFIX)) != name:
             onsets, is_lost = _counted(series, scalars.get(average, series), batches)
             found[average] = onsets or found.get(average, [])
             ends_badly |= {average} if is_lost and average in scalars else set()
 
-    incidents = summaries.texts.get(logged_keys.INCIDENTS, [])
+    incidents = summaries.texts.get(keys.INCIDENTS, [])
     exact = {record["step"] for record in incidents if _NAMES_A_NAN.match(record["text"])}
     losses = loss_names(scalars, "train", "")
     exact |= {o.step for name in losses for o in found.get(name, []) if o.earliest == o.step}
@@ -100,9 +98,9 @@ def find_faults(scalars: Mapping[str, Series], summaries: Summaries, batches: in
 
 
 def _skipped_since(scalars: Mapping[str, Series], step: int) -> bool:
-    if (skipped := scalars.get(logged_keys.SKIPPED_STEPS)) is None:
+    if (skipped := scalars.get(keys.SKIPPED_STEPS)) is None:
         return False
-    names = [logged_keys.SKIPPED_STEPS, *loss_names(scalars, "train", "")]
+    names = [keys.SKIPPED_STEPS, *loss_names(scalars, "train", "")]
     last = max(int(scalars[name].steps[-1]) for name in names)
     before = skipped.values[skipped.steps < step].max(initial=0)
     return bool(skipped.values[-1] - before > last - step)
@@ -170,7 +168,7 @@ def _death(
     bad = [name for name in losses if name in ends_badly and scalars[name].steps[-1] > good]
     per_step = [name for name in bad if split_name(name)[2] != "epoch"]
     # One skipped step can spoil an epoch's mean.
-    if not (per_step or (bad and logged_keys.SKIPPED_STEPS not in scalars)):
+    if not (per_step or (bad and keys.SKIPPED_STEPS not in scalars)):
         return None
     step = min(onsets[name][-1].step for name in per_step or bad)
     noticed = min(onsets[name][-1].noticed for name in per_step or bad)
@@ -182,7 +180,7 @@ def _death(
 
 def _endless_skipping(scalars: Mapping[str, Series], bad_steps: set[int]) -> Onset | None:
     """Return where ``StepGuard`` began to skip every step, if it did so to the end."""
-    if (skipped := scalars.get(logged_keys.SKIPPED_STEPS)) is None:
+    if (skipped := scalars.get(keys.SKIPPED_STEPS)) is None:
         return None
     steps = set(skipped.steps[np.diff(skipped.values, prepend=0) > 0].tolist())
     first = last = int(skipped.steps[-1])
@@ -202,7 +200,7 @@ def without_dead_values(scalars: Mapping[str, Series], faults: Faults) -> dict[s
     for name, series in scalars.items():
         stage = split_name(name)[0]
         is_score = direction(name) or (stage in losses and not is_rate(name))
-        if not is_score or f"/{logged_keys.CONSTANT_PREFIX}" in name:
+        if not is_score or f"/{keys.CONSTANT_PREFIX}" in name:
             continue
         dead = series.steps >= faults.death.step
         for loss in (scalars[loss] for loss in losses.get(stage, [])):

@@ -1,14 +1,19 @@
-"""What the name of any module's scalar says about it."""
+"""What the name of any module's scalar says about it, and which epoch a step is in."""
 
 import re
-from collections.abc import Collection
+from bisect import bisect_right
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
-from lightning_ext._core import logged_keys
+import numpy as np
+
+from lightning_ext._utils import keys
+from lightning_ext.report._logs import Series
 
 _STAGE = "(train(?:ing)?|val(?:id(?:ation)?)?|test)"
 _STAGE_FIRST, _STAGE_LAST = re.compile(f"^{_STAGE}[/_. -]"), re.compile(f"[/_. -]{_STAGE}$")
-_VARIANT = re.compile(rf"(?:_(step|epoch|avg))?({logged_keys.LOADER_SUFFIX}\d+)?$")
-_CONSTANT = re.compile(f"(?<=/){logged_keys.CONSTANT_PREFIX}")
+_VARIANT = re.compile(rf"(?:_(step|epoch|avg))?({keys.LOADER_SUFFIX}\d+)?$")
+_CONSTANT = re.compile(f"(?<=/){keys.CONSTANT_PREFIX}")
 _RATE = re.compile(r"lr|learning[_ ]rate|lr-(?!.*-(momentum|weight_decay)\b).+", re.I)
 _LOWER = "loss|err|error|mae|mape|mse|rmse|nll|perplexity|ppl|wer|cer|ece|fid"
 _HIGHER = (
@@ -17,10 +22,10 @@ _HIGHER = (
 )
 _SCORE = re.compile(f"(?<![a-z])(?:({_LOWER})|{_HIGHER})(?![a-z])", re.I)
 _TENSOR_KINDS = (
-    logged_keys.WEIGHTS,
-    logged_keys.GRADIENTS,
-    logged_keys.ACTIVATIONS,
-    logged_keys.UPDATES,
+    keys.WEIGHTS,
+    keys.GRADIENTS,
+    keys.ACTIVATIONS,
+    keys.UPDATES,
 )
 _TENSOR = re.compile(f"({'|'.join(_TENSOR_KINDS)})/([^/]+)(/.*)?")
 
@@ -49,7 +54,7 @@ def direction(name: str) -> int:
         [1, -1, 0]
     """
     match = _SCORE.search(name)
-    if not match or layer_of(name) or name.endswith(logged_keys.NON_FINITE_SUFFIX):
+    if not match or layer_of(name) or name.endswith(keys.NON_FINITE_SUFFIX):
         return 0
     return -1 if match[1] else 1
 
@@ -83,7 +88,7 @@ def constant_names(names: Collection[str]) -> dict[str, str]:
 def tensor_parts(name: str) -> tuple[int, str] | None:
     """Return the rank of its kind and the tensor's name, for a series of ``HistogramSummary``."""
     match = _TENSOR.fullmatch(name)
-    if not match or name in (logged_keys.GLOBAL_NORM, logged_keys.NO_GRADIENTS):
+    if not match or name in (keys.GLOBAL_NORM, keys.NO_GRADIENTS):
         return None
     return _TENSOR_KINDS.index(match[1]), match[2]
 
@@ -98,5 +103,67 @@ def layer_of(name: str) -> str | None:
     if not (parts := tensor_parts(name)):
         return None
     tensor = parts[1]
-    is_module = name.startswith(logged_keys.ACTIVATIONS)
+    is_module = name.startswith(keys.ACTIVATIONS)
     return tensor if is_module else tensor.rpartition(".")[0] or tensor
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """``spans`` holds ``(first step, last step, epoch)`` for the steps whose epoch is certain."""
+
+    spans: list[tuple[int, int, int]]
+
+    @property
+    def count(self) -> int | None:
+        """How many epochs were begun."""
+        return self.spans[-1][2] + 1 if self.spans else None
+
+    def at(self, step: int) -> int | None:
+        """Return the epoch, counted from 0 as Lightning does."""
+        index = bisect_right(self.spans, step, key=lambda span: span[0]) - 1
+        return self.spans[index][2] if index >= 0 and step <= self.spans[index][1] else None
+
+    def when(self, step: int) -> str:
+        """Return the step in words, with its epoch if that is known."""
+        epoch = self.at(step)
+        return f"step {step:,}" + ("" if epoch is None else f" (epoch {epoch:,})")
+
+
+def read_epochs(scalars: Mapping[str, Series]) -> Epochs:
+    """Return the epochs of training. A test logs an ``epoch`` too, which is passed over."""
+    if (logged := scalars.get("epoch")) is None:
+        return Epochs([])
+    parts = {name: split_name(name) for name in scalars}
+
+    def steps_of(stage: str, variant: str = "") -> list[int]:
+        names = (n for n, part in parts.items() if part[0] == stage and variant in ("", part[2]))
+        return [step for name in names for step in scalars[name].steps.tolist()]
+
+    ends = set(steps_of("train", "epoch"))
+    tested = list(set(steps_of("test")) - ends)
+    kept = np.isfinite(logged.values) & (logged.values >= 0) & ~np.isin(logged.steps, tested)
+    steps, epochs = logged.steps[kept], logged.values[kept].astype(np.int64)
+    if not len(steps):
+        return Epochs([])
+    if length := _only_length(steps, epochs):
+        last = int(epochs[-1])
+        return Epochs([(e * length, (e + 1) * length - 1, e) for e in range(last + 1)])
+    spans: list[tuple[int, int, int]] = []
+    changes = np.flatnonzero(np.diff(epochs)) + 1
+    for start, end in zip([0, *changes], [*changes, len(steps)], strict=True):
+        first, epoch = int(steps[start]), int(epochs[start])
+        if not spans and not epoch:
+            first = 0
+        elif spans and spans[-1][1] in ends and spans[-1][2] + 1 == epoch:
+            first = spans[-1][1] + 1
+        spans.append((first, int(steps[end - 1]), epoch))
+    return Epochs(spans)
+
+
+def _only_length(steps: np.ndarray, epochs: np.ndarray) -> int | None:
+    """Return the number of steps in an epoch, if just one number fits all that was logged."""
+    later = epochs > 0
+    if not later.any():
+        return None
+    least, most = (steps // (epochs + 1)).max() + 1, (steps[later] // epochs[later]).min()
+    return int(least) if least == most else None

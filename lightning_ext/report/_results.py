@@ -1,17 +1,29 @@
-"""A stage's results: scores by class, what each class is confused with, and calibration."""
+"""A stage's results: scores by class, confusions, calibration, and whatever else it logged."""
 
+import base64
+import io
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
-from lightning_ext._core import baselines, logged_keys as keys
-from lightning_ext.report._calibration import coverage_chart, reliability_chart
+from lightning_ext._utils import baselines, keys
+from lightning_ext.report._charts import Chart
+from lightning_ext.report._html import (
+    MOST_ROWS,
+    Table,
+    as_float,
+    distinct_labels,
+    figure,
+    numbers,
+    shortened,
+    table_of,
+)
+from lightning_ext.report._logs import Record, Summaries
 from lightning_ext.report._names import loss_names
 from lightning_ext.report._run import Run
-from lightning_ext.report._summaries import Record
-from lightning_ext.report._tables import MOST_ROWS, Table, table_of
-from lightning_ext.report._text import distinct_labels, figure, shortened
 
 _STAGES = {keys.TEST: "Test", keys.VAL: "Validation"}
 _PARTS = {keys.PER_ENTITY: "entity type", keys.PER_CLASS: "class", keys.PER_COLUMN: "column"}
@@ -27,6 +39,12 @@ _PREFIX = re.compile("^(not |[BIESLU]-)")  # of a label that is absent, or of an
 _MATRIX_CLASSES, _CONFUSIONS, _EXAMPLES = 25, 6, 5
 
 _Pairs = Counter[tuple[str, str]]
+
+_MOST_POINTS = 500
+
+_DRAWN_ELSEWHERE = {*keys.FINDINGS, keys.FLOW_LAYERS, keys.FLOW_PICTURE}
+_MOST_TEXTS = 5
+_SAMPLE_CHARACTERS = 1_500_000
 
 
 def results(run: Run) -> list[dict[str, Any]]:
@@ -170,3 +188,97 @@ def _matrix(pairs: _Pairs, classes: list[str]) -> dict[str, Any]:
     totals += [pairs.total() - sum(totals)] * bool(hidden)
     labels = distinct_labels(names, 34)
     return {"names": names, "labels": labels, "counts": counts, "totals": totals, "hidden": hidden}
+
+
+def reliability_chart(table: Record | None) -> Chart | None:
+    """Return accuracy against confidence. A calibrated model lies on the diagonal."""
+    if not (points := _points(table, "confidence", "accuracy", "rows")):
+        return None
+    confidence, accuracy, rows = zip(*points, strict=True)
+    sizes = [round(4 + 12 * math.sqrt(max(count, 0) / max(*rows, 1)), 1) for count in rows]
+    line = {"name": "accuracy", "role": "val", "x": numbers(confidence), "y": numbers(accuracy)}
+    return {
+        "type": "shares",
+        "title": "Reliability diagram",
+        "caption": "Below the diagonal the model is overconfident. Larger dots hold more rows.",
+        "x_title": "mean confidence of a bin",
+        "diagonal": "calibrated",
+        "lines": [line | {"sizes": sizes}],
+        "notes": [
+            f"Confidence {c:.1%}: {a:.1%} of {figure(n)} rows are right" for c, a, n in points
+        ],
+    }
+
+
+def coverage_chart(table: Record | None) -> Chart | None:
+    """Return the share of rows that a threshold on confidence keeps, and their accuracy."""
+    if not (points := _points(table, "confidence", "kept", "accuracy")):
+        return None
+    # Thresholds crowd just below 1, so they keep all their digits.
+    confidence = [point[0] for point in points]
+    _, kept, accuracy = map(numbers, zip(*points, strict=True))
+    return {
+        "type": "shares",
+        "title": "When to abstain",
+        "caption": "Answer only at or above a threshold: fewer rows are kept, but more are right.",
+        "x_title": "threshold on confidence",
+        "lines": [
+            {"name": "accuracy of the kept rows", "role": "val", "x": confidence, "y": accuracy},
+            {"name": "share of rows kept", "role": "train", "x": confidence, "y": kept},
+        ],
+        "notes": [
+            f"Threshold {c:.6g} keeps {k:.1%} of the rows, and {a:.1%} of those are right"
+            for c, k, a in points
+        ],
+    }
+
+
+def _points(table: Record | None, *names: str) -> list[list[float]]:
+    """Return these columns of the rows that have numbers in all, in order of the first."""
+    if not table or not set(names) <= set(table["columns"]):
+        return []
+    columns = [table["columns"].index(name) for name in names]
+    rows = ([as_float(row[column]) for column in columns] for row in table["rows"])
+    points = sorted(row for row in rows if all(map(math.isfinite, row)))
+    return points[:: len(points) // _MOST_POINTS + 1]
+
+
+def samples(summaries: Summaries, folder: Path) -> tuple[list[dict[str, Any]], list[str]]:
+    """Return the latest of each other picture, table and text, and the names with no room left."""
+    shown, left_out, room = [], [], _SAMPLE_CHARACTERS
+    kinds = {"image": summaries.images, "table": summaries.tables, "text": summaries.texts}
+    for kind, named in kinds.items():
+        for name, records in named.items():
+            if name in _DRAWN_ELSEWHERE or (kind != "text" and RESULT.fullmatch(name)):
+                continue
+            content: Any
+            if kind == "image":
+                content = _picture(folder, records[-1]["file"])
+            elif kind == "table":
+                content = table_of(records[-1]["columns"], records[-1]["rows"])
+            else:
+                content = [(r["step"], shortened(r["text"], 5000)) for r in records[-_MOST_TEXTS:]]
+            size = len(str(content)) * (4 if kind == "text" else 1)  # markup and escapes
+            if content is None or size > room:
+                left_out.append(name)
+                continue
+            room -= size
+            shown.append({"name": name, "step": records[-1]["step"], kind: content})
+    return shown, left_out
+
+
+def _picture(folder: Path, file: str) -> str | None:
+    from PIL import Image
+
+    buffer = io.BytesIO()
+    try:
+        with Image.open(folder / "images" / Path(file).name) as picture:
+            picture.thumbnail((1000, 1000))
+            picture.save(buffer, "png")
+            kind = "png"
+            if buffer.tell() > 200_000:  # a photograph, then, rather than a drawing
+                buffer, kind = io.BytesIO(), "jpeg"
+                picture.convert("RGB").save(buffer, kind, quality=80)
+    except OSError:  # not copied with the folder
+        return None
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

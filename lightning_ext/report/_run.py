@@ -1,29 +1,72 @@
 """Everything that the pages show of a run, read from its folder."""
 
-from dataclasses import dataclass
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
-from typing import TypeVar
+from itertools import islice
+from pathlib import Path, PureWindowsPath
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
+import yaml
+from lightning.pytorch import Trainer
 
-from lightning_ext._core import InputError, baselines
-from lightning_ext.report._checkpoint import Checkpoint, find_checkpoint
-from lightning_ext.report._epochs import Epochs, read_epochs
+from lightning_ext._compat.lightning import stored_step
+from lightning_ext._utils import baselines
+from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.redaction import redact
 from lightning_ext.report._faults import Faults, find_faults, without_dead_values
-from lightning_ext.report._names import constant_names, split_name
-from lightning_ext.report._restarts import Restarts, read_restarts
-from lightning_ext.report._scalars import CSV_FILE, first_time, read_scalars
-from lightning_ext.report._series import Series
-from lightning_ext.report._settings import SETTINGS_FILES, USED, Settings, read_settings
-from lightning_ext.report._summaries import Summaries, read_summaries
-from lightning_ext.writers import METRICS_FILE, SUMMARIES_FILE
+from lightning_ext.report._logs import (
+    CSV_FILE,
+    Restarts,
+    Series,
+    Summaries,
+    first_time,
+    read_restarts,
+    read_scalars,
+    read_summaries,
+)
+from lightning_ext.report._names import Epochs, constant_names, read_epochs, split_name
+from lightning_ext.writers import METRICS_FILE, SETUP_FILE, SUMMARIES_FILE, group_settings
 
 REPORT_FILE = "report.html"
 
 _LOG_FILES = (METRICS_FILE, CSV_FILE, SUMMARIES_FILE)
 _T = TypeVar("_T")
+
+_MOST_OPENED = 8
+
+SETTINGS_FILES = ("config.yaml", "hparams.yaml", SETUP_FILE)
+USED = "used"
+"""The group of what the fit really had, whatever was asked for."""
+
+Settings = dict[str, dict[str, str]]
+
+_MOST_ROWS = 1000
+_ORDER = {"model": 0, "data": 1, "general": 3, "hyperparameters": 4, "callbacks": 5}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint's place on the loggers' x-axis. ``monitor`` is set if it is the best by one."""
+
+    file: str
+    step: int
+    monitor: str | None = None
+    score: float | None = None
+    mode: str = "min"
+    optimizer: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        """What to call it: only a checkpoint known to be the best is called so."""
+        best = self.monitor or Path(self.file).stem == "best"
+        return "Best checkpoint" if best else "Last saved checkpoint"
 
 
 @dataclass(frozen=True)
@@ -160,3 +203,144 @@ def _prefix(names: list[str]) -> str:
 
 def _without(prefix: str, named: dict[str, _T]) -> dict[str, _T]:
     return {name.removeprefix(prefix): value for name, value in named.items()}
+
+
+def find_checkpoint(
+    folder: Path, scalars: Mapping[str, Series], restarts: Restarts
+) -> Checkpoint | None:
+    """Return the best checkpoint, or the last one if no metric is known to have been monitored."""
+    files = sorted((folder / "checkpoints").rglob("*.ckpt"), key=_age) or sorted(
+        folder.glob("*.ckpt"), key=_age
+    )
+    opened = {file: _load(file) for file in files[:_MOST_OPENED]}
+    for file, content in list(opened.items()):
+        if (_last_step(file, content) or 0) >= restarts.step_limit_at(-_age(file)):
+            del opened[file]
+    by_progress = sorted(opened, key=lambda file: -(_last_step(file, opened[file]) or 0))
+    for file in by_progress:
+        for key, state in opened[file].get("callbacks", {}).items():
+            if "Checkpoint" not in str(key) or state.get("best_model_score") is None:
+                continue
+            # By name, because the folder may have been copied from another machine.
+            name = PureWindowsPath(state["best_model_path"]).name
+            best = next((other for other in files if other.name == name), None)
+            if best and (step := _last_step(best, opened.get(best) or _load(best))) is not None:
+                monitor, score = state["monitor"], float(state["best_model_score"])
+                step = _logged_step(step, scalars.get(monitor), score)
+                mode = "max" if "'mode': 'max'" in str(key) else "min"
+                path, optimizer = best.relative_to(folder).as_posix(), _optimizer(opened[file])
+                return Checkpoint(path, step, monitor, score, mode, optimizer)
+    for file in sorted(by_progress, key=lambda file: file.stem != "best"):
+        if (step := _last_step(file, opened[file])) is not None:
+            path = file.relative_to(folder).as_posix()
+            return Checkpoint(path, step, optimizer=_optimizer(opened[file]))
+    return None
+
+
+def _age(file: Path) -> float:
+    try:
+        return -file.stat().st_mtime
+    except OSError:  # a run that is still going has just replaced it
+        return 0.0
+
+
+def _load(file: Path) -> dict[str, Any]:
+    """Open a checkpoint without running code from it or reading its weights."""
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    except Exception:  # half-written, or it holds objects: torch's errors have no common class
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _last_step(file: Path, content: dict[str, Any]) -> int | None:
+    """Return the last step whose update is in the checkpoint."""
+    try:
+        step, epochs = stored_step(content), content["loops"]["fit_loop"]["epoch_progress"]["total"]
+        # At the end of a batch or of a validation run, Lightning has yet to move the axis on.
+        is_behind = epochs["started"] > epochs["processed"] and content["global_step"] != step
+    except KeyError:
+        match = re.search(r"step=(\d+)", file.name)
+        step, is_behind = int(match[1]) if match else 0, False
+    return step if is_behind else step - 1 if step else None
+
+
+def _logged_step(step: int, monitored: Series | None, score: float) -> int:
+    """Prefer a neighbouring step at which this very score was logged."""
+    if monitored is not None:
+        near = (abs(monitored.steps - step) <= 1) & np.isclose(monitored.values, score, atol=0)
+        if near.any() and step not in monitored.steps[near]:
+            return int(monitored.steps[near][0])
+    return step
+
+
+def _optimizer(content: dict[str, Any]) -> dict[str, Any]:
+    """Return the first parameter group's settings, for a run that recorded none."""
+    try:
+        return group_settings(content["optimizer_states"][0]["param_groups"][0])
+    except (LookupError, TypeError, AttributeError):
+        return {}
+
+
+def read_settings(folder: Path, optimizer: Mapping[str, Any]) -> Settings:
+    """Return groups of settings, without unset options and with secrets hidden.
+
+    Args:
+        folder: The run's.
+        optimizer: Settings from a checkpoint, which stand in if the run recorded none.
+    """
+    groups: Settings = defaultdict(dict)
+    for file in SETTINGS_FILES:
+        try:
+            root = yaml.compose((folder / file).read_bytes(), yaml.SafeLoader)
+        except (OSError, yaml.YAMLError):
+            continue
+        for path, value in islice(_leaves(root, (), ()), _MOST_ROWS) if root else ():
+            if file == "hparams.yaml":
+                group = "hyperparameters"
+            elif len(path) > 1 and (file != SETUP_FILE or path[0] == "callbacks"):
+                group, path = path[0], path[1:]
+            else:
+                group = USED if file == SETUP_FILE else "general"
+            name = ".".join(path).removesuffix(".class_path").replace("class_path", "class")
+            groups[group][name] = redact(name, value)
+    if optimizer and not any(name.startswith("learning_rate") for name in groups[USED]):
+        groups[USED] |= {str(name): str(value) for name, value in optimizer.items()}
+    names = sorted(filter(groups.get, groups), key=lambda name: _ORDER.get(name, 2))
+    return {name: groups[name] for name in names}
+
+
+def folded(settings: Settings) -> tuple[Settings, Settings]:
+    """Return the groups to show, and those to fold away: the Trainer's defaults, and callbacks."""
+    defaults = {
+        name: str(parameter.default).lower()
+        for name, parameter in inspect.signature(Trainer).parameters.items()
+    }
+    trainer = settings.get("trainer", {})
+    untouched = {name: v for name, v in trainer.items() if defaults.get(name) == v.lower()}
+    changed = {name: value for name, value in trainer.items() if name not in untouched}
+    shown = settings | {"trainer": changed, "callbacks": {}, USED: {}}
+    hidden = {"Trainer defaults": untouched, "callbacks": settings.get("callbacks", {})}
+    return {g: rows for g, rows in shown.items() if rows}, {g: r for g, r in hidden.items() if r}
+
+
+def _leaves(
+    node: yaml.Node, path: tuple[str, ...], parents: tuple[yaml.Node, ...]
+) -> Iterator[tuple[tuple[str, ...], str]]:
+    if node in parents:  # an object that refers to itself
+        return
+    if "python/object" in node.tag and path and not node.tag.endswith(("Dict", "Namespace")):
+        yield path, node.tag.rpartition(":")[2]
+    elif isinstance(node, yaml.ScalarNode):
+        if not node.tag.endswith(":null"):
+            yield path, node.value or node.tag.partition("python/name:")[2]
+    elif isinstance(node, yaml.MappingNode):
+        for key, child in node.value:
+            if not str(key.value).startswith("_"):
+                inner = path if key.value == "init_args" else (*path, str(key.value))
+                yield from _leaves(child, inner, (*parents, node))
+    elif all(isinstance(child, yaml.ScalarNode) for child in node.value):
+        yield path, f"[{', '.join(child.value for child in node.value)}]"
+    else:
+        for index, child in enumerate(node.value):
+            yield from _leaves(child, (*path, str(index)), (*parents, node))

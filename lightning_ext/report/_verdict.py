@@ -1,17 +1,18 @@
-"""Say in a sentence or two how a run went."""
+"""Say how a run went: the verdict, the checks' findings and the headline figures."""
 
 import math
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import PureWindowsPath
 from typing import Any, Literal
 
 import numpy as np
 
-from lightning_ext._core import baselines, logged_keys as keys
-from lightning_ext.report._findings import count_faults, count_skips
-from lightning_ext.report._names import direction, loss_names, split_name
-from lightning_ext.report._run import Run
-from lightning_ext.report._series import Series
-from lightning_ext.report._text import figure
+from lightning_ext._utils import baselines, keys
+from lightning_ext.report._html import figure, shortened
+from lightning_ext.report._logs import Record, Series
+from lightning_ext.report._names import direction, is_rate, loss_names, split_name
+from lightning_ext.report._run import USED, Run
 
 # Rules of thumb, as shares of a score: less than the first is no change, and more than the second
 # is a real loss rather than the noise between two validation runs.
@@ -19,6 +20,21 @@ _NO_CHANGE, _CLEARLY_WORSE = 0.01, 0.03
 _STRETCHES, _ENOUGH_TO_SEE_NOISE = 5, 20
 
 Tone = Literal["good", "plain", "warning", "bad"]
+
+_SOURCES = {
+    keys.FLOW_FINDINGS: "GradientFlowCheck",
+    keys.LOSS_FINDINGS: "LossCheck",
+    keys.INCIDENTS: "StepGuard",
+}
+# What differs between two incidents that are alike. The quoted line and its number do not.
+_PARTICULARS = re.compile(r"(?m)^  (Batch|Saved): .*\n?|(?<=\s)(?<!line )-?\d[\d.e+-]*")
+
+_MOST_TILES = 12  # for each stage
+_DATA_SETTING = re.compile(r"train_(file|path|dir)|data_?(set|file|path|dir)(_name)?")
+_OF_A_GROUP = re.compile(r"^groups[^.]*\.(.+)\.(\w+)$")
+_LOGGED = "as logged in"
+_FIRST = ("optimizer", "learning_rate", _LOGGED, "schedule", "epochs run", "loss", "smoothing")
+_SAYS_NOTHING = {"accumulate_grad_batches": "1", "world_size": "1", "loss.ignore_index": "-100"}
 
 
 @dataclass(frozen=True)
@@ -194,3 +210,114 @@ def _training_trend(run: Run) -> Verdict | None:
         text = f"The model was still improving: the training loss fell {course}."
         return Verdict("still improving", text + caveat)
     return Verdict("levelled off", f"The training loss fell {course}, and levelled off.{caveat}")
+
+
+@dataclass(frozen=True)
+class Reported:
+    """A finding, or an incident with the later ones that read alike."""
+
+    source: str
+    step: int
+    text: str
+    repeats: list[Record] = field(default_factory=list)
+
+
+def reported(run: Run) -> list[Reported]:
+    """Return all that has not been withdrawn, earliest first."""
+    texts = [(key, record) for key in _SOURCES for record in run.summaries.texts.get(key, [])]
+    notices = [r["text"] for _, r in texts if r["text"].startswith(keys.WITHDRAWN)]
+    gone = {*notices, *(notice.partition("\n")[2] for notice in notices)}
+    causes: dict[str, Reported] = {}
+    for key, record in sorted(texts, key=lambda entry: entry[1]["step"]):
+        if (text := record["text"]) in gone:
+            continue
+        cause = _PARTICULARS.sub("", f"{text}\n") if key == keys.INCIDENTS else text
+        if cause in causes:
+            causes[cause].repeats.append(record)
+        else:
+            causes[cause] = Reported(
+                _SOURCES[key], record["step"], text.removeprefix("StepGuard: ")
+            )
+    return list(causes.values())
+
+
+def count_faults(run: Run) -> int:
+    """Return how many findings of the two checks stand."""
+    return sum(one.source != _SOURCES[keys.INCIDENTS] for one in reported(run))
+
+
+def count_skips(run: Run) -> int:
+    """Return how many steps the guard has skipped."""
+    skipped = run.scalars.get(keys.SKIPPED_STEPS)
+    return 0 if skipped is None else int(skipped.finite().values.max(initial=0))
+
+
+def short_path(run: Run) -> str:
+    """Return the last two parts of the run's folder."""
+    return "/".join(run.folder.resolve().parts[-2:])
+
+
+def subject(run: Run) -> str:
+    """Return the names of the model and the data, as far as they are known."""
+    used, model, data = (run.settings.get(group, {}) for group in (USED, "model", "data"))
+    named = data | run.settings.get("hyperparameters", {})
+    path = next((value for name, value in named.items() if _DATA_SETTING.fullmatch(name)), "")
+    source = "/".join(PureWindowsPath(path.partition("?")[0]).parts[-2:])
+    source = source or used.get("data") or data.get("class", "").rpartition(".")[2]
+    name = used.get("model") or model.get("class", "").rpartition(".")[2] or short_path(run)
+    return shortened(name, 80) + (f" on {shortened(source, 80)}" if source else "")
+
+
+def progress(run: Run) -> str:
+    """Return how far the run has come."""
+    if run.last_step is None:
+        return "Nothing has been logged yet"
+    return f"Logged up to {run.epochs.when(run.last_step)}"
+
+
+def tiles(run: Run) -> list[dict[str, Any]]:
+    """Return the headline figures: test results, then validation, then the training loss."""
+    chosen = []
+    for stage in ("test", "val"):
+        names = ranked_scores(list(run.scalars), stage)
+        if f"{stage}/{keys.PER_COLUMN}" in run.summaries.tables:
+            names = [name for name in names if "/" not in split_name(name)[1]]
+        chosen += names[:_MOST_TILES]
+    shown = []
+    for name in chosen + loss_names(run.scalars, "train", "")[:1]:
+        (step, value), stage = run.result(name), split_name(name)[0]
+        note = "" if stage == "test" else run.epochs.when(step)
+        if stage == "val" and run.checkpoint and run.checkpoint.step == step:
+            note = run.checkpoint.title.lower()
+        shown.append(
+            {"name": name, "value": value, "note": note, "stage": stage or "train"}
+            | {"constant": run.constant(name), "shortfall": shortfall(run, name)}
+        )
+    return shown
+
+
+def used_settings(run: Run) -> dict[str, str]:
+    """Return the optimizer, learning rate, schedule, smoothing and length that the run had."""
+    used = run.settings.get(USED, {})
+    rows = {
+        _OF_A_GROUP.sub(r"\2 of \1", name): value
+        for name, value in used.items()
+        if name not in ("model", "data") and _SAYS_NOTHING.get(name) != value
+    }
+    kinds = {name.partition(" ")[0] for name in rows}  # several optimizers are numbered
+    if "optimizer" in kinds and "schedule" not in kinds:
+        rows["schedule"] = "none"
+    for name in [name for name in run.scalars if is_rate(name)][:4]:
+        if len(rates := run.scalars[name].finite().values):
+            rows[f"{_LOGGED} {name}"] = f"peak {figure(rates.max())}, last {figure(rates[-1])}"
+    for name, value in run.settings.get("callbacks", {}).items():
+        if match := re.fullmatch(r"MovingAverageSummary\.(decay|window)", name):
+            rows["smoothing of the loss curve"] = f"{match[1]} {value}"
+    if count := run.epochs.count:
+        limit = rows.pop("max_epochs", None) or run.settings.get("trainer", {}).get("max_epochs")
+        rows["epochs run"] = f"{count:,}" + (f" of {limit}" if limit and limit != "-1" else "")
+
+    def place(name: str) -> int:
+        return next((i for i, word in enumerate(_FIRST) if name.startswith(word)), len(_FIRST))
+
+    return {name: rows[name] for name in sorted(rows, key=place)}

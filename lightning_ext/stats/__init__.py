@@ -5,13 +5,6 @@ from lightning_ext.stats._average import (
     Number as Number,
     total_and_count as total_and_count,
 )
-from lightning_ext.stats._describe import (
-    SCALES as SCALES,
-    Scale as Scale,
-    describe as describe,
-    statistics_of as statistics_of,
-    thinned as thinned,
-)
 from lightning_ext.stats._histogram import (
     STATISTICS as STATISTICS,
     Histogram,
@@ -19,11 +12,16 @@ from lightning_ext.stats._histogram import (
     check_statistics as check_statistics,
 )
 from lightning_ext.stats._measure import (
+    SCALES as SCALES,
     Gather as Gather,
+    Scale as Scale,
     alone as alone,
+    describe as describe,
     histogram,
     histograms,
     measure as measure,
+    statistics_of as statistics_of,
+    thinned as thinned,
 )
 from lightning_ext.stats._sample import (
     Pool as Pool,

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ext._core import InputError, check_count, check_fraction, read_numbers
+from lightning_ext._utils.devices import read_numbers
+from lightning_ext._utils.errors import InputError, check_count, check_fraction
 from lightning_ext.stats._measure import Gather, alone
 from lightning_ext.stats._sample import mask_beside, own_part, real
 

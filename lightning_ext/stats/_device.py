@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_ext._core import read_arrays, send
+from lightning_ext._utils.devices import read_arrays, send
 from lightning_ext.stats._histogram import Counts, Floats, round_up
 from lightning_ext.stats._sample import Transform, chunks, prepared
 

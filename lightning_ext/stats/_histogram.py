@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_ext._core import check_choice
+from lightning_ext._utils.errors import check_choice
 
 Floats = NDArray[np.float64]
 Counts = NDArray[np.int64]

@@ -1,20 +1,26 @@
 """Histograms in two passes: find each sample's range, then count between shared edges."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Collection, Mapping
+from itertools import count
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_ext._core import InputError, check_count, read_numbers
+from lightning_ext._utils.devices import read_numbers
+from lightning_ext._utils.errors import InputError, check_count
 from lightning_ext.stats import _device, _host, _sample
 from lightning_ext.stats._histogram import Counts, Floats, Histogram, equal_edges
 from lightning_ext.stats._sample import Sample, Transform, with_host_fallback
 
 Gather = Callable[[Any], list[Any]]
 """Takes this rank's picklable value, and returns every rank's."""
+
+Scale = Literal["linear", "log"]
+SCALES = ("linear", "log")
 
 
 def alone(value: Any) -> list[Any]:
@@ -153,3 +159,61 @@ def _assemble(
             edges, counts[:, :-3], numbers, strict=True
         )
     ]
+
+
+def describe(
+    samples: Mapping[str, Sample],
+    bins: int,
+    scale: Scale,
+    *,
+    divisor: float = 1.0,
+    gather: Gather = alone,
+) -> tuple[dict[str, Histogram], dict[str, Histogram]]:
+    """Return the histograms to show, and those of the values themselves, for their statistics.
+
+    The log scale bins ``log10(abs(x))``, which leaves zeros out. Backends draw equal bins, so
+    unequal edges would not do. Every value is first divided by ``divisor``.
+    """
+
+    def divided(values: Tensor) -> Tensor:
+        return values / divisor
+
+    def magnitudes(values: Tensor) -> Tensor:
+        return divided(values).abs_().log10_()
+
+    plain = measure(samples, bins, transform=None if divisor == 1 else divided, gather=gather)
+    if scale == "linear":
+        return plain, plain
+    return measure(samples, bins, transform=magnitudes, gather=gather), plain
+
+
+def thinned(samples: Mapping[str, Sample], limit: int) -> dict[str, Sample]:
+    """Return the samples with at most ``limit`` values of each, from the same places every time.
+
+    A sparse one stays whole, and so does one with a NaN or an infinity, which would be missed.
+    """
+    huge = {
+        name: part
+        for name, sample in samples.items()
+        for part in sample.parts
+        if len(sample.parts) == 1 and not sample.zeros
+        if part.numel() > limit and part.is_floating_point()
+    }
+    result = dict(samples)
+    ends = iter(read_numbers([end for part in huge.values() for end in part.aminmax()]))
+    for (name, part), low, high in zip(huge.items(), ends, ends, strict=True):
+        if math.isfinite(high - low):
+            size = part.numel()
+            # A stride that shares no factor with the shape does not keep to a few columns.
+            stride = next(n for n in count(math.ceil(size / limit)) if math.gcd(n, size) == 1)
+            result[name] = Sample([part.take(torch.arange(0, size, stride, device=part.device))])
+    return result
+
+
+def statistics_of(name: str, found: Histogram, wanted: Collection[str] = ()) -> dict[str, float]:
+    """Return ``<name>/<statistic>`` for those wanted, and for NaNs and infinities if there are any.
+
+    A histogram has no place for non-finite values, so without their counts it would hide them.
+    """
+    alarms = [kind for kind in ("nan_count", "inf_count") if getattr(found, kind)]
+    return {f"{name}/{statistic}": getattr(found, statistic) for statistic in (*wanted, *alarms)}

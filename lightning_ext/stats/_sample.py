@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_ext._core import InputError, align_mask, send
+from lightning_ext._utils.devices import send
+from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.masks import align_mask
 
 T = TypeVar("T")
 Transform = Callable[[Tensor], Tensor]

@@ -1,8 +1,5 @@
 """Tokenizers and label names: made by a DataModule, kept by a model. Not public."""
 
-from lightning_ext.text._learning import case_matters
-from lightning_ext.text._passages import Passage, encode_passages, passages
-from lightning_ext.text._pieces import Piece, cut_words
 from lightning_ext.text._spec import DataSpec, DescribesData, KeepsDataSpec, TaskName
 from lightning_ext.text._tag_schemes import (
     OUTSIDE,
@@ -15,9 +12,10 @@ from lightning_ext.text._tag_schemes import (
     spans,
     tags_of,
 )
-from lightning_ext.text._tokenizer import EncodedTexts, Tokenizer
+from lightning_ext.text._tokenizer import EncodedTexts, Piece, Tokenizer, cut_words
 from lightning_ext.text._vectors import read_word_vectors
-from lightning_ext.text._words import split_words, word_spans
+from lightning_ext.text._vocabulary import case_matters
+from lightning_ext.text._words import Passage, encode_passages, passages, split_words, word_spans
 
 __all__ = [
     "OUTSIDE",

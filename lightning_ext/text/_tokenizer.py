@@ -1,20 +1,23 @@
 """Text to token ids, through Hugging Face ``tokenizers``."""
 
+from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise
 from typing import Any
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from lightning_ext._core import InputError
-from lightning_ext.text._learning import BYTES, WORD_START, is_learnt, learn
-from lightning_ext.text._packing import ID_SIZE, WordIds, packed
-from lightning_ext.text._pieces import Piece, cut_words
-from lightning_ext.text._templates import (
+from lightning_ext._utils.errors import InputError
+from lightning_ext.text._vocabulary import (
+    BYTES,
+    WORD_START,
+    is_learnt,
+    learn,
     longest_first,
     template,
     with_leading_spaces,
@@ -23,6 +26,14 @@ from lightning_ext.text._templates import (
 
 _TEXTS_AT_ONCE = 4096
 _BYTE_SPELLINGS = {token: chr(0xF700 + byte) for byte, token in enumerate(BYTES)}  # private use
+
+ID_SIZE = array("i").itemsize
+
+_MOST_WORDS, _LONGEST_WORD = 100_000, 40
+
+Piece = tuple[int, slice]  # a sentence's index, and which of its words
+
+_FULL_STOPS = tuple(".!?\u3002\u0964\u061f")
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,29 @@ class EncodedTexts:
         assert self.words is not None
         rows = (self.words[start:stop].tolist() for start, stop in pairwise(self.offsets))
         return [{word: at for at, word in enumerate(row) if word >= 0} for row in rows]
+
+
+class WordIds(dict[str, bytes]):
+    """The packed ids of the words met so far, for a tokenizer that never looks across a space.
+
+    Most words of a text have come before, and a look-up costs a hundredth of encoding one.
+    """
+
+    def __init__(self, backend: Any) -> None:
+        super().__init__()
+        self._backend = backend
+
+    def __missing__(self, word: str) -> bytes:
+        ids = packed(self._backend.encode(word, add_special_tokens=False).ids)
+        if len(word) <= _LONGEST_WORD:
+            if len(self) >= _MOST_WORDS:
+                self.clear()
+            self[word] = ids
+        return ids
+
+    def of_text(self, text: str) -> bytes:
+        """Return a text's packed ids."""
+        return b"".join(map(self.__getitem__, text.split(" ")))
 
 
 @dataclass(frozen=True)
@@ -255,3 +289,30 @@ def _word_starts(word_ids: Iterable[int | None]) -> Iterator[int]:
     for word in word_ids:
         yield -1 if word is None or word == previous else word
         previous = word
+
+
+def packed(ids: Iterable[int]) -> bytes:
+    """Return ids as NumPy's int32 holds them."""
+    return array("i", ids).tobytes()
+
+
+def cut_words(words: Sequence[str], sizes: Sequence[int], room: int) -> list[slice]:
+    """Cut words into runs whose ``sizes`` add up to at most ``room``, or that are a single word.
+
+    A run ends at a full stop if its second half has one, where least context is lost.
+
+    Example:
+        >>> words = "Ana sings . Bob runs home".split()
+        >>> [" ".join(words[run]) for run in cut_words(words, [1] * 6, room=4)]
+        ['Ana sings .', 'Bob runs home']
+    """
+    before = [0, *accumulate(sizes)]
+    runs, start = [], 0
+    while start < len(words):
+        stop = max(bisect_right(before, before[start] + room) - 1, start + 1)
+        if stop < len(words):
+            ends = range(stop, (start + stop) // 2, -1)
+            stop = next((end for end in ends if words[end - 1] in _FULL_STOPS), stop)
+        runs.append(slice(start, stop))
+        start = stop
+    return runs

@@ -1,12 +1,10 @@
 """Send scalars, histograms, images, text and tables to all of a Trainer's loggers at once."""
 
 # Importing an adapter is what registers it. None of them imports its SDK before it writes.
-from lightning_ext.writers import _comet, _folder, _mlflow, _tensorboard, _wandb
+from lightning_ext.writers import _comet, _files, _mlflow, _tensorboard, _wandb
 from lightning_ext.writers._adapter import LoggerAdapter, is_placeholder as is_placeholder
 from lightning_ext.writers._checkpoint_io import SafeCheckpointIO
-from lightning_ext.writers._folder import run_folder as run_folder
-from lightning_ext.writers._json_logger import JSONLogger
-from lightning_ext.writers._records import (
+from lightning_ext.writers._files import (
     FORMAT_VERSION as FORMAT_VERSION,
     METRICS_FILE as METRICS_FILE,
     RESTARTS_FILE as RESTARTS_FILE,
@@ -14,7 +12,9 @@ from lightning_ext.writers._records import (
     SUMMARIES_FILE as SUMMARIES_FILE,
     full_edges as full_edges,
     parse as parse,
+    run_folder as run_folder,
 )
+from lightning_ext.writers._json_logger import JSONLogger
 from lightning_ext.writers._setup import (
     group_settings as group_settings,
     write_setup as write_setup,

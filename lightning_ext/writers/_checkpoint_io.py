@@ -8,7 +8,8 @@ import fsspec
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lightning_ext._core import InputError, check_crc, local_path, replacing
+from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.files import check_crc, local_path, replacing
 
 
 class SafeCheckpointIO(TorchCheckpointIO):

@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_ext._core import logged_keys
+from lightning_ext._utils import keys
 from lightning_ext.stats import Histogram
-from lightning_ext.writers._adapter import LoggerAdapter
-from lightning_ext.writers._values import Cell, to_csv
+from lightning_ext.writers._adapter import Cell, LoggerAdapter, to_csv
 
 _LONGEST_NAME = 99  # Comet cuts one of 100
 _MOST = {"texts": 500, "images": 100_000}  # in an experiment
@@ -69,7 +68,7 @@ class CometAdapter(LoggerAdapter, logger="lightning.pytorch.loggers.comet.CometL
         now, recent = monotonic(), self._last_minute
         while recent and recent[0] < now - 60:
             recent.popleft()
-        kept = 0 if name in logged_keys.FINDINGS else _KEPT_FOR_FINDINGS
+        kept = 0 if name in keys.FINDINGS else _KEPT_FOR_FINDINGS
         if kind in _MOST and self._sent[kind] >= _MOST[kind] - kept:
             limit = f"{_MOST[kind]:,} {kind} in an experiment"
         elif self._is_online and len(recent) >= _UPLOADS_A_MINUTE - kept:

@@ -13,9 +13,10 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
-from lightning_ext._core import local_path
-from lightning_ext._lightning import attached_trainer, pass_as_twin
-from lightning_ext.writers._records import METRICS_FILE, LinesFile, line, strict
+from lightning_ext._compat.lightning import attached_trainer
+from lightning_ext._compat.namespaces import pass_as_twin
+from lightning_ext._utils.files import local_path
+from lightning_ext.writers._files import METRICS_FILE, LinesFile, line, strict
 from lightning_ext.writers._setup import write_setup
 
 

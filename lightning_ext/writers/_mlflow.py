@@ -8,10 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 
 from lightning_ext.stats import Histogram
-from lightning_ext.writers._adapter import Entries, LoggerAdapter
+from lightning_ext.writers._adapter import Cell, Entries, LoggerAdapter, to_csv
+from lightning_ext.writers._files import histogram_lines
 from lightning_ext.writers._pictures import open_png
-from lightning_ext.writers._records import histogram_lines
-from lightning_ext.writers._values import Cell, to_csv
 
 _IMPATIENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # the first retry does not sleep

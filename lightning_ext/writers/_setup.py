@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Subset
 
-from lightning_ext._core import read_file, redact, write_file
-from lightning_ext._lightning import callbacks_of, training_source
-from lightning_ext.writers._records import SETUP_FILE
-from lightning_ext.writers._restarts import note_restart
+from lightning_ext._compat.lightning import callbacks_of, training_source
+from lightning_ext._utils.files import read_file, write_file
+from lightning_ext._utils.redaction import redact
+from lightning_ext.writers._files import SETUP_FILE, note_restart
 
 # Any other string could be a path or a secret.
 _SAFE_STRINGS = {"anneal_strategy", "mode", "monitor", "reduction", "scale"}

@@ -6,9 +6,8 @@ from importlib import import_module
 from typing import Any
 
 from lightning_ext.stats import Histogram
-from lightning_ext.writers._adapter import LoggerAdapter
+from lightning_ext.writers._adapter import Cell, LoggerAdapter
 from lightning_ext.writers._pictures import open_png
-from lightning_ext.writers._values import Cell
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~\r\n\t]|(?<![^\W_])_|_(?![^\W_])")
 

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from lightning_ext.stats import Histogram
-from lightning_ext.writers._adapter import Entries, LoggerAdapter
+from lightning_ext.writers._adapter import Cell, Entries, LoggerAdapter
 from lightning_ext.writers._pictures import open_png
-from lightning_ext.writers._values import Cell
 
 _MAX_BINS = 512
 

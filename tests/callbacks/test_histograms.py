@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_ext import HistogramSummary, MovingAverageSummary, SequenceClassifier, encoders
-from lightning_ext._core import InputError, KnowsPadding
+from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.masks import KnowsPadding
 from tests.callbacks.toys import Regressor, TwoOptimizers, assert_histogram_of, fit, rows
 from tests.support.backends import make_logger, read_back
 

@@ -19,7 +19,7 @@ from torch import nn
 
 import lightning_ext.callbacks
 from lightning_ext import writer_for
-from lightning_ext.summary._recorder import _LISTENING
+from lightning_ext.summary import _LISTENING
 from tests.callbacks.toys import Memory, Regressor, TwoOptimizers, fit, rows
 from tests.support.backends import make_logger
 from tests.support.trainers import quiet_trainer

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import (
 )
 
 from lightning_ext import LossTerms, MovingAverageSummary
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.losses import LOSS_TERMS_KEY
 from tests.callbacks.toys import Regressor, Scripted, TwoOptimizers, fit, numbers, rows
 

@@ -5,7 +5,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from lightning_ext import MovingAverageSummary, Periodic
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from tests.callbacks.toys import Regressor, fit, rows
 
 

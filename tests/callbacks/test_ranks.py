@@ -13,7 +13,7 @@ from lightning_ext import (
     SummaryCollector,
     summary,
 )
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.stats import histogram
 from tests.callbacks.test_lifecycle import all_callbacks, outcome
 from tests.callbacks.toys import Regressor, Scripted, fit, rows

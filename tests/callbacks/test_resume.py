@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_ext import HistogramSummary, MovingAverageSummary, ScalarHistory, SummaryCollector
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from tests.callbacks.test_listening import Talkative
 from tests.callbacks.toys import Regressor, fit, rows
 

@@ -9,8 +9,8 @@ import yaml
 from lightning.pytorch import Callback
 
 from lightning_ext import SequenceClassifier, SequenceRegressor, __version__
-from lightning_ext.cli import _export, main
-from lightning_ext.cli._defaults import default_epochs
+from lightning_ext.cli import _commands, main
+from lightning_ext.cli._fit import default_epochs
 from lightning_ext.cli._help import COMMANDS, TRAINER_COMMANDS
 from lightning_ext.data import TextClassificationData
 from tests.support.models import labelled_texts, write_csv
@@ -112,7 +112,7 @@ def test_the_defaults_that_are_worked_out_are_those_of_a_real_run(capsys, monkey
     }
 
     shutil.copytree(RUN, "copy")
-    monkeypatch.setattr(_export, "export_onnx", lambda _, folder: Path(folder).mkdir())
+    monkeypatch.setattr(_commands, "export_onnx", lambda _, folder: Path(folder).mkdir())
     best = f"--ckpt_path={RUN}/checkpoints/last.ckpt"
     for name, arguments in (
         ("report", [str(RUN)]),

@@ -4,7 +4,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.cli._tables import writing_table
 
 

@@ -12,7 +12,7 @@ import yaml
 from lightning.pytorch.loggers import Logger
 
 from lightning_ext import InputError, SequenceClassifier, TextClassificationData
-from lightning_ext._core import for_terminal, redact
+from lightning_ext._utils.redaction import for_terminal, redact
 from lightning_ext.cli import main
 from tests.cli.test_commands import BEST, ON_CPU, RUN, fit, new_texts
 from tests.support.models import Regressor, labelled_texts, make_encoder

@@ -13,9 +13,9 @@ import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
-from lightning_ext._core import InputError, MissingExtraError
+from lightning_ext._utils.errors import InputError, MissingExtraError
 from lightning_ext.data import TextClassificationData, read_labelled_texts
-from lightning_ext.data._formats import _files, _parquet, _xlsx
+from lightning_ext.data.formats import _files, _sources
 from tests.data.support import (
     HEADER,
     ROWS,
@@ -266,8 +266,8 @@ def test_an_endless_line_is_refused_in_bounded_memory(start):
 
 def test_what_unpacks_past_its_limit_is_refused(monkeypatch):
     monkeypatch.setattr(_files, "MAX_UNPACKED_BYTES", 100)
-    monkeypatch.setattr(_parquet, "MAX_UNPACKED_BYTES", 100)
-    monkeypatch.setattr(_xlsx, "MAX_WORKBOOK_BYTES", 100)
+    monkeypatch.setattr(_sources, "MAX_UNPACKED_BYTES", 100)
+    monkeypatch.setattr(_sources, "MAX_WORKBOOK_BYTES", 100)
     for path in save(CLEAN, "data.csv.gz"), save_workbook(Sheet=ROWS), save_parquet(ROWS):
         with pytest.raises(InputError, match=r"unpacks to .*limit"):
             read_labelled_texts(path)

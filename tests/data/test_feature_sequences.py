@@ -6,7 +6,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.data import FeatureSequenceData, pad_collate
 from lightning_ext.text import DataSpec
 from tests.data.support import json_lines, save

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.data import TextClassificationData, TokenClassificationData, read_labelled_texts
 from lightning_ext.text import DataSpec
 from tests.data.support import ROWS, Keeper, numbered_rows, save, texts_to_predict

@@ -8,14 +8,14 @@ import torch
 from hypothesis import given, strategies as st
 from jsonargparse import ArgumentParser
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.data import (
     FeatureSequenceData,
     TextClassificationData,
     TokenClassificationData,
     _tokenizing,
 )
-from lightning_ext.data._sampling import held_out
+from lightning_ext.data._splits import held_out
 from lightning_ext.text import DataSpec, Tokenizer
 from tests.data.support import HEADER, ROWS, Keeper, Recorder, numbered_rows, rows_of, save_csv
 from tests.support.trainers import quiet_trainer

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 import torch
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.cli._predict import PredictionFile
 from lightning_ext.data import TokenClassificationData
 from lightning_ext.encoders import BagEncoder

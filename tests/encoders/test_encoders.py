@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lightning_ext._core import length_mask
+from lightning_ext._utils.masks import length_mask
 from lightning_ext.encoders import CNNEncoder, PretrainedEncoder, RNNEncoder, TransformerEncoder
-from lightning_ext.encoders._pooling import Pooler
+from lightning_ext.encoders._heads import Pooler
 from tests.support.models import ENCODERS, save_tiny_bert
 
 

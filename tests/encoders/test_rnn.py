@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from lightning_ext._core import length_mask
-from lightning_ext.encoders import RNNEncoder, _recurrence
+from lightning_ext._utils.masks import length_mask
+from lightning_ext.encoders import RNNEncoder, _rnn
 
 
 def packed_reference(rnn, x, lengths):
@@ -34,18 +34,18 @@ def test_features_and_gradients_equal_torchs_on_packed_sequences(
 
     cuts = [0, len(lengths)] if path == "whole" else sorted({0, 1, len(lengths) // 2, len(lengths)})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_recurrence, "_group_bounds", lambda *_: cuts)
-        ours = outcome(_recurrence.run_packed if path == "packed" else _recurrence.run_grouped)
+        patch.setattr(_rnn, "_group_bounds", lambda *_: cuts)
+        ours = outcome(_rnn.run_packed if path == "packed" else _rnn.run_grouped)
     torch.testing.assert_close(ours, outcome(packed_reference), atol=1e-12, rtol=0)
 
 
 def test_a_long_tail_is_cut_off_and_even_lengths_are_not():
-    assert _recurrence._group_bounds([500, 480] + [10] * 40, 100) == [0, 2, 42]
-    assert _recurrence._group_bounds([12, 11] + [10] * 40, 100) == [0, 42]
+    assert _rnn._group_bounds([500, 480] + [10] * 40, 100) == [0, 2, 42]
+    assert _rnn._group_bounds([12, 11] + [10] * 40, 100) == [0, 42]
 
 
 def test_second_derivatives_pass_through_groups(monkeypatch):
-    monkeypatch.setattr(_recurrence, "_group_bounds", lambda *_: [0, 1, 3])
+    monkeypatch.setattr(_rnn, "_group_bounds", lambda *_: [0, 1, 3])
     encoder = RNNEncoder("lstm", 2)
     encoder.build(2)
     x = torch.randn(3, 3, 2, dtype=torch.float64, requires_grad=True)

@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_ext import SequenceClassifier, TextClassificationData
-from lightning_ext.encoders import TfIdfScores, _emphasis, _tfidf
+from lightning_ext.encoders import TfIdfScores, _linear
 from tests.support.trainers import quiet_trainer
 
 SPELLINGS = ["[PAD]", "[SEP]", "▁sing", "▁sings", "▁ring", "er", "▁a"]
@@ -25,7 +25,7 @@ def features_of(row):
     before = [0, 0, *row]
     found = [("token", token) for token in row]
     found += [(gap, before[at + 2 - gap], token) for at, token in enumerate(row) for gap in (1, 2)]
-    return found + [("text", g) for t in row for g in _tfidf._character_ngrams(SPELLINGS[t])]
+    return found + [("text", g) for t in row for g in _linear._character_ngrams(SPELLINGS[t])]
 
 
 def test_two_rows_are_as_alike_as_their_weighted_features():
@@ -40,8 +40,8 @@ def test_two_rows_are_as_alike_as_their_weighted_features():
     for name, count in sum(counts, Counter()).items():
         shift = abs(sum(own[name] * (y - mean) for own, y in zip(counts, labels, strict=True)))
         telling = min(shift / math.sqrt(mean * (1 - mean)) / (count + 2), 1)
-        value[name] = math.log(1 + math.e * 20 / count) * (1 + _tfidf._TELLING_WEIGHT * telling)
-        value[name] *= _tfidf._CHARACTER_WEIGHT if name[0] == "text" else 1
+        value[name] = math.log(1 + math.e * 20 / count) * (1 + _linear._TELLING_WEIGHT * telling)
+        value[name] *= _linear._CHARACTER_WEIGHT if name[0] == "text" else 1
     vectors = torch.tensor([[own[name] * value[name] for name in value] for own in counts])
     norms = [math.hypot(*(value[name] for name in features_of(row))) or 1 for row in rows]
     vectors *= model.gain / torch.tensor(norms)[:, None]
@@ -56,12 +56,12 @@ def test_two_rows_are_as_alike_as_their_weighted_features():
 
 
 def test_only_the_commonest_features_are_kept_when_there_are_too_many(monkeypatch):
-    monkeypatch.setattr(_tfidf, "_MAX_WEIGHTS", 1)
-    monkeypatch.setattr(_tfidf, "_MIN_FEATURES", len(set(features_of([6]))))
+    monkeypatch.setattr(_linear, "_MAX_WEIGHTS", 1)
+    monkeypatch.setattr(_linear, "_MIN_FEATURES", len(set(features_of([6]))))
     batch = *padded([[6], [6], [6], [5]]), torch.tensor([[1.0], [torch.nan], [1.0], [1.0]])
     model = TfIdfScores(7, 1, 1, None).fitted(SPELLINGS, [batch])
     assert model.values.value[1:].gt(0).all()
-    assert len(model.weight) == _tfidf._MIN_FEATURES + 1
+    assert len(model.weight) == _linear._MIN_FEATURES + 1
     assert model.keys.value[1] == 6
 
 
@@ -86,15 +86,15 @@ def test_the_default_knows_a_new_word_by_its_letters(space):
 
 def test_a_position_weighs_what_the_cues_around_it_add_up_to():
     torch.manual_seed(0)
-    emphasis, features = _emphasis.Emphasis(9, gain=0.7), torch.randint(9, (3, 12, 2))
+    emphasis, features = _linear.Emphasis(9, gain=0.7), torch.randint(9, (3, 12, 2))
     assert emphasis(features).eq(1).all()
-    emphasis.cues.data[1:] = torch.randn(8, _emphasis.NUM_CUES)
+    emphasis.cues.data[1:] = torch.randn(8, _linear.NUM_CUES)
     expected = torch.zeros(3, 12)
     for row, at, other in itertools.product(range(3), range(12), range(12)):
         cues = emphasis.cues[features[row, other]].sum(0)
-        for cue, decay in zip(cues, _emphasis._DECAYS, strict=True):
+        for cue, decay in zip(cues, _linear._DECAYS, strict=True):
             distance = at - other if decay > 0 else other - at
-            if 0 < distance <= _emphasis._REACH:
+            if 0 < distance <= _linear._REACH:
                 expected[row, at] += 0.7 * cue.item() * abs(decay) ** distance
     torch.testing.assert_close(emphasis(features), (2 * (expected / 2).tanh()).exp())
 

@@ -9,7 +9,7 @@ import torch
 from jsonargparse import ArgumentParser
 
 from lightning_ext import losses
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from tests.losses.cases import (
     CASES,
     REDUCTIONS,

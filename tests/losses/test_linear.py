@@ -8,7 +8,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.losses import _linear, masked_linear_cross_entropy
 from tests.losses.cases import (
     CASES,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_ext import losses
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.losses import LossTerms
 from tests.losses.cases import (
     REDUCTIONS,

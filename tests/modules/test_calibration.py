@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from lightning_ext import InputError, JSONLogger, SequenceClassifier, TextClassificationData
-from lightning_ext.modules._tasks import _calibration
+from lightning_ext.modules.tasks import _classes
 from lightning_ext.stats import alone
 from tests.support.jobs import tables_in
 from tests.support.models import TOPICS, labelled_texts
@@ -96,8 +96,8 @@ def test_a_few_rows_that_are_all_right_do_not_make_it_certain():
 
 
 def test_very_many_logits_are_thinned_evenly(monkeypatch):
-    monkeypatch.setattr(_calibration, "_MOST_LOGITS", 100)
-    sample = _calibration.LogitSample()
+    monkeypatch.setattr(_classes, "_MOST_LOGITS", 100)
+    sample = _classes.LogitSample()
     for rows in torch.arange(1000).split(7):
         sample.add(torch.stack([rows, -rows], 1), rows)
     logits, labels = sample.of_all_ranks(alone)

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from lightning_ext import JSONLogger, SequenceClassifier, TextClassificationData
 from lightning_ext.encoders import BagEncoder
-from lightning_ext.modules._tasks._confusion_picture import draw_confusion
+from lightning_ext.modules.tasks._multiclass import draw_confusion
 from tests.support.models import labelled_texts
 from tests.support.trainers import quiet_trainer
 

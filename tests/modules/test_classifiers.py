@@ -15,7 +15,7 @@ from lightning_ext import (
     TokenClassificationData,
     TokenClassifier,
 )
-from lightning_ext._core import length_mask
+from lightning_ext._utils.masks import length_mask
 from lightning_ext.encoders import BagEncoder, CNNEncoder, RNNEncoder
 from tests.support.models import ENCODERS, TOPICS, PlainEncoder, labelled_texts, make_encoder
 from tests.support.trainers import quiet_trainer

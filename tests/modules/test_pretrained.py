@@ -15,7 +15,7 @@ from lightning_ext import (
 from lightning_ext.cli import main
 from lightning_ext.cli._pretrained import spelled_out
 from lightning_ext.encoders import PretrainedEncoder
-from lightning_ext.modules._classifier import _frozen
+from lightning_ext.modules.sequence import _inference
 from tests.support.models import labelled_texts, save_tiny_bert, write_csv
 from tests.support.trainers import quiet_trainer
 
@@ -34,8 +34,8 @@ def frozen_job(name, folder):
 @pytest.mark.parametrize("name", ["mean", "attention", "tagger"])
 def test_a_frozen_encoder_runs_once_a_row_with_the_same_result(name, monkeypatch):
     folder, heads, rows_encoded = save_tiny_bert("bert"), [], []
-    for room in (_frozen._MOST_BYTES, 0):
-        monkeypatch.setattr(_frozen, "_MOST_BYTES", room)
+    for room in (_inference._MOST_BYTES, 0):
+        monkeypatch.setattr(_inference, "_MOST_BYTES", room)
         torch.manual_seed(0)
         model, data = frozen_job(name, folder)
         rows_encoded.append(sizes := [])

@@ -5,8 +5,8 @@ from hypothesis import given, strategies as st
 from sklearn import metrics as sk
 
 from lightning_ext import JSONLogger, SequenceClassifier, TextClassificationData
-from lightning_ext.modules._tasks._calibration import best_threshold
-from lightning_ext.modules._tasks._multilabel import auroc
+from lightning_ext.modules.tasks._classes import best_threshold
+from lightning_ext.modules.tasks._multilabel import auroc
 from tests.support.jobs import label_file, label_rows, tables_in
 from tests.support.models import TOPICS
 from tests.support.trainers import quiet_trainer

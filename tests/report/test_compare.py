@@ -10,10 +10,10 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_ext import JSONLogger, StepGuard
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.cli import main
 from lightning_ext.report import compare_runs, write_report
-from lightning_ext.report._differences import UNSET
+from lightning_ext.report._comparison import UNSET
 from tests.report.runs import MARKUP, body_of, charts_of, run_of, sections_of, table_in, text_of
 from tests.report.test_settings import Scheduled, fit
 

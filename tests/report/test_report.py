@@ -9,13 +9,10 @@ import torch
 from hypothesis import given, strategies as st
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.report import write_report
-from lightning_ext.report._restarts import Restarts
-from lightning_ext.report._run import read_run
-from lightning_ext.report._scalars import read_scalars
-from lightning_ext.report._series import Series
-from lightning_ext.report._settings import read_settings
+from lightning_ext.report._logs import Restarts, Series, read_scalars
+from lightning_ext.report._run import read_run, read_settings
 from lightning_ext.writers import JSONLogger
 from tests.report.runs import (
     MARKUP,

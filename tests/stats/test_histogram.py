@@ -5,10 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings, strategies as st
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.stats import _host, histogram, histograms
-from lightning_ext.stats._describe import describe
-from lightning_ext.stats._measure import measure
+from lightning_ext.stats._measure import describe, measure
 from lightning_ext.stats._sample import Sample
 from tests.stats.cases import AWKWARD, FLOATS, assert_describes
 

@@ -8,7 +8,7 @@ from PIL import Image
 from torch.utils.checkpoint import checkpoint
 
 from lightning_ext import SummaryCollector, summary
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from tests.callbacks.toys import Regressor, Scripted, assert_histogram_of, fit, numbers, rows
 
 

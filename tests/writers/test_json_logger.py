@@ -12,7 +12,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_ext.writers import JSONLogger
-from lightning_ext.writers._records import LinesFile, line, parse
+from lightning_ext.writers._files import LinesFile, line, parse
 from tests.support.trainers import quiet_trainer, run_python
 
 KILLED = """

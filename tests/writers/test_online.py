@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger, MLFlowLogger
 
 from lightning_ext import JSONLogger, SequenceClassifier, TextClassificationData
 from lightning_ext.encoders import BagEncoder
-from lightning_ext.writers import _comet, _outlet, writer_for
+from lightning_ext.writers import _comet, _writer, writer_for
 from tests.support.backends import make_logger, read_back
 from tests.support.models import labelled_texts
 from tests.support.trainers import quiet_trainer
@@ -21,7 +21,7 @@ from tests.support.trainers import quiet_trainer
 def clock(monkeypatch):
     """The time that the writers see, as ``clock[0]``."""
     now = [1000.0]
-    for module in (_comet, _outlet):
+    for module in (_comet, _writer):
         monkeypatch.setattr(module, "monotonic", lambda: now[0])
     return now
 

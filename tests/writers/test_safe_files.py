@@ -12,9 +12,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 from lightning_ext import InputError, SafeCheckpointIO, ScalarPrinter, writer_for
-from lightning_ext.modules._tasks._confusion_picture import draw_confusion
+from lightning_ext.modules.tasks._multiclass import draw_confusion
+from lightning_ext.writers._adapter import to_csv
 from lightning_ext.writers._pictures import to_png
-from lightning_ext.writers._values import to_csv
 from tests.support.models import Regressor
 from tests.support.trainers import quiet_trainer, run_python
 

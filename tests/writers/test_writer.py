@@ -16,9 +16,9 @@ from lightning.pytorch.loggers import CSVLogger, Logger
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.writers import JSONLogger, LoggerAdapter, writer_for
-from lightning_ext.writers._folder import run_folder
+from lightning_ext.writers._files import run_folder
 from lightning_ext.writers._pictures import to_png
 from tests.support.backends import BACKENDS, make_logger, read_back
 from tests.support.devices import host_reads

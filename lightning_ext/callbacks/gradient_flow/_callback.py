@@ -1,36 +1,191 @@
-"""When to look at a step, and what to do with what is found."""
+"""When to look at a step, what to do with what is found, and the same check as a function."""
 
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_ext._core import check_choice, check_count, logged_keys
-from lightning_ext._diagnosis import (
-    Finding,
-    GradientFlowError,
-    GradientFlowWarning,
-    StepReport,
-    merge,
-)
-from lightning_ext._lightning import (
+from lightning_ext._compat.hooks import was_skipped
+from lightning_ext._compat.lightning import (
     closes_window,
     current_step,
     fires,
-    gather_for,
+    forbids_unused_parameters,
     hides_gradients,
     loss_scale,
-    was_skipped,
+    swaps_parameters,
+    why_untraceable,
 )
-from lightning_ext.callbacks._shared._filters import NameFilter
-from lightning_ext.callbacks._shared._findings import Check, OnFinding
+from lightning_ext._compat.namespaces import LambdaCallback
+from lightning_ext._training.ranks import gather_for
+from lightning_ext._utils import keys
+from lightning_ext._utils.errors import check_choice, check_count
+from lightning_ext.callbacks._check import Check, Finding, FindingsError, OnFinding
+from lightning_ext.callbacks._selection import NameFilter
+from lightning_ext.callbacks._tracing._inventory import Inventory, owners, take_inventory
+from lightning_ext.callbacks._tracing._rerun import LossFunction, fit_copy
 from lightning_ext.callbacks.gradient_flow import _picture
-from lightning_ext.callbacks.gradient_flow._checked_fit import CheckedFit
+from lightning_ext.callbacks.gradient_flow._judge import Judge
+from lightning_ext.callbacks.gradient_flow._messages import no_gradient, unused_under_ddp
+from lightning_ext.callbacks.gradient_flow._observer import (
+    Observer,
+    Rates,
+    StepReport,
+    learning_rates,
+    merge,
+)
+from lightning_ext.callbacks.gradient_flow._rules import FEW_STEPS, averages
 from lightning_ext.writers import is_placeholder, writer_for
+
+
+class GradientFlowWarning(UserWarning):
+    """The warning for a finding of `GradientFlowCheck`.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("ignore", GradientFlowWarning)  # it still goes to the loggers
+    """
+
+
+class GradientFlowError(FindingsError):
+    """Raised by ``GradientFlowCheck(on_finding="raise")``.
+
+    Args:
+        findings: What was found. It is kept as the attribute ``findings``.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning_ext import GradientFlowCheck
+        >>> def fit(model, loader):
+        ...     try:
+        ...         Trainer(callbacks=[GradientFlowCheck("raise")]).fit(model, loader)
+        ...     except GradientFlowError as error:
+        ...         print(error.findings[0].line)
+    """
+
+
+class CheckedFit:
+    """One fit's judge, and the observer of the step that is being checked, if one is.
+
+    Attributes:
+        step: The step that is running.
+        profiles: The first and the latest gradient sizes by layer.
+        drawn_at: The step of the last picture.
+    """
+
+    def __init__(
+        self, trainer: Trainer, wanted: NameFilter, patience: int, may_trace: bool
+    ) -> None:
+        self._trainer = trainer
+        self._model = model = trainer.lightning_module
+        self._wanted = wanted
+        self._untraceable = why_untraceable(trainer) if may_trace else "trace='never'"
+        self._first_rates: Rates = {}
+        self._trainable_sets: set[int] = set()
+        self._synchronised = {name for name, p in model.named_parameters() if p.requires_grad}
+        self.judge = Judge(
+            self._watches, patience, not model.automatic_optimization, self._untraceable
+        )
+        self.observer: Observer | None = None
+        self.first_step = self.step = self.drawn_at = -1
+        self.profiles: list[_picture.Profile] = []
+        # Taken now, since gathered copies can stay in the shards' place once the model has run.
+        self._shards: Inventory | None = None
+        if swaps_parameters(trainer):
+            self._shards = take_inventory(model)
+        self.list_parameters()
+        names = [name for name, _ in (*model.named_parameters(), *model.named_modules())]
+        wanted.warn_unmatched("GradientFlowCheck", names)
+
+    def start(self) -> None:
+        """Note the first step, which a resumed fit knows only when training starts."""
+        self.first_step = current_step(self._trainer)
+        self.step = self.drawn_at = self.first_step - 1
+        self._first_rates = learning_rates(self._trainer.optimizers)
+        if self._shards is None:  # a rank's share of the weights would give it an answer of its own
+            with suppress(torch.OutOfMemoryError):  # which the first step warns of
+                self.judge.averages = averages(take_inventory(self._model))
+
+    def list_parameters(self) -> None:
+        """Walk the model for new parameters, which is too slow to do on every step."""
+        named = self._shards.parameters if self._shards else dict(self._model.named_parameters())
+        self._names, self._parameters = hash(tuple(named)), list(named.values())
+        self._flags: list[bool] = []
+
+    def trainable_set_is_new(self) -> bool:
+        """Say whether this set was never checked. Two sets that take turns are new only once."""
+        flags = [parameter.requires_grad for parameter in self._parameters]
+        if flags == self._flags:
+            return False
+        self._flags = flags
+        if (key := hash((self._names, *flags))) in self._trainable_sets:
+            return False
+        self._trainable_sets.add(key)
+        self.judge.start_afresh()
+        return True
+
+    def observe(self, *, traced: bool) -> None:
+        """Check the step that is starting."""
+        traced = (traced or self.judge.wants_trace) and self._untraceable is None
+        self.observer = self._new_observer(traced)
+
+    def local_report(self) -> StepReport:
+        """Finish the checked step, or else read the gradients that the last step left."""
+        observer = self.observer or self._new_observer(traced=False)
+        self.observer = None
+        return observer.report(self.step, self._trainer.current_epoch, self._first_rates)
+
+    def keep_profile(self, report: StepReport) -> None:
+        overflowed = report.scale and not all(r.is_finite for r in report.readings.values())
+        if report.readings and not report.is_empty and not overflowed:
+            self.profiles[1:] = [_picture.profile(report)]
+
+    def unused_under_ddp(self, report: StepReport) -> list[Finding]:
+        """Name the parameters for which DDP is about to raise, exempt or not."""
+        if report.loss is None or not forbids_unused_parameters(self._trainer):
+            return []
+        return self._unused(report)
+
+    def explain(self, exception: BaseException) -> list[Finding]:
+        """Add the parameters and the line to the two errors of torch that lack them."""
+        if not isinstance(exception, RuntimeError):
+            return []
+        if "does not require grad" in str(exception):
+            report = self.local_report()
+            held = {n: r for n, r in report.readings.items() if r.group and self._watches(n)}
+            causes = {name: reading.cause for name, reading in held.items() if not reading.stray}
+            cut = {n: c for n, c in causes.items() if c and c.how in ("cut", "escaped")}
+            return no_gradient(cut or causes, held, "", self._why_no_line)
+        if forbids_unused_parameters(self._trainer) and "unused" in str(exception):
+            self.observer = None  # the error comes a step late, before gradients are cleared
+            report = self.local_report()
+            readings = {name: replace(r, cause=None) for name, r in report.readings.items()}
+            return self._unused(replace(report, readings=readings))
+        return []
+
+    @property
+    def _why_no_line(self) -> str:
+        return self._untraceable or "this step was not traced"
+
+    def _new_observer(self, traced: bool) -> Observer:
+        inventory = self._shards or take_inventory(self._model)
+        return Observer(
+            self._model, inventory, self._trainer.optimizers, traced, is_sharded=bool(self._shards)
+        )
+
+    def _unused(self, report: StepReport) -> list[Finding]:
+        readings = {n: r for n, r in report.readings.items() if n in self._synchronised}
+        return unused_under_ddp(readings, self._why_no_line)
+
+    def _watches(self, name: str) -> bool:
+        return self._wanted(*owners(name))
 
 
 class GradientFlowCheck(Check):
@@ -63,7 +218,7 @@ class GradientFlowCheck(Check):
         >>> trainer = Trainer(callbacks=[check])
     """
 
-    _name, _key = "GradientFlowCheck", logged_keys.FLOW_FINDINGS
+    _name, _key = "GradientFlowCheck", keys.FLOW_FINDINGS
     _warning, _error = GradientFlowWarning, GradientFlowError
 
     def __init__(
@@ -167,7 +322,7 @@ class GradientFlowCheck(Check):
         if run.profiles and not had_profile:  # at once, so that a run that is killed has one
             first = run.profiles[0]
             writer_for(trainer).table(
-                logged_keys.FLOW_LAYERS, _picture.COLUMNS, first.rows, step=first.step
+                keys.FLOW_LAYERS, _picture.COLUMNS, first.rows, step=first.step
             )
         if (period := self.picture_every_n_steps) and report.step - run.drawn_at >= period:
             self._draw(trainer, run)
@@ -191,7 +346,7 @@ class GradientFlowCheck(Check):
         self._draw(trainer, run)
         if rows := run.judge.experts.usage():
             writer_for(trainer).table(
-                logged_keys.FLOW_EXPERTS, ("expert", "share_of_checked_steps"), rows, step=run.step
+                keys.FLOW_EXPERTS, ("expert", "share_of_checked_steps"), rows, step=run.step
             )
         last = None
         if loss_scale(trainer) is None:
@@ -232,14 +387,63 @@ class GradientFlowCheck(Check):
         writer = writer_for(trainer)
         with writer.together():
             if latest is not first:
-                writer.table(
-                    logged_keys.FLOW_LAYERS, _picture.COLUMNS, latest.rows, step=latest.step
-                )
+                writer.table(keys.FLOW_LAYERS, _picture.COLUMNS, latest.rows, step=latest.step)
             if self.picture_every_n_steps is not None:
                 picture = _picture.draw(latest, first)
-                writer.image(logged_keys.FLOW_PICTURE, picture, step=latest.step)
+                writer.image(keys.FLOW_PICTURE, picture, step=latest.step)
 
 
 def _over_ranks(report: StepReport, trainer: Trainer) -> StepReport:
     """Give every rank the same report, so that all of them decide alike with one collective."""
     return report if trainer.world_size == 1 else merge(gather_for(trainer)(report))
+
+
+def check_gradient_flow(
+    module: nn.Module,
+    batch: Any,
+    *,
+    loss_fn: LossFunction | None = None,
+    steps: int = 8,
+    include: Sequence[str] | None = None,
+    exclude: Sequence[str] | None = None,
+) -> list[Finding]:
+    """Train a copy of ``module`` briefly on one batch, and return what keeps it from learning.
+
+    The module, the batch and the random state do not change, and nothing is logged.
+
+    Args:
+        module: A LightningModule, with its own ``training_step`` and optimizers, or any
+            ``nn.Module`` together with ``loss_fn``.
+        batch: What ``training_step`` or ``loss_fn`` takes. It should use every branch of the model.
+        loss_fn: ``loss_fn(module, batch)`` returns the loss, which Adam then trains on.
+        steps: At least 5, since a zero-initialized layer hides gradients at first.
+        include: Shell-style patterns for the parameters, or modules, to report on. All by default.
+        exclude: Patterns for those that are not meant to train.
+
+    Example:
+        >>> import torch
+        >>> def loss_fn(model, x):
+        ...     return model[1](model[0](x).detach()).square().mean()
+        >>> model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        >>> [finding] = check_gradient_flow(model, torch.ones(4, 2), loss_fn=loss_fn)
+        >>> finding.kind, finding.parameters, finding.operation
+        ('no_gradient', ['0.weight', '0.bias'], 'detach')
+    """
+    steps = check_count("steps", steps, minimum=FEW_STEPS)
+    check = GradientFlowCheck(first_n_steps=steps, include=include, exclude=exclude)
+    losses: list[bool] = []
+    notes = LambdaCallback(
+        on_before_backward=lambda *hook: losses.append(bool((hook[2].abs() > 0).any()))
+    )
+    try:
+        fit_copy(module, batch, loss_fn, steps, [check, notes])
+    except RuntimeError as error:
+        if not (check.findings and "does not require grad" in str(error)):
+            raise
+    if not check.findings and not any(losses):
+        warnings.warn(
+            "check_gradient_flow had nothing to check: the loss was zero, NaN or missing on every "
+            "step. Pass a batch with unmasked targets.",
+            stacklevel=2,
+        )
+    return check.findings

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from lightning_ext._diagnosis import Reading, StepReport, largest, owner
+from lightning_ext.callbacks._tracing._inventory import owner
+from lightning_ext.callbacks.gradient_flow._observer import Reading, StepReport, largest
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

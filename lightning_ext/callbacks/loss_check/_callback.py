@@ -1,26 +1,33 @@
-"""When to look at the loss, and the same check as a function."""
+"""When to look at the loss, how its course is followed, and the same check as a function."""
 
+import math
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_ext._core import check_count, logged_keys
-from lightning_ext._diagnosis import Finding, FirstSteps, LossCheckError, LossCheckWarning
-from lightning_ext._lightning import (
+from lightning_ext._compat.lightning import (
     callbacks_of,
     closes_window,
     current_step,
-    gather_for,
     hides_gradients,
+    is_logging_step,
     swaps_parameters,
+    unit_loss_scale,
     why_untraceable,
 )
+from lightning_ext._training.ranks import gather_for, sum_over_ranks
+from lightning_ext._utils import keys
+from lightning_ext._utils.batches import copy_within
+from lightning_ext._utils.errors import check_count
+from lightning_ext._utils.state import RandomState, Snapshot
+from lightning_ext.callbacks._check import Check, Finding, FindingsError, OnFinding
 from lightning_ext.callbacks._exact_accumulation import counts_nothing
-from lightning_ext.callbacks._shared._findings import Check, OnFinding
-from lightning_ext.callbacks._shared._trial import LossFunction, fit_copy
-from lightning_ext.callbacks.loss_check._following import Following
+from lightning_ext.callbacks._tracing._rerun import LossFunction, MicroBatch, fit_copy
+from lightning_ext.callbacks.loss_check._experiments import Case, Course, Verdict, examine
+from lightning_ext.callbacks.loss_check._first_steps import FirstSteps
 
 _TRACED_BATCHES = 3
 _REPORTED_AFTER = (
@@ -32,6 +39,140 @@ _REPORTED_AFTER = (
     1000,
 )  # batches. A module may step only now and then.
 _BATCHES_TO_CATCH_NAN = 8
+
+_FEWEST_UNREAD, _MOST_UNREAD = 10, 100
+_BATCHES = 8
+_MOST_BYTES = 2**28  # of those batches, and of the first weights
+_MOST_EXAMINATIONS = 3
+
+
+class LossCheckWarning(UserWarning):
+    """The warning for a finding of `LossCheck`.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("ignore", LossCheckWarning)  # it still goes to the loggers
+    """
+
+
+class LossCheckError(FindingsError):
+    """Raised by ``LossCheck(on_finding="raise")``.
+
+    Args:
+        findings: What was found. It is kept as the attribute ``findings``.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning_ext import LossCheck
+        >>> def fit(model, loader):
+        ...     try:
+        ...         Trainer(callbacks=[LossCheck("raise")]).fit(model, loader)
+        ...     except LossCheckError as error:
+        ...         print(error.findings[0].line)
+    """
+
+
+class Following:
+    """It reads the losses on logging steps, and decides alike on every rank.
+
+    Attributes:
+        non_finite: How many of the losses that were last read are NaN or inf.
+    """
+
+    def __init__(self, trainer: Trainer, patience: int) -> None:
+        self.course, self.non_finite = Course(patience), 0
+        self._trainer, self._patience = trainer, patience
+        self._first_epoch = trainer.current_epoch
+        self._unread: list[Tensor] = []
+        self._window: list[Tensor] = []
+        self._rate: float | None = None
+        self._warms_up = False
+        self._batches: list[MicroBatch] | None = None  # while they are being collected
+        self._examinations = 0
+        self._examined_at = -math.inf  # the loss at the time
+        self._first_weights: Snapshot | None = None
+        weights = [p for p in trainer.lightning_module.parameters() if p.requires_grad]
+        is_built = not any(map(nn.parameter.is_lazy, weights))
+        if trainer.is_global_zero and is_built and sum(p.nbytes for p in weights) <= _MOST_BYTES:
+            self._first_weights = Snapshot([weights], to_host=True)
+
+    def note_batch(self, batch: Any, index: int) -> None:
+        """Keep it, if an examination is coming."""
+        kept = self._batches
+        if (
+            kept is None
+            or len(kept) == _BATCHES
+            or not self._trainer.is_global_zero
+            or batch is None
+        ):
+            return
+        if (copy := copy_within(batch, _MOST_BYTES / (len(kept) + 1))[0]) is not None:
+            kept.append(
+                MicroBatch(index, copy, RandomState.now(self._trainer.strategy.root_device))
+            )
+
+    def note_loss(self, loss: Tensor) -> None:
+        """Take what is about to be given to backward."""
+        total, scale = loss.detach().sum(dtype=torch.float32), unit_loss_scale(self._trainer)
+        self._window.append(total if scale is None else total / scale)
+
+    def end_step(self) -> bool:
+        """Return whether that has read the losses so far."""
+        window, self._window = self._window, []
+        zero = None if window else torch.zeros((), device=self._trainer.strategy.root_device)
+        self._unread.append(sum(window[1:], window[0]) if zero is None else zero)
+        most = _MOST_UNREAD if self._batches is None else _MOST_UNREAD // 4
+        logs = is_logging_step(self._trainer) and len(self._unread) >= _FEWEST_UNREAD
+        is_first_chance = self.course.steps + len(self._unread) == self._patience
+        if logs or is_first_chance or len(self._unread) >= most:
+            self.read()
+        return not self._unread
+
+    def read(self) -> None:
+        """Bring the course up to date. It syncs with the device and the other ranks."""
+        unread, self._unread = self._unread, []
+        if not unread:
+            return
+        losses = (
+            sum_over_ranks(torch.stack(unread), self._trainer) / self._trainer.world_size
+        ).tolist()
+        self.course.add(losses)
+        self.non_finite = sum(not math.isfinite(loss) for loss in losses)
+        groups = self._trainer.optimizers[0].param_groups
+        rate = max(
+            (float(group["lr"]) for group in groups if group.get("lr") is not None), default=0
+        )
+        rises = self._rate is not None and rate > self._rate
+        self._rate = max(rate, self._rate or 0)
+        planned = max(float(group.get("initial_lr", 0)) for group in groups)
+        self._warms_up = rises or self._rate < planned / 2  # as between the steps of one by epochs
+
+    def verdict(self, first: FirstSteps) -> Verdict | None:
+        """After a read, ask for batches if the loss fails to fall, and examine at the next one."""
+        course, trainer = self.course, self._trainer
+        if self._batches is None:
+            self._batches = [] if self._is_worth_examining() else None
+            return None
+        case = Case(
+            course, self._batches, first.heads, first.doubts(), self._first_weights, self._rate
+        )
+        self._batches, self._examined_at = None, course.level
+        self._examinations += 1
+        examines = trainer.is_global_zero and not first.has_moving_target
+        verdict = examine(case, trainer) if examines else Verdict()
+        verdicts: list[Verdict] = gather_for(trainer)(verdict)
+        return verdicts[0]
+
+    def _is_worth_examining(self) -> bool:
+        course, again = self.course, self._trainer.current_epoch > self._first_epoch
+        if self._examinations == _MOST_EXAMINATIONS or not course.fails_to_fall(
+            sees_rows_again=again
+        ):
+            return False
+        is_news = not self._examinations or course.level > self._examined_at + abs(
+            self._examined_at
+        )
+        return is_news and (course.rises or not self._warms_up)
 
 
 class LossCheck(Check):
@@ -54,7 +195,7 @@ class LossCheck(Check):
         >>> trainer = Trainer(callbacks=[LossCheck(on_finding="raise")])
     """
 
-    _name, _key = "LossCheck", logged_keys.LOSS_FINDINGS
+    _name, _key = "LossCheck", keys.LOSS_FINDINGS
     _warning, _error = LossCheckWarning, LossCheckError
 
     def __init__(self, on_finding: OnFinding = "warn", *, patience: int | None = 200) -> None:

@@ -11,8 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_ext._core import InputError, RandomState, check_format_version, read_file, write_file
-from lightning_ext._diagnosis import Incident, MicroBatch
+from lightning_ext._utils.errors import InputError, check_format_version
+from lightning_ext._utils.files import read_file, write_file
+from lightning_ext._utils.state import RandomState
+from lightning_ext.callbacks._tracing._rerun import MicroBatch
+from lightning_ext.callbacks.step_guard._incident import Incident
 
 _FORMAT_VERSION = 1
 _MOST_BYTES = 2**26

@@ -1,29 +1,36 @@
-"""What the guard keeps of the running accumulation window, to judge it, undo it or run it again."""
+"""Measure an optimizer step, keep what it takes to undo it, and judge it by the steps before."""
 
 import math
+from bisect import bisect_left, insort
+from collections import defaultdict, deque
 from collections.abc import Callable
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_ext._core import (
-    RandomState,
-    Snapshot,
-    copy_within,
-    norms,
-    send,
-    squared_norm,
-)
-from lightning_ext._diagnosis import MicroBatch
-from lightning_ext._lightning import sum_over_ranks, unit_loss_scale
+from lightning_ext._compat.lightning import unit_loss_scale
+from lightning_ext._training.ranks import gather_for, sum_over_ranks
+from lightning_ext._utils import keys
+from lightning_ext._utils.batches import copy_within
+from lightning_ext._utils.devices import norms, read_numbers, send, squared_norm
+from lightning_ext._utils.state import RandomState, Snapshot
+from lightning_ext.callbacks._tracing._rerun import MicroBatch
+from lightning_ext.callbacks.step_guard._incident import Fault
 from lightning_ext.stats import is_sharded, own_part
 
 _MOST_BYTES_KEPT = 2**29
 _MOST_BATCHES_KEPT = 1024  # a module that optimizes by hand may never step
+
+_SPIKES_THAT_MAKE_A_LEVEL = 3
+_COUNTS = ("skipped", "skipped_in_a_row", "saved", "clipped", "clippable")
+
+# Steps. These and the shares in is_spike are rules of thumb, under which the healthy runs in the
+# tests and the examples have no spike.
+_RECENT, _FEWEST = 128, 20
 
 
 class Reading(NamedTuple):
@@ -140,3 +147,179 @@ def _gradients(optimizer: Optimizer) -> list[Tensor]:
 
 def _norm(parts: list[float]) -> float:
     return math.sqrt(sum(part * part for part in parts))
+
+
+class Tally:
+    """It is the same on every rank.
+
+    Attributes:
+        clippable: The optimizer steps that clipping was applied to, changed or not.
+    """
+
+    def __init__(self) -> None:
+        self.load({})
+
+    def load(self, state: dict[str, Any]) -> None:
+        """Undo `state`. An empty one starts from scratch."""
+        self.skipped, self.skipped_in_a_row, self.saved, self.clipped, self.clippable = (
+            state.get(name, 0) for name in _COUNTS
+        )
+        self._levels: dict[str, Level] = defaultdict(Level)
+        self._levels |= {name: Level(stored) for name, stored in state.get("levels", {}).items()}
+        self._spikes_in_a_row: dict[int, int] = dict(state.get("spikes_in_a_row", {}))
+        self._size: float = state.get("size", 0.0)  # of a usual window: a moving geometric mean
+        self._norms: dict[int, float] = {}  # the latest step's, by optimizer
+        self._other_norms: dict[int, float] = {}  # the same, on the other side of clipping
+        self._unread: list[tuple[int, float, Tensor]] = []
+
+    def state(self) -> dict[str, Any]:
+        """Return what a checkpoint keeps."""
+        levels = {name: level.state() for name, level in self._levels.items()}
+        counts = {name: getattr(self, name) for name in _COUNTS}
+        return counts | {
+            "levels": levels,
+            "spikes_in_a_row": dict(self._spikes_in_a_row),
+            "size": self._size,
+        }
+
+    def judge(self, which: int, reading: Reading, threshold: float) -> Fault | None:
+        """Take the step of optimizer number ``which``, and return what is wrong with it."""
+        self._norms[which] = reading.norm
+        if not math.isfinite(reading.loss):
+            return Fault("loss", reading.loss)
+        if not math.isfinite(reading.norm):
+            return Fault("norm", reading.norm)
+        if not math.isfinite(reading.buffers):
+            return Fault("buffers", reading.buffers)
+        if not reading.norm:  # a batch that is all masked says nothing of the level
+            return None
+        loss, norm = self._levels[f"loss {which}"], self._levels[f"norm {which}"]
+        fault, size = None, self._size or reading.size
+        self._size = size * (reading.size / size) ** 0.02 if size and reading.size else size
+        if ratio := reading.size / (size or math.inf):
+            # A sum grows with its batch, and a small batch's mean varies more.
+            threshold *= max(ratio, ratio**-0.5)
+        if loss.is_spike(reading.loss, threshold):
+            fault = Fault("loss", reading.loss, loss.typical)
+        elif norm.is_spike(reading.norm, 2 * threshold):  # which varies more
+            fault = Fault("norm", reading.norm, norm.typical)
+        in_a_row = self._spikes_in_a_row.get(which, 0) + 1 if fault else 0
+        self._spikes_in_a_row[which] = in_a_row
+        if in_a_row > _SPIKES_THAT_MAKE_A_LEVEL:  # other data, or more layers that train
+            del self._levels[f"loss {which}"], self._levels[f"norm {which}"]
+            return None
+        if fault is None:
+            loss.add(reading.loss)
+            norm.add(reading.norm)
+        return fault
+
+    def note_clipping(self, which: int, squares: Tensor) -> None:
+        """Take this rank's share of a judged step's squared norm on the other side of clipping."""
+        self._unread.append((which, self._norms[which], squares))
+
+    def read_clipping(self, trainer: Trainer) -> None:
+        """Bring the counts up to date. It syncs with the device and the other ranks."""
+        unread, self._unread = self._unread, []
+        if unread:
+            others = sum_over_ranks(torch.stack([entry[2] for entry in unread]), trainer).sqrt()
+            for (which, norm, _), other in zip(unread, others.tolist(), strict=True):
+                self._other_norms[which] = other
+                self.clippable += math.isfinite(norm + other)
+                self.clipped += math.isfinite(norm + other) and not math.isclose(
+                    norm, other, rel_tol=1e-4
+                )
+
+    def scalars(self, trainer: Trainer, *, was_applied: bool) -> dict[str, float]:
+        """Return what to log on the step that is ending."""
+        self.read_clipping(trainer)
+        scalars: dict[str, float] = {keys.SKIPPED_STEPS: self.skipped}
+        if self.clippable:
+            scalars[keys.CLIPPED_SHARE] = self.clipped / self.clippable
+        if was_applied and self._norms:
+            sides = [(norm, self._other_norms.get(i, norm)) for i, norm in self._norms.items()]
+            scalars[keys.GRADIENT_NORM] = math.hypot(*map(max, sides))
+            if self._other_norms:
+                scalars[keys.CLIPPED_NORM] = math.hypot(*map(min, sides))
+        return scalars
+
+
+class Level:
+    """The recent values of a loss or a norm, by their quantiles, which outliers do not move."""
+
+    def __init__(self, state: dict[str, Any] | None = None) -> None:
+        self._recent: deque[float] = deque(state["recent"] if state else ())
+        self._sorted = sorted(self._recent)
+        self._highest: float | None = state["highest"] if state else None
+
+    def state(self) -> dict[str, Any]:
+        """Return what the constructor takes."""
+        return {"recent": list(self._recent), "highest": self._highest}
+
+    @property
+    def typical(self) -> float:
+        """The median."""
+        return self._sorted[len(self._sorted) // 2]
+
+    @property
+    def _high(self) -> float:
+        return self._sorted[len(self._sorted) * 19 // 20]
+
+    def add(self, value: float) -> None:
+        """Take a step's value, unless it was a spike."""
+        if len(self._recent) == _RECENT:
+            del self._sorted[bisect_left(self._sorted, self._recent.popleft())]
+        self._recent.append(value)
+        insort(self._sorted, value)
+        if len(self._recent) >= _FEWEST and (self._highest is None or self._high > self._highest):
+            self._highest = self._high
+
+    def is_spike(self, value: float, threshold: float) -> bool:
+        """Say whether a value lies ``threshold`` spreads above the median.
+
+        The spread reaches up to the 95th percentile, so batches may differ widely. It is at least
+        a fifth of the way back to the highest that this was: once a run has converged, any hard
+        batch is many times the median, and does no harm. That allowance is capped, for a run that
+        started absurdly high. And the spread is at least a fifth of the median.
+
+        Example:
+            >>> level = Level()
+            >>> for value in [1.0, 1.1, 0.9] * 10:
+            ...     level.add(value)
+            >>> level.is_spike(2.0, threshold=10), level.is_spike(4.0, threshold=10)
+            (False, True)
+        """
+        if self._highest is None or len(self._sorted) < _FEWEST:
+            return False
+        high, typical = self._high, self.typical
+        descent = min((self._highest - typical) / 5, max(20 * abs(high), 1))
+        spread = max(high - typical, descent, abs(typical) / 5)
+        return spread > 0 and value - typical > threshold * spread
+
+
+class Soundness:
+    """Remembers which of a model's weights and buffers were unsound from the start."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._meant = set(_unsound(model))
+
+    def broken(self, trainer: Trainer) -> str | None:
+        """Return the name of one that has become so since, on any rank."""
+        own = [name for name in _unsound(trainer.lightning_module) if name not in self._meant]
+        return next((name for rank in gather_for(trainer)(own) for name in rank), None)
+
+
+def _unsound(model: nn.Module) -> list[str]:
+    """Name the weights that hold NaN or inf, and the buffers that hold NaN: inf may be a mask."""
+    weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    ranges = {}
+    for name, tensor in (*weights.items(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.itemsize < 2:
+            continue
+        if tensor.is_floating_point() and (values := own_part(tensor.detach())).numel():
+            ranges[name] = values.aminmax()
+    ends = read_numbers([end for pair in ranges.values() for end in pair])
+    return [
+        name
+        for name, low, high in zip(ranges, ends[::2], ends[1::2], strict=True)
+        if math.isnan(low) or (name in weights and math.isinf(max(-low, high)))
+    ]

@@ -7,13 +7,9 @@ from lightning.pytorch import Callback
 from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 
-from lightning_ext._core import InputError
-from lightning_ext._diagnosis._tracing import _lineage, _measures
-from lightning_ext.callbacks.gradient_flow import (
-    GradientFlowCheck,
-    GradientFlowError,
-    _callback,
-)
+from lightning_ext._utils.errors import InputError
+from lightning_ext.callbacks._tracing import _graph, _trace
+from lightning_ext.callbacks.gradient_flow import GradientFlowCheck, GradientFlowError, _callback
 from tests.callbacks.gradient_flow.models import Net, batches, fit, names
 from tests.support.devices import StrictDevice, host_reads
 from tests.support.trainers import quiet_trainer
@@ -109,7 +105,7 @@ def test_a_compiled_function_inside_a_traced_step_still_runs():
 
 
 def test_a_trace_that_fails_costs_only_the_line(monkeypatch):
-    monkeypatch.setattr(_lineage.LineageTracker, "after", lambda *_: 1 / 0)
+    monkeypatch.setattr(_trace.LineageTracker, "after", lambda *_: 1 / 0)
     model = cut()
     [finding] = fit(model)
     assert (finding.parameters, finding.line) == (names(model, "body"), None)
@@ -177,7 +173,7 @@ def test_only_checked_steps_read_the_device_and_not_once_for_each_tensor():
 def test_measures_stay_on_the_device_and_need_no_float64(dtype):
     tensor = torch.empty(3, 5, dtype=dtype, device="meta").T
     with StrictDevice():
-        results = [*_measures.peak_and_norm(tensor), _measures.fingerprint(tensor)]
+        results = [*_graph.peak_and_norm(tensor), _graph.fingerprint(tensor)]
     assert all(result.is_meta and result.ndim == 0 for result in results)
 
 
@@ -186,5 +182,5 @@ def test_the_fingerprint_sees_the_smallest_updates_even_if_they_cancel(dtype):
     for weights in (torch.tensor([0.3, 0.4]), torch.ones(1), torch.zeros(()), torch.randn(999)):
         weights = weights.to(dtype)
         away = torch.tensor([9, -9] * 500, dtype=dtype)[: weights.numel()].view(weights.shape)
-        assert _measures.fingerprint(weights) == _measures.fingerprint(weights.clone())
-        assert _measures.fingerprint(weights) != _measures.fingerprint(weights.nextafter(away))
+        assert _graph.fingerprint(weights) == _graph.fingerprint(weights.clone())
+        assert _graph.fingerprint(weights) != _graph.fingerprint(weights.nextafter(away))

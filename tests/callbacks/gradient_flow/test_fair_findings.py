@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_ext import GradientFlowCheck, JSONLogger, check_gradient_flow
-from lightning_ext._core import _reading
-from lightning_ext._diagnosis._tracing import _measures
+from lightning_ext._utils import devices
+from lightning_ext.callbacks._tracing import _graph
 from lightning_ext.report import write_report
 from tests.callbacks.loss_check.models import CLASSES, LSTM, MLP, Model, classes, findings_of
 from tests.support.models import Regressor
@@ -85,19 +85,17 @@ def test_experts_get_one_summary_and_a_forgotten_layer_of_a_list_is_still_found(
 
 def test_a_large_tensor_is_measured_in_pieces(monkeypatch):
     values = torch.randn(50, 7, 9).bfloat16().transpose(0, 2)
-    whole = *_measures.peak_and_norm(values), _measures.fingerprint(values)
-    monkeypatch.setattr(_reading, "_MOST_AT_ONCE", 20)
-    assert max(piece.numel() for piece in _reading.pieces(values)) <= 20
-    torch.testing.assert_close(
-        (*_measures.peak_and_norm(values), _measures.fingerprint(values)), whole
-    )
+    whole = *_graph.peak_and_norm(values), _graph.fingerprint(values)
+    monkeypatch.setattr(devices, "_MOST_AT_ONCE", 20)
+    assert max(piece.numel() for piece in devices.pieces(values)) <= 20
+    torch.testing.assert_close((*_graph.peak_and_norm(values), _graph.fingerprint(values)), whole)
 
 
 def test_running_out_of_memory_costs_a_warning_and_not_the_run(monkeypatch):
     def exhausted(values):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(_measures, "pieces", exhausted)
+    monkeypatch.setattr(_graph, "pieces", exhausted)
     model = Model(MLP(), lambda m, x, y: F.cross_entropy(m.net(x), y))
     with pytest.warns(UserWarning, match="ran out of memory"):
         assert not findings_of(model, classes(30), [GradientFlowCheck()])

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
-from lightning_ext._core import InputError
+from lightning_ext._utils.errors import InputError
 from lightning_ext.callbacks.gradient_flow import check_gradient_flow
 from tests.callbacks.gradient_flow.models import BODIES, Net, batches, blamed_line, names
 

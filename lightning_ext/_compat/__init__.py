@@ -1,0 +1,1 @@
+"""Every private name of Lightning and torch that the package uses."""

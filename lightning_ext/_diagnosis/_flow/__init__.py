@@ -1,1 +1,0 @@
-"""Weigh what several steps show of each parameter's gradient, and word the findings."""

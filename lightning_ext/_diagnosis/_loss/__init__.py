@@ -1,1 +1,0 @@
-"""Say why a loss does not fall although gradients flow."""

@@ -1,1 +1,0 @@
-"""Tell a bad optimizer step from its neighbours, and find its rows and its line."""

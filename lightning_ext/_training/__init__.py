@@ -1,0 +1,1 @@
+"""Accumulation windows, resuming and ranks, for both the modules and the callbacks."""

@@ -1,0 +1,96 @@
+"""Collect values from all ranks. Every rank must make the same calls, in the same order."""
+
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.overrides.distributed import UnrepeatedDistributedSampler
+from torch import Tensor
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from lightning_ext._compat.lightning import unwrap_batch_sampler
+from lightning_ext._compat.torch import leaves_of, map_tensors
+from lightning_ext._utils.devices import send
+from lightning_ext.stats import Gather, alone, is_sharded, own_part
+
+T = TypeVar("T")
+
+
+def gather_all(value: T, group: Any = None) -> list[T]:
+    """Return every rank's picklable ``value``, or this one's alone outside a process group."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return [value]
+    values = [value] * torch.distributed.get_world_size(group)
+    with torch.inference_mode(False):  # gloo cannot write to tensors made in inference mode
+        torch.distributed.all_gather_object(values, value, group)
+    return values
+
+
+def gather_for(trainer: Trainer) -> Gather:
+    """Return the function that collects a value from each of this Trainer's ranks."""
+    # After an exception the other ranks may never come.
+    return gather_all if trainer.world_size > 1 and not trainer.interrupted else alone
+
+
+def gather_metric_state(state: Tensor, group: Any = None) -> list[Tensor]:
+    """Gather a metric's state. torchmetrics' own way aborts if a rank's list is still empty."""
+    parts = gather_all(state.cpu(), group)
+    return [part.to(state.device) for part in [p for p in parts if p.numel()] or parts]
+
+
+def counted_here(trainer: Trainer, tensor: Tensor) -> Tensor:
+    """Return this rank's share of a parameter or gradient. Of replicas, rank 0's is counted."""
+    sharded: Any = tensor
+    counted = 0 in sharded.device_mesh.mesh if is_sharded(tensor) else trainer.is_global_zero
+    share = own_part(tensor).detach()
+    return share if counted else torch.empty(0, device=share.device)
+
+
+def sum_over_ranks(values: Tensor, trainer: Trainer) -> Tensor:
+    """Return the sum of every rank's tensor, without reading it."""
+    if trainer.world_size == 1:
+        return values
+    on_device = send(values, trainer.strategy.root_device).clone()  # it is reduced in place
+    summed: Tensor = trainer.strategy.reduce(on_device, reduce_op="sum")
+    return summed
+
+
+def without_repeats(rows: Any, loader: Any, batch_idx: int) -> Any:
+    """Cut the repeated row, if this batch ends with one, from each tensor in ``rows``.
+
+    Args:
+        rows: Tensors, nested or not, that have the batch as their first dimension.
+        loader: Where the batch came from.
+        batch_idx: The batch's index there.
+    """
+    batches = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader if batches is None else batches, "sampler", None)
+    if not isinstance(sampler, DistributedSampler) or isinstance(
+        sampler, UnrepeatedDistributedSampler
+    ):
+        return rows
+
+    # The sampler deals rows out in turn and appends its repeats, so a rank has one at most: last.
+    num_real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    if num_real >= len(sampler):
+        return rows
+    if batches is None:  # each item is a whole batch
+        return rows if batch_idx < num_real else map_tensors(lambda t: t[:0], rows)
+    if type(unwrap_batch_sampler(batches)).__iter__ is not BatchSampler.__iter__:
+        return _left_in(rows, "the loader's own batch sampler may reorder rows")
+    keep = num_real - batch_idx * batches.batch_size
+    if keep >= batches.batch_size:
+        return rows
+    if any(t.shape[:1] != (keep + 1,) for t in leaves_of(rows) if isinstance(t, Tensor)):
+        return _left_in(rows, "the first dimension of the output or the target is not the batch")
+    return map_tensors(lambda t: t[:keep], rows)
+
+
+def _left_in(rows: Any, reason: str) -> Any:
+    warnings.warn(
+        f"The row that the distributed sampler repeats cannot be found, because {reason}. It "
+        "counts twice. For exact results, evaluate on one device.",
+        stacklevel=2,
+    )
+    return rows

@@ -1,0 +1,261 @@
+"""What ``fit`` adds unasked: epochs, loggers, callbacks, a record of the run, and a last test."""
+
+import csv
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
+from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_ext._compat.lightning import callbacks_of, is_trial
+from lightning_ext._training.ranks import gather_for
+from lightning_ext._utils import keys
+from lightning_ext._utils.arguments import overrides
+from lightning_ext._utils.files import can_append, local_path, read_file, write_file
+from lightning_ext._utils.redaction import holds_secret, redact
+from lightning_ext.callbacks import default_callbacks
+from lightning_ext.cli._checkpoints import CONFIG_FILE, Resumable, exists, folder_above, updated
+from lightning_ext.cli._outcome import checkpoints, config_flag, run_folder, say, short, speaks
+from lightning_ext.data import SequenceData, TextClassificationData
+from lightning_ext.encoders import PretrainedEncoder
+from lightning_ext.modules import SequenceClassifier, SequenceRegressor, TokenClassifier
+from lightning_ext.writers import METRICS_FILE, JSONLogger, write_setup
+
+TRAINER_DEFAULTS = {
+    "log_every_n_steps": 20,
+    "enable_model_summary": False,
+    "enable_autolog_hparams": False,
+}
+_MAX_EPOCHS = 50
+# The fewest epochs, and the number of steps that a small data set gets more epochs to reach.
+_USUAL, _FINE_TUNING = (10, 1000), (4, 500)
+# The default text model overfits sooner, unless it has many classes to learn. These were chosen by
+# cross-validation on TREC, Banking77, customer reviews and SICK.
+_DEFAULT_TEXT_MODEL, _STEPS_PER_CLASS = (5, 400), 28
+
+
+def default_epochs(model: object, data: object, batches_per_step: int = 1) -> int:
+    """Return how long to train. ``batches_per_step`` counts all ranks' and all that accumulate."""
+    if not isinstance(data, SequenceData) or "train" not in data._sources:
+        return _USUAL[0]
+    examples = data._examples("train")
+
+    def epochs(fewest: int, steps: int, batches: int = 1) -> int:
+        steps_per_epoch = math.ceil(len(examples.inputs) / (data.batch_size * batches))
+        return min(max(math.ceil(steps / steps_per_epoch), fewest), _MAX_EPOCHS)
+
+    encoder = getattr(model, "encoder", None)
+    if isinstance(encoder, PretrainedEncoder) and encoder._chose_rate and not encoder._is_frozen:
+        return epochs(*_FINE_TUNING)
+    is_default = isinstance(model, SequenceClassifier | SequenceRegressor) and model._is_default()
+    if is_default and isinstance(data, TextClassificationData):
+        fewest, steps = _DEFAULT_TEXT_MODEL
+        steps = max(steps, _STEPS_PER_CLASS * len(examples.classes))
+        return min(epochs(fewest, steps, batches_per_step), epochs(*_USUAL))
+    return epochs(*_USUAL)
+
+
+def with_file_logger(given: Any, root: str | None, resumed: str | None) -> list[Logger]:
+    """Return the user's loggers behind a file logger, whose folder is the run's.
+
+    Args:
+        given: The Trainer's ``logger`` argument.
+        root: The Trainer's ``default_root_dir``.
+        resumed: The checkpoint that training goes on from. Its run goes on in the same folder.
+    """
+    loggers = [given] if isinstance(given, Logger) else given if isinstance(given, list) else []
+    file_logger = next((logger for logger in loggers if isinstance(logger, CSVLogger)), None)
+    if file_logger is None:
+        folder = folder_above(resumed) if resumed else ""
+        if folder and _lies_in(folder, root) and exists(f"{folder}/{METRICS_FILE}"):
+            above, version = os.path.split(folder)
+            file_logger = JSONLogger(above, name="", version=version)
+        else:
+            file_logger = JSONLogger(root or ".")
+    return [file_logger, *(logger for logger in loggers if logger is not file_logger)]
+
+
+def _lies_in(folder: str, root: str | None) -> bool:
+    local = local_path(root)
+    return root is None or Path(folder).is_relative_to(local.resolve() if local else root)
+
+
+def tensorboard_beside(loggers: list[Any]) -> list[Logger]:
+    """Return a logger for the first one's folder, if TensorBoard is there and can write to it."""
+    first = loggers[0]
+    if any(isinstance(logger, TensorBoardLogger) for logger in loggers):
+        return []
+    if not find_spec("tensorboard") or not can_append(first.root_dir):
+        return []
+    return [TensorBoardLogger(first.save_dir, first.name, first.version, default_hp_metric=False)]
+
+
+def score_to_follow(model: Any, data: object, resumed: dict[str, Any]) -> tuple[str, str]:
+    """Return the key that decides the best checkpoint and early stopping, and its mode."""
+    by_loss = keys.VAL_LOSS, "min"
+    if any(f"'monitor': '{by_loss[0]}'" in key for key in resumed.get("callbacks", ())):
+        return by_loss  # a run keeps what it began with, so that its best checkpoint stays
+    if not isinstance(model, TokenClassifier) or not isinstance(data, SequenceData):
+        return by_loss
+    labels = model.data_spec.labels
+    if labels is None and "train" in data._sources:
+        labels = tuple(data._examples("train").classes)
+    return replace(model._task, labels=labels or ()).monitor()
+
+
+def callbacks_for_fit(
+    given: list[Callback], *, monitor: tuple[str, str], epochs: int, checkpointing: bool
+) -> list[Callback]:
+    """Return the callbacks for ``fit``, less those of a class that the user has given."""
+    score, mode = monitor
+    defaults: list[Callback] = [
+        *default_callbacks(),
+        # Both act after validation only, so a run without any needs no other set-up.
+        EarlyStopping(
+            score, mode=mode, patience=max(5, epochs // 4), check_on_train_epoch_end=False
+        ),
+    ]
+    if checkpointing:
+        named: dict[str, Any] = {"enable_version_counter": False}
+        defaults += [
+            ModelCheckpoint(
+                filename="best",
+                monitor=score,
+                mode=mode,
+                save_on_train_epoch_end=False,
+                **named,
+            ),
+            ModelCheckpoint(filename="last", save_on_train_epoch_end=True, **named),
+        ]
+    # Periodic stands for the callback that it wraps.
+    own = [getattr(callback, "callback", callback) for callback in given]
+    return [d for d in defaults if not any(isinstance(callback, type(d)) for callback in own)]
+
+
+class RunRecord(Callback):
+    """Writes the settings as the run starts, and leaves an interrupted fit ready to resume."""
+
+    def __init__(self, settings: dict[str, Any], arguments: list[str]) -> None:
+        self._settings, self._arguments = settings, arguments
+
+    def _save(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        settings, self._settings = self._settings, {}
+        if not settings or not speaks(trainer):
+            return
+        path = f"{run_folder(trainer)}/{CONFIG_FILE}"
+        if earlier := read_file(path):
+            settings = updated(yaml.safe_load(earlier), settings, self._arguments)
+        else:
+            for logger in trainer.loggers:
+                if not isinstance(logger, CSVLogger | TensorBoardLogger):
+                    logger.log_hyperparams(redact("", settings))
+        private = holds_secret("", settings) and local_path(path) is not None
+        text = yaml.safe_dump(settings if private else redact("", settings), sort_keys=False)
+        write_file(path, text.encode(), private=private)
+        if private:
+            warnings.warn(
+                f"{short(path)} holds a key, token or password, so only you can read it. An "
+                "environment variable, such as COMET_API_KEY, is a better place for one.",
+                stacklevel=1,
+            )
+
+    on_validation_start = on_test_start = _save
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer, pl_module)
+        if speaks(trainer):
+            write_setup(trainer, run_folder(trainer), restored=True)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # A checkpoint callback keeps its folder's URL, and a DataModule may keep its arguments.
+        for name in checkpoint.keys() & {"callbacks", "datamodule_hyper_parameters"}:
+            if holds_secret(name, checkpoint[name]):
+                checkpoint[name] = redact(name, checkpoint[name])
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if trainer.state.fn != "fit":  # the weights may be the best checkpoint's, not the last's
+            return
+        saved = checkpoints(trainer)[-1:]
+        if isinstance(exception, SIGTERMException) and trainer.checkpoint_callbacks:
+            saved = [_save_last(trainer)]
+        if isinstance(exception, KeyboardInterrupt | SIGTERMException) and speaks(trainer):
+            print("\nInterrupted.")
+            for path in saved:
+                say("Resume", f"lightning-ext fit {config_flag(trainer)} --ckpt_path {short(path)}")
+
+
+def _save_last(trainer: Trainer) -> str:
+    """Save between two batches, which is where Lightning stops every rank on SIGTERM."""
+    folder = getattr(trainer.checkpoint_callbacks[-1], "dirpath", None)
+    path = f"{folder or f'{run_folder(trainer)}/checkpoints'}/last.ckpt"
+    if trainer.is_global_zero and Path(path).is_symlink():  # to a checkpoint that is to stay
+        Path(path).unlink()
+    status, trainer.state.status = trainer.state.status, TrainerStatus.RUNNING  # all ranks are here
+    trainer.save_checkpoint(path, weights_only=False)
+    trainer.state.status = status
+    return path
+
+
+def has_test_rows(data: object, arguments: Mapping[str, Any]) -> bool:
+    """Say whether a DataModule was given any. A ``test_dataloader`` alone is no sign of that."""
+    if isinstance(data, SequenceData) and "test" in data._sources:
+        return True
+    is_given = bool(arguments.get("test_file") or arguments.get("test"))
+    return is_given and overrides(data, LightningDataModule, "test_dataloader")
+
+
+def score_best(
+    trainer: Trainer, model: LightningModule, data: Any, weights_only: bool | None
+) -> dict[str, float]:
+    """Test the best checkpoint, or the final weights if none was saved. Call it on every rank."""
+    gather = gather_for(trainer)
+    signalled = any(isinstance(c, Resumable) and c.signalled for c in callbacks_of(trainer))
+    # Once the first rank has answered, it has written the file.
+    ranks = gather((signalled or trainer.received_sigterm, checkpoints(trainer)))
+    if is_trial(trainer) or any(stops for stops, _ in ranks):
+        return {}
+    path = next(iter(ranks[0][1]), None)
+    if path is not None and not all(gather(exists(path))):
+        return _not_scored(trainer, f"{path} is not there for every rank")
+    try:
+        _keep_csv_rows(trainer)
+        by_loader = trainer.test(
+            model, datamodule=data, ckpt_path=path, verbose=False, weights_only=weights_only
+        )
+    except Exception as error:  # the model is trained and saved, and its outcome is still to print
+        return _not_scored(trainer, f"{type(error).__name__}: {error}")
+    return {name: score for scores in by_loader for name, score in scores.items()}
+
+
+def _not_scored(trainer: Trainer, reason: str) -> dict[str, float]:
+    if speaks(trainer):
+        warnings.warn(
+            f"The fit is complete, but the test rows were not scored ({reason}). To try again, "
+            "run lightning-ext test.",
+            stacklevel=1,
+        )
+    return {}
+
+
+def _keep_csv_rows(trainer: Trainer) -> None:
+    """After a fit in spawned processes, a ``CSVLogger`` would delete its file when next used."""
+    for logger in trainer.loggers if speaks(trainer) else ():
+        if isinstance(logger, CSVLogger) and not isinstance(logger, JSONLogger):
+            path = f"{logger.log_dir}/metrics.csv"
+            if (rows := read_file(path)) and not logger.experiment.metrics_keys:
+                write_file(path, rows)
+                logger.experiment.metrics_keys = next(csv.reader(rows.decode().splitlines()))

@@ -1,0 +1,364 @@
+"""Each kind of target: from the labels that were read to the numbers in a batch."""
+
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from itertools import chain
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_ext._utils.errors import InputError, check_choice
+from lightning_ext._utils.masks import IGNORED
+from lightning_ext.data._batching import FlatSequences, SparseTargets, Targets
+from lightning_ext.data._cells import MULTILABEL, REGRESSOR, TAGGER, fold
+from lightning_ext.data._examples import Examples, unnamed_columns
+from lightning_ext.data._messages import counted, listed, shown, warn
+from lightning_ext.text import DataSpec, EncodedTexts, TaskName
+
+_MOST_BANDS, _ROWS_IN_A_BAND = 10, 20
+
+RowTask = Literal["multiclass", "multilabel", "regression"]
+
+_PREDICTS = {
+    "multiclass": "one class for each row",
+    "multilabel": "several labels for each row",
+    "regression": "numbers",
+    "tagging": "a tag for each word",
+}
+_MODELS = {
+    "multiclass": 'SequenceClassifier with task="multiclass" (--model SequenceClassifier)',
+    "multilabel": f"SequenceClassifier with {MULTILABEL}",
+    "regression": REGRESSOR,
+    "tagging": "TokenClassifier (--model TokenClassifier)",
+}
+
+
+class Encoded(NamedTuple):
+    """Examples as numbers, a sequence for each. A sentence that was cut is here as its pieces."""
+
+    spec: DataSpec
+    examples: Examples
+    sequences: FlatSequences
+
+
+class Codec(ABC):
+    """Describes a kind of target to the model, and encodes it as the model's task takes it.
+
+    Attributes:
+        task: The models' name for this kind of target.
+        per_position: Whether there is a target for each position, and not for each sequence.
+    """
+
+    task: TaskName
+    per_position = False
+
+    @abstractmethod
+    def is_described(self, spec: DataSpec) -> bool:
+        """Say whether ``spec`` holds all that a model needs to know of the targets."""
+
+    @abstractmethod
+    def describe(self, known: DataSpec, train: Examples) -> DataSpec:
+        """Add what `is_described` asks for. Refuse rows that nothing can be learned from."""
+
+    @abstractmethod
+    def check(self, examples: Examples, spec: DataSpec) -> None:
+        """Refuse labels that `encode` would refuse, without the cost of encoding."""
+
+    @abstractmethod
+    def strata(self, examples: Examples) -> Sequence[Hashable]:
+        """Return for each example the group that the validation split keeps in proportion."""
+
+    @abstractmethod
+    def encode(self, examples: Examples, spec: DataSpec, tokens: EncodedTexts | None) -> Targets:
+        """Return the targets of labelled examples. ``tokens`` are their inputs, if text."""
+
+    def with_targets(
+        self,
+        values: NDArray[Any],
+        offsets: NDArray[np.int64],
+        examples: Examples,
+        spec: DataSpec,
+        tokens: EncodedTexts | None = None,
+    ) -> Encoded:
+        """Join inputs, as ``FlatSequences`` takes them, to their targets if they have any."""
+        targets = self.encode(examples, spec, tokens) if examples.labels else None
+        sequences = FlatSequences(values, offsets, targets, per_position=self.per_position)
+        return Encoded(spec, examples, sequences)
+
+
+class ClassCodec(Codec):
+    """Turns a class's name into its index."""
+
+    task: TaskName = "multiclass"
+
+    def is_described(self, spec: DataSpec) -> bool:
+        return spec.labels is not None
+
+    def describe(self, known: DataSpec, train: Examples) -> DataSpec:
+        return replace(known, labels=_class_names(train))
+
+    def check(self, examples: Examples, spec: DataSpec) -> None:
+        class_indices(examples, spec.labels or ())
+
+    def strata(self, examples: Examples) -> Sequence[Hashable]:
+        return examples.labels
+
+    def encode(
+        self, examples: Examples, spec: DataSpec, tokens: EncodedTexts | None
+    ) -> NDArray[Any]:
+        indices = class_indices(examples, spec.labels or ())
+        return np.fromiter(map(indices.__getitem__, examples.labels), np.int32)
+
+
+def _class_names(examples: Examples) -> tuple[str, ...]:
+    if len(examples.classes) < 2:
+        found = (
+            f"only one class, {shown(min(examples.classes))}" if examples.classes else "no labels"
+        )
+        raise InputError(
+            f"{examples.source} has {found}, but training needs at least two classes. Add examples "
+            "of another, or check that the labels come from the right column."
+        )
+    return in_order(examples)
+
+
+def in_order(examples: Examples) -> tuple[str, ...]:
+    """Return the classes in a fixed order: the source's own, or whole numbers by their value."""
+    if examples.classes.keys() <= set(examples.class_names):
+        return tuple(dict.fromkeys(n for n in examples.class_names if n in examples.classes))
+    if all(re.fullmatch(r"[-+]?\d{1,18}", name) for name in examples.classes):
+        return tuple(sorted(examples.classes, key=lambda name: (int(name), name)))
+    return tuple(sorted(examples.classes))
+
+
+def class_indices(examples: Examples, names: Sequence[str]) -> dict[str, int]:
+    """Return the index of each of a model's classes, which must include all of these."""
+    indices = _with_aliases({name: index for index, name in enumerate(names)}, examples.class_names)
+    unseen = [name for name in examples.classes if name not in indices]
+    if unseen:
+        by_case = {name.casefold(): name for name in names}
+        close = get_close_matches(unseen[0].casefold()[:100], by_case, n=1, cutoff=0.8)
+        hint = f" Is {shown(unseen[0])} meant to be {shown(by_case[close[0]])}?" if close else ""
+        raise InputError(
+            f"{examples.source} has {counted(len(unseen), 'label')} never seen in training: "
+            f"{examples.located(unseen)}. The model knows {listed(list(map(shown, names)), 10)}."
+            f"{hint} Correct or remove those rows, or train with examples of them."
+        )
+    return indices
+
+
+def _with_aliases(indices: dict[str, int], class_names: Sequence[str]) -> dict[str, int]:
+    """Let a class go by its name and by its number, whichever of them the model knows."""
+    numbered = {str(number): name for number, name in enumerate(class_names)}
+    if indices.keys() <= set(class_names) or not indices.keys() <= {"-1", *numbered}:
+        return {key: indices[name] for key, name in numbered.items() if name in indices} | indices
+    return indices | {name: indices[key] for key, name in numbered.items() if key in indices}
+
+
+class LabelSetCodec(Codec):
+    """Gives float32 ``[rows, labels]``: 1 where a label applies, and NaN where that is unknown."""
+
+    task = "multilabel"
+
+    def is_described(self, spec: DataSpec) -> bool:
+        return spec.labels is not None
+
+    def describe(self, known: DataSpec, train: Examples) -> DataSpec:
+        if not any(row.present for row in train.labels):
+            raise InputError(
+                f"{train.source} has no row to which a label applies. Add some, or check that the "
+                "labels come from the right columns."
+            )
+        return replace(known, labels=train.column_names(self.task) or in_order(train))
+
+    def check(self, examples: Examples, spec: DataSpec) -> None:
+        self._indices(examples, spec.labels or ())
+
+    def strata(self, examples: Examples) -> Sequence[Hashable]:
+        """Class a row by its rarest label, so that rare labels are shared out too."""
+        counts = Counter(chain.from_iterable(row.present for row in examples.labels))
+        return [min(row.present, key=counts.__getitem__, default="") for row in examples.labels]
+
+    def encode(
+        self, examples: Examples, spec: DataSpec, tokens: EncodedTexts | None
+    ) -> SparseTargets:
+        labels, rows = spec.labels or (), examples.labels
+        indices = self._indices(examples, labels)
+        blank = np.full(len(labels), np.nan if examples.columns else 0, np.float32)
+        blank[list(indices.values())] = 0
+        names = chain.from_iterable(chain.from_iterable(rows))
+        sizes = np.fromiter(map(len, chain.from_iterable(rows)), np.int64)
+        return SparseTargets(
+            blank,
+            np.fromiter(map(indices.__getitem__, names), np.int32),
+            np.repeat(np.tile(np.array([1, np.nan], np.float16), len(rows)), sizes),
+            np.concatenate([[0], np.cumsum(sizes)[1::2]]),
+        )
+
+    def _indices(self, examples: Examples, labels: tuple[str, ...]) -> dict[str, int]:
+        if not examples.columns:
+            return class_indices(examples, labels)
+        indices = column_indices(examples, labels, self.task)
+        return dict(zip(examples.column_names(self.task), indices, strict=True))
+
+
+class NumberCodec(Codec):
+    """Gives float32 ``[rows, columns]`` in the source's own units, with NaN where missing."""
+
+    task = "regression"
+
+    def is_described(self, spec: DataSpec) -> bool:
+        return spec.labels is not None and spec.target_mean is not None
+
+    def describe(self, known: DataSpec, train: Examples) -> DataSpec:
+        labels = known.labels or train.column_names(self.task)
+        values = self._matrix(train, labels)
+        if empty := [shown(labels[index]) for index in np.flatnonzero(np.isnan(values).all(0))]:
+            raise InputError(
+                f"{train.source} has no number for {listed(empty)}. Add some, or set label_column "
+                "to other columns."
+            )
+        mean, std = np.nanmean(values, 0), np.nanstd(values, 0)
+        std[std <= np.abs(mean) * 1e-12] = 1  # a constant is left unscaled
+        return replace(
+            known, labels=labels, target_mean=tuple(mean.tolist()), target_std=tuple(std.tolist())
+        )
+
+    def check(self, examples: Examples, spec: DataSpec) -> None:
+        column_indices(examples, spec.labels or (), self.task)
+
+    def strata(self, examples: Examples) -> Sequence[Hashable]:
+        """Class a row by its most often missing column, and by how high its number there is."""
+        values = np.array(examples.labels)
+        strata = np.zeros(len(values), np.int64)
+        for column in np.argsort(np.isnan(values).sum(0), kind="stable"):
+            rows = np.flatnonzero(~np.isnan(values[:, column]))
+            rows = rows[np.argsort(values[rows, column], kind="stable")]
+            bands = min(max(len(rows) // _ROWS_IN_A_BAND, 1), _MOST_BANDS)
+            strata[rows] = 1 + column * _MOST_BANDS + np.arange(len(rows)) * bands // len(rows)
+        groups: list[int] = strata.tolist()
+        return groups
+
+    def encode(
+        self, examples: Examples, spec: DataSpec, tokens: EncodedTexts | None
+    ) -> NDArray[np.float32]:
+        return self._matrix(examples, spec.labels or ()).astype(np.float32)
+
+    def _matrix(self, examples: Examples, labels: tuple[str, ...]) -> NDArray[np.float64]:
+        values = np.full((len(examples.labels), len(labels)), np.nan)
+        values[:, column_indices(examples, labels, self.task)] = examples.labels
+        return values
+
+
+class TagCodec(ClassCodec):
+    """Puts the index of a word's tag on its first token, and -100 on every other token."""
+
+    per_position = True
+
+    def strata(self, examples: Examples) -> Sequence[Hashable]:
+        """Class a sentence by its rarest tag, so that rare tags are shared out too."""
+        counts = Counter(chain.from_iterable(examples.labels))
+        return [min(tags, key=counts.__getitem__, default="") for tags in examples.labels]
+
+    def encode(
+        self, examples: Examples, spec: DataSpec, tokens: EncodedTexts | None
+    ) -> NDArray[Any]:
+        assert tokens is not None
+        assert tokens.words is not None
+        indices = class_indices(examples, spec.labels or ()) | {"": IGNORED}
+        tags = np.fromiter((indices[tag] for row in examples.labels for tag in row), np.int32)
+        first_words = np.cumsum([0, *map(len, examples.labels[:-1])])
+        words = tokens.words + np.repeat(first_words, np.diff(tokens.offsets))
+        starts = tokens.words >= 0
+        targets = np.full(len(tokens.ids), IGNORED, np.int32)
+        targets[starts] = tags[words[starts]]
+        if starts.sum() < len(tags):
+            lost = np.delete(np.concatenate(examples.word_positions), words[starts])
+            warn(
+                f"{examples.source}: not scoring {counted(len(lost), 'word')} with no token, such "
+                f"as an invisible character ({examples.at(lost.tolist())})."
+            )
+        return targets
+
+
+def column_indices(examples: Examples, labels: Sequence[str], task: TaskName) -> list[int]:
+    """Match the columns to ``labels`` by name or, where either side has no names, by position."""
+    columns, source = examples.columns, examples.source
+    indices = {fold(name): index for index, name in enumerate(labels)}
+    indices |= {name: index for index, name in enumerate(labels)}
+    found = [indices.get(name, indices.get(fold(name))) for name in examples.column_names(task)]
+    known = listed(list(map(shown, labels)), 10)
+    unnamed = not any(columns) or (None in found and labels == unnamed_columns(len(labels), task))
+    if len(columns) == len(labels) and (unnamed or found == [None]):
+        if not unnamed:
+            warn(f"{source} has no column {known}, so {shown(columns[0])} is read in its place.")
+        return list(range(len(labels)))
+    if not any(columns):
+        raise InputError(
+            f"{source} has {counted(len(columns), 'value')} in each row, but the model has "
+            f"{len(labels)}: {known}. Give the same ones in that order, or name the columns."
+        )
+    matched = [index for index in found if index is not None]
+    if unseen := [shown(name) for name, at in zip(columns, found, strict=True) if at is None]:
+        raise InputError(
+            f"{source} has {counted(len(unseen), 'label column')} never seen in training: "
+            f"{listed(unseen)}. The model knows {known}. Rename them, or set label_column."
+        )
+    if absent := [shown(labels[index]) for index in sorted({*range(len(labels))} - {*matched})]:
+        warn(f"{source} has no column for {listed(absent)}, so those targets count as unknown.")
+    return matched
+
+
+_CODECS: dict[str, Codec] = {c.task: c for c in (ClassCodec(), LabelSetCodec(), NumberCodec())}
+
+
+class FollowsTask(ABC):
+    """The part of a DataModule that keeps its codec in step with the model's task."""
+
+    _codec: Codec = ClassCodec()
+    _asked: tuple[TaskName | None, str]  # the task that the data insists on, and what in it does
+    _task_is_open: bool  # whether the rows may still decide
+
+    def _ask_for(self, task: RowTask | None) -> None:
+        """Take the constructor's argument."""
+        check_choice("task", task, (None, *_CODECS))
+        if task is None:
+            self._asked = "tagging" if self._codec.per_position else None, type(self).__name__
+        else:
+            self._asked, self._codec = (task, f"the data's task={task!r}"), _CODECS[task]
+        self._task_is_open = self._asked[0] is None
+
+    def _follow(self, task: TaskName | None) -> None:
+        """Read the labels as a model of this task takes them, or refuse the model."""
+        if task is None:
+            return
+        _check_task(task, *self._asked)
+        self._task_is_open = False
+        if _CODECS.get(task, self._codec).task != self._codec.task:
+            self._codec = _CODECS[task]
+            self._start_over()
+
+    @abstractmethod
+    def _start_over(self) -> None:
+        """Drop what was read and chosen for another task."""
+
+
+def _check_task(model: TaskName, data: TaskName | None, reason: str) -> None:
+    """Refuse a model whose task is not the data's, which ``reason`` has settled if anything has."""
+    if data is None and model == "tagging":
+        raise InputError(
+            f"The model predicts {_PREDICTS[model]}, but {reason} has labels for whole rows. Use "
+            f"{TAGGER}, or for these rows SequenceClassifier (--model SequenceClassifier)."
+        )
+    if data not in (None, model):
+        other = "TextClassificationData" if data == "tagging" else f"leave {reason} out"
+        other = "TokenClassificationData" if model == "tagging" else other
+        raise InputError(
+            f"The model predicts {_PREDICTS[model]}, but {reason} gives {_PREDICTS[str(data)]}. "
+            f"Use {_MODELS[str(data)]}, or {other}."
+        )

@@ -1,0 +1,353 @@
+"""CSV and its relatives, and lines that each hold a label and a text."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from statistics import mean
+from typing import IO, Any, NamedTuple
+
+from lightning_ext._utils.errors import InputError
+from lightning_ext.data._cells import ANY_LABEL_NAME, ANY_TEXT_NAME, USUAL_NAMES, fold, known_names
+from lightning_ext.data._messages import MAX_CELL_LENGTH, listed, warn
+from lightning_ext.data.formats._files import read_lines
+from lightning_ext.data.formats._table import Row, Table, TableOptions
+
+DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
+ONE_COLUMN = "\x1f"  # a delimiter that no text holds: quotes still work, and nothing is split
+
+_FORMS = DELIMITERS | {ONE_COLUMN: "one column", " ": "spaces"}
+_NAMED_AS_TABLE = re.compile(r"\.(csv|tsv|tab|psv)(\.gz|\.zip)?$", re.IGNORECASE)
+_LIMIT = f"the limit of {MAX_CELL_LENGTH:,} characters"
+_SAMPLE_LINES = 300
+AFTER_LABEL = "the first space"
+
+_HEADER_LINES = 30
+_QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"\s*')
+_QUOTED_NAMES = re.compile(r'"[\w. ]+"(?:([ \t,;|])"[\w. ]+")*\s*')
+
+PREFIX = "__label__"  # fastText's
+_CODE = re.compile(r"[-+]?\d+(\.0)?|\w+[_:]\w+")  # no sentence starts like this on every line
+
+
+@contextmanager
+def delimited_table(
+    text: IO[str], name: str, options: TableOptions, *, labelled: bool
+) -> Iterator[Table]:
+    """Read lines of text as a table, which may have a single column unless it is ``labelled``."""
+    previous_limit = csv.field_size_limit(MAX_CELL_LENGTH)  # the setting is the whole process's
+    try:
+        yield _table(text, name, options, labelled)
+    finally:
+        csv.field_size_limit(previous_limit)
+
+
+def _table(text: IO[str], name: str, options: TableOptions, labelled: bool) -> Table:
+    # Long lines lose their middle, which keeps the cells at both ends and the quotes by them.
+    sample = [
+        line if len(line) < 3000 else line[:1500] + line[-1500:]
+        for line in islice(read_lines(text, name), _SAMPLE_LINES)
+    ]
+    declared = re.fullmatch(r'"?sep=(.)"?[,;\t ]*\n', "".join(sample[:1]), re.IGNORECASE)
+    plain = not (labelled or declared or _NAMED_AS_TABLE.search(name))
+    if declared:
+        delimiter = options.delimiter or declared[1]
+    else:
+        delimiter = find_delimiter(sample, name, options, labelled=labelled, plain=plain)
+    if delimiter == AFTER_LABEL:
+        if not options.delimiter:
+            report_ordinary_words(sample, name)
+        return label_line_table(read_lines(text, name), name, options.header)
+
+    quotes, trusted = options.quotes, options.quotes is True
+    if delimiter == ONE_COLUMN and quotes is None:
+        if plain and not (options.header or starts_with_name(sample, options)):
+            quotes = quoted_by_program(sample, read_lines(text, name))  # each line is a text
+        trusted = quoted_by_program(sample, (line for line in sample if line.count('"') != 1))
+
+    skipped, spanning = int(bool(declared)), list[Row]()
+    lines: Iterable[str] = islice(read_lines(text, name), skipped, None)
+    if quotes is False:
+        rows: Iterator[Row] = enumerate(
+            (_split_plainly(line, delimiter) for line in lines), skipped + 1
+        )
+    else:
+        if escapes_quotes(sample):
+            lines = (line.replace('\\"', '""') for line in lines)
+        rows = _split(lines, skipped, delimiter, name, [] if trusted else spanning)
+    form = _FORMS.get(delimiter, delimiter)
+    return Table(name, rows, delimiter=delimiter, form=form, plain=plain, spanning=spanning)
+
+
+def _split(
+    lines: Iterable[str], skipped: int, delimiter: str, name: str, spanning: list[Row]
+) -> Iterator[Row]:
+    """Yield each row with the line on which it starts. Add those of several to ``spanning``."""
+    line = ""
+    # The reader is strict, since a lenient one takes the rest of the file into an unclosed quote.
+    # The empty last line makes such a quote span two lines even if it is in the last row.
+    remembered = (line := each for each in chain(lines, [""]))
+    reader = csv.reader(remembered, delimiter=delimiter, strict=True, skipinitialspace=True)
+    end = skipped
+    while True:
+        start = end + 1
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            where, too_long = f"{name}, line {start}", "limit" in str(error)
+            if skipped + reader.line_num > start:
+                raise _unclosed_quote(where, too_long) from None
+            if too_long:
+                raise InputError(f"{where}: a cell is longer than {_LIMIT}. Shorten it.") from None
+            cells = _split_loosely(line, delimiter, where)
+        if not line:
+            return
+        if (end := skipped + reader.line_num) > start:
+            spanning.append((start, cells))
+        yield start, cells
+
+
+def _split_plainly(line: str, delimiter: str) -> list[str]:
+    return line.removesuffix("\n").split(delimiter) if line != "\n" else []
+
+
+def _split_loosely(line: str, delimiter: str, where: str) -> list[str]:
+    """Split a line on which text follows a closing quote, if it has one sensible reading."""
+    unpadded = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line)
+    for repaired in (unpadded, unpadded.replace('\\"', '""')):
+        try:
+            return next(
+                csv.reader([repaired], delimiter=delimiter, strict=True, skipinitialspace=True)
+            )
+        except csv.Error:
+            continue
+    cells = _split_plainly(line, delimiter)
+    if delimiter in ("\t", ONE_COLUMN) or all(cell.count('"') % 2 == 0 for cell in cells):
+        return cells  # the quotes are part of the text: "Jaws" is a fine film
+    raise _unclosed_quote(where)
+
+
+def _unclosed_quote(where: str, too_long: bool = False) -> InputError:
+    when = f"within {_LIMIT}. If the text is that long, shorten it" if too_long else None
+    return InputError(
+        f"{where}: a quote opens and is not closed {when or 'at the end of its cell'}. Put the "
+        'whole cell in quotes and double each quote inside it (""), or set quotes to false if '
+        "every quote in the file is part of a text."
+    )
+
+
+class _Fit(NamedTuple):
+    """How well a delimiter splits a file. The better fit is the greater."""
+
+    named: bool  # it gives a header with a usual name
+    score: float
+    even: float  # the share of rows that have the commonest width
+    tight: float  # the share on which no space follows it, as one does in a sentence
+
+
+def find_delimiter(
+    sample: list[str], name: str, options: TableOptions, *, labelled: bool, plain: bool
+) -> str:
+    """Choose by the header's names, then by even rows, then by not looking like punctuation."""
+    if options.delimiter == " " and labelled:
+        return _split_at_spaces(sample, options)
+    if options.delimiter:
+        return options.delimiter
+    if options.quotes is not False and _is_quoted_at_spaces(sample):
+        return " "
+    tables = {each: _rows(sample, each, options) for each in DELIMITERS}
+    fits = {
+        each: _fit(rows, options, labelled)
+        for each, rows in tables.items()
+        if any(len(row) > 1 for row in rows)
+        and (not plain or each == "\t" or _is_surely_table(rows, options))
+    }
+    if not fits and labelled:
+        return AFTER_LABEL if start_with_labels(sample) else ","
+    if not fits:
+        return ONE_COLUMN
+    best = max(fits, key=fits.__getitem__)
+    named, _, even, tight = fits[best]
+    if not named:
+        if starts_with_name(sample, options) and (tight < 0.8 or not labelled):
+            return ONE_COLUMN
+        # A list of sentences has commas too, but on some lines only, or with a space after them.
+        if not labelled and min(even, tight) < 0.8:
+            return ONE_COLUMN
+        is_table = min(even, tight) >= 0.8 or (even >= 0.5 and _has_labels(tables[best]))
+        if labelled and not is_table and start_with_labels(sample):
+            return AFTER_LABEL
+        if even < 0.5:
+            raise InputError(
+                f"{name} does not split into even columns at tabs, commas, semicolons or bars. "
+                "Give each row a text and a label, or set delimiter to the character between them: "
+                "to space, if each line is a label and then the text."
+            )
+    rivals = [DELIMITERS[other] for other in fits if fits[other] == fits[best]]
+    if len(rivals) > 1 and best != "\t":
+        raise InputError(
+            f"{name} splits equally well at {' and at '.join(rivals)}. Set delimiter to the one "
+            "that separates its columns."
+        )
+    return best
+
+
+def _split_at_spaces(sample: list[str], options: TableOptions) -> str:
+    """Say what a delimiter of a space means: the first alone, unless the lines are a table."""
+    is_table = _is_quoted_at_spaces(sample) or len(set(map(len, _rows(sample, " ", options)))) == 1
+    return " " if is_table else AFTER_LABEL
+
+
+def _rows(sample: list[str], delimiter: str, options: TableOptions) -> list[list[str]]:
+    quoting: Any = csv.QUOTE_NONE if options.quotes is False else csv.QUOTE_MINIMAL
+    reader = csv.reader(sample, delimiter=delimiter, quoting=quoting)
+    return [row for row in reader if "".join(row).strip()]
+
+
+def _fit(rows: list[list[str]], options: TableOptions, labelled: bool) -> _Fit:
+    split = [index for index, row in enumerate(rows) if len(row) > 1]
+    named = any(
+        _is_header(rows[index], options) and (labelled or _heads_table(rows, index, options))
+        for index in split[:_HEADER_LINES]
+    )
+    even = max(Counter(len(rows[index]) for index in split).values()) / len(rows)
+    tight = sum(not rows[index][1].startswith(" ") for index in split) / len(split)
+    return _Fit(named, even * (1 + tight) / 2, even, tight)
+
+
+def _is_header(row: list[str], options: TableOptions) -> bool:
+    folded = [fold(cell.strip(' "')) for cell in row]
+    named = not (USUAL_NAMES | options.names).isdisjoint(folded)
+    return named and all(len(cell.split()) <= 3 for cell in folded)
+
+
+def _heads_table(rows: list[list[str]], index: int, options: TableOptions) -> bool:
+    """Tell a header from one text among others, such as ``Review | Great phone``."""
+    header, below = rows[index], rows[index + 1 :]
+    sure = known_names(header, options.names) > 1
+    if sure and index == 0:
+        return True
+    if not sure and (options.header is False or [*map(fold, rows[0])] == ["text"]):
+        return False
+    filled = [len(row) > 1 for row in below]
+    return mean(filled) > 0.5 if filled else index == 0 and not header[1].startswith(" ")
+
+
+def _is_surely_table(rows: list[list[str]], options: TableOptions) -> bool:
+    """Ask more of punctuation in a file of plain lines: a clear header, or very regular cells."""
+    for index, row in enumerate(rows[:_HEADER_LINES]):
+        if _is_header(row, options) and known_names(row, options.names) > 1:
+            below = [len(other) >= len(row) for other in rows[index + 1 :]]
+            return index == 0 or (len(below) > index and mean(below) >= 0.9)
+    body = rows[1:] if len(rows) > 3 and len(rows[0]) == 1 else rows  # past a title
+    widths = Counter(len(row) for row in body if len(row) > 1 and row[1][:1].strip())
+    return max(widths.values(), default=0) >= 0.9 * len(body)
+
+
+def _has_labels(rows: list[list[str]]) -> bool:
+    """Say whether every row ends in a single word, or cells of different rows repeat."""
+    if all(len(row) > 1 and len(row[-1].split()) == 1 for row in rows):
+        return True
+    distinct = {tuple(row) for row in rows if len(row) > 1}
+    return any(len({row[at] for row in distinct}) <= 0.8 * len(distinct) for at in (0, 1, -1))
+
+
+def starts_with_name(sample: list[str], options: TableOptions) -> bool:
+    """Say whether the first line is the header of a single column."""
+    first = fold(next((line for line in sample if line.strip()), "").strip('"\n'))
+    return options.header is not False and first in ANY_TEXT_NAME | options.names
+
+
+def _is_quoted_at_spaces(sample: list[str]) -> bool:
+    """Recognise what R's ``write.table`` writes when it is given no separator."""
+    if len(sample) < 2 or not (names := _QUOTED_NAMES.fullmatch(sample[0])):
+        return False
+    if names[1] is None:  # a single column, and the rows' names
+        return sample[1].startswith('"1" "')
+    return names[1] == " " and bool(re.search(r'" |\w "', sample[1]))
+
+
+def escapes_quotes(sample: list[str]) -> bool:
+    """Say whether a quote in a cell has a backslash before it, as ``write.table`` puts one."""
+    if len(sample) < 2 or not (names := _QUOTED_NAMES.fullmatch(sample[0])):
+        return False
+    ends = [len(re.findall(r'(?<!")"[ \t,;|]', line)) for line in sample[:2]]  # of quoted cells
+    return names[1] == " " or (sample[1].startswith('"1"') and ends[1] > ends[0])
+
+
+def quoted_by_program(sample: list[str], lines: Iterable[str]) -> bool:
+    """Say whether a program put the quotes in a single column: round all cells, or where needed.
+
+    Args:
+        sample: The first lines.
+        lines: Those in which a quote that is not the program's would show.
+    """
+    first = [_QUOTED_CELL.fullmatch(line) for line in sample if line.strip()]
+    if len(first) > 1 and all(first):
+        return True
+    needed = (_is_quoted_for_a_reason(line) for line in lines if '"' in line)
+    return next(needed, False) and all(needed)
+
+
+def _is_quoted_for_a_reason(line: str) -> bool:
+    cell = _QUOTED_CELL.fullmatch(line)
+    return bool(cell and re.search(r'^$|[,;\t"]', cell[1]))
+
+
+def start_with_labels(sample: list[str]) -> bool:
+    """Tell labels from the first words of plain sentences, which also repeat."""
+    pairs = [line.split(maxsplit=1) for line in sample if line.strip()]
+    if pairs and _is_label_header(pairs[0]):
+        return True
+    pairs = [pair for pair in pairs if len(pair) == 2]
+    if len(pairs) <= sum(bool(line.strip()) for line in sample) / 2:
+        return False
+    if mean(_is_code(first, rest) for first, rest in pairs) > 0.8:
+        return True
+    counts = Counter(first for first, _ in pairs)
+    lone = sum(count == 1 for count in counts.values())
+    reads_on = mean(first.istitle() and rest[0].islower() for first, rest in pairs)
+    return len(counts) < len(pairs) and lone <= max(2, len(pairs) / 10) and reads_on < 0.5
+
+
+def _is_code(first: str, rest: str) -> bool:
+    in_capitals = len(first) > 1 and first.isupper() and not rest.isupper()
+    return in_capitals or first.startswith(PREFIX) or bool(_CODE.fullmatch(first))
+
+
+def report_ordinary_words(sample: list[str], name: str) -> None:
+    """Warn if the labels are words that the texts often use, as the openings of sentences are."""
+    lines = [line.split() for line in sample if line.strip()]
+    labels = {words[0] for words in lines if not _CODE.fullmatch(words[0])}
+    if mean(not labels.isdisjoint(words[1:]) for words in lines) > 0.2:
+        warn(
+            f"{name}: each line's first word was read as its label ({listed(sorted(labels))}). If "
+            "that is right, set delimiter to space. If not, give each line a label."
+        )
+
+
+def label_line_table(lines: Iterable[str], name: str, header: bool | None) -> Table:
+    """Read each line's first word as its label, and any more that fastText's prefix marks."""
+    return Table(
+        name, _label_rows(lines, name, header), columns=["label", "text"], form="label, space, text"
+    )
+
+
+def _label_rows(lines: Iterable[str], name: str, header: bool | None) -> Iterator[Row]:
+    pairs = ((number, line.split(maxsplit=1)) for number, line in enumerate(lines, 1))
+    for index, (number, pair) in enumerate(each for each in pairs if each[1]):
+        if header is not False and (_is_label_header(pair) or (header and index == 0)):
+            continue
+        label, text = pair if len(pair) == 2 else (pair[0], "")
+        labels = [label.removeprefix(PREFIX)]
+        while text.startswith(PREFIX):
+            label, text, *_ = (*text.split(maxsplit=1), "")
+            labels.append(label.removeprefix(PREFIX))
+        yield number, (labels if len(labels) > 1 else labels[0], text)
+
+
+def _is_label_header(pair: list[str]) -> bool:
+    short = len(pair) == 2 and len(pair[1]) < 20
+    return short and fold(pair[0]) in ANY_LABEL_NAME and fold(pair[1]) in ANY_TEXT_NAME

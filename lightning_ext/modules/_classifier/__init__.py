@@ -1,1 +1,0 @@
-"""The sequence models: embedding, encoder and head, and how they come to be built."""

@@ -1,0 +1,305 @@
+"""What the classifiers share: named classes, their weights, and calibrated probabilities."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+
+from lightning_ext._utils.arguments import overrides
+from lightning_ext._utils.errors import InputError, check_choice
+from lightning_ext.encoders import Pooling
+from lightning_ext.losses import MaskedLossBase
+from lightning_ext.modules._metrics import Metrics
+from lightning_ext.modules.sequence._architecture import Blueprint
+from lightning_ext.modules.sequence._model import READERS as READERS, SequenceModel
+from lightning_ext.modules.sequence._pooled import PooledModel, Text
+from lightning_ext.modules.tasks._classes import Calibration, ClassTask
+from lightning_ext.modules.tasks._multiclass import Multiclass
+from lightning_ext.modules.tasks._multilabel import Multilabel
+from lightning_ext.text import DataSpec, DescribesData, TaskName
+
+_VERY_UNEVEN = 10  # times as many rows as a typical other class
+_SAMPLED_POSITIONS = 200_000
+
+_TASKS = {"multiclass": Multiclass, "multilabel": Multilabel}
+_DEFAULT_SMOOTHING = 0.1  # chosen on validation folds
+
+
+class Classifier(SequenceModel):
+    """The base class of the classifiers: an embedding, an encoder and a linear head.
+
+    `SequenceClassifier` and `TokenClassifier` take all of these arguments. Your own subclass
+    implements ``forward(inputs, lengths)`` with `encode` and ``head``, and returns logits
+    ``[batch, classes]``. The layers are built as soon as their sizes are known.
+
+    Args:
+        encoder: An `Encoder`, or any module with its interface. By default, a `CNNEncoder`. A
+            trained encoder keeps its weights, and shares them with the model that it came from.
+        num_classes: The number of classes. By default, from the DataModule.
+        vocab_size: The number of token ids. By default, from the DataModule.
+        input_size: For float inputs, the number of features. By default, from the DataModule.
+        labels: The class names in order. By default, from the DataModule.
+        embedding_dim: The width of the token embeddings. With word vectors, it is theirs.
+        word_vectors: A GloVe, word2vec or fastText text file to initialize the embedding from.
+        freeze_embedding: Do not train the embedding matrix.
+        token_dropout: The share of tokens to drop in training.
+        dropout: Dropout before the head.
+        class_weights: A list in the order of ``labels``, a dictionary by label with 1 as the
+            default, or ``"balanced"``, which favors rare classes or, multi-label, rare positives.
+        label_smoothing: The share of each target to spread over all classes. By default it is on
+            only for a multi-class `SequenceClassifier` with the default encoder.
+        loss: A masked loss, instead of the one that the previous two arguments describe.
+        metrics: torchmetrics to log beside accuracy and macro F1.
+        learning_rate: The peak of the default schedule. By default 0.001, but higher for the
+            default text networks and on a frozen encoder. Your own optimizer keeps its default.
+        optimizer: Creates the optimizer from the parameters. It turns the default schedule off.
+        lr_scheduler: Creates a scheduler from the optimizer, instead of the default schedule.
+        lr_scheduler_interval: When that is stepped.
+        train_metrics: Also log the scores and ``metrics`` over each training epoch.
+        decay_biases_and_norms: Whether weight decay applies to biases and normalization layers.
+        calibrate: Whether each validation run of a fit sets the softmax temperature or, for a
+            multi-label model, each label's threshold.
+
+    Example:
+        >>> class FirstToken(Classifier):
+        ...     def forward(self, inputs, lengths):
+        ...         return self.head(self.encode(inputs, lengths)[:, 0])
+        >>> model = FirstToken(vocab_size=100, num_classes=3)
+        >>> model(torch.tensor([[5, 8, 2], [7, 0, 0]]), [3, 1]).shape
+        torch.Size([2, 3])
+    """
+
+    _task: ClassTask = Multiclass()
+    _default_smoothing = 0.0
+
+    def __init__(
+        self,
+        encoder: nn.Module | None = None,
+        *,
+        num_classes: int | None = None,
+        vocab_size: int | None = None,
+        input_size: int | None = None,
+        labels: Sequence[str] | None = None,
+        embedding_dim: int | None = None,
+        word_vectors: str | os.PathLike[str] | None = None,
+        freeze_embedding: bool = False,
+        token_dropout: float = 0.05,
+        dropout: float = 0.4,
+        class_weights: Sequence[float] | dict[str, float] | Literal["balanced"] | None = None,
+        label_smoothing: float | None = None,
+        loss: MaskedLossBase | None = None,
+        metrics: Metrics | None = None,
+        learning_rate: float | None = None,
+        optimizer: OptimizerCallable | None = None,
+        lr_scheduler: LRSchedulerCallable | None = None,
+        lr_scheduler_interval: Literal["epoch", "step"] = "epoch",
+        train_metrics: bool = False,
+        decay_biases_and_norms: bool = True,
+        calibrate: bool = True,
+    ) -> None:
+        if loss is not None and (class_weights is not None or label_smoothing):
+            raise InputError("With a loss of your own, give class weights and smoothing to it.")
+        if isinstance(class_weights, str) and class_weights != "balanced":
+            raise InputError(
+                f"class_weights is {class_weights!r}, but must be 'balanced', a list, or a "
+                "dictionary by label."
+            )
+        self._task = replace(self._task, calibration=Calibration(enabled=calibrate))
+        self._is_unweighted = loss is None and class_weights is None
+        self._smoothing = self._default_smoothing if label_smoothing is None else label_smoothing
+        # Weights that wait for the labels, or for their counts.
+        self._later_weights = class_weights if isinstance(class_weights, str | Mapping) else None
+        listed: Any = class_weights if self._later_weights is None else None
+        make_loss = self._task.stated_loss if label_smoothing else self._task.default_loss
+        super().__init__(
+            encoder,
+            loss or make_loss(listed, self._smoothing),
+            num_classes,
+            DataSpec(None if labels is None else tuple(map(str, labels))),
+            vocab_size=vocab_size,
+            input_size=input_size,
+            embedding_dim=embedding_dim,
+            word_vectors=word_vectors,
+            freeze_embedding=freeze_embedding,
+            token_dropout=token_dropout,
+            dropout=dropout,
+            metrics=metrics,
+            learning_rate=learning_rate,
+            optimizer=optimizer,
+            lr_scheduler=lr_scheduler,
+            lr_scheduler_interval=lr_scheduler_interval,
+            train_metrics=train_metrics,
+            decay_biases_and_norms=decay_biases_and_norms,
+        )
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The class names in the order of the logits, or their indices if they have no names."""
+        return self._task.labels
+
+    def to_probabilities(self, logits: Tensor) -> Tensor:
+        """Return the calibrated probabilities for logits from ``forward`` or ``predict``."""
+        return self._task.probabilities(logits)
+
+    def configure_optimizers(self) -> Any:
+        configured = super().configure_optimizers()
+        self._weigh_classes()
+        if self._later_weights is not None:
+            raise InputError(
+                "class_weights='balanced' counts the classes of a DataModule such as "
+                "TextClassificationData. With a loader of your own, give a weight for each class."
+            )
+        return configured
+
+    def _data_task(self) -> TaskName | None:
+        # What a direct subclass makes of its targets is its own affair.
+        return None if self._task.name == "multiclass" else self._task.name
+
+    def _current_task(self) -> Any:
+        return replace(self._task, labels=tuple(self.labels))  # which a subclass may rename
+
+    def _stored_blueprint(self) -> Blueprint:
+        return replace(self._blueprint, calibration=self._task.calibration.stored())
+
+    def _adopt(self, blueprint: Blueprint, *, weights_follow: bool = False) -> None:
+        super()._adopt(blueprint, weights_follow=weights_follow)
+        if weights_follow:
+            self._task.calibration.restore(blueprint.calibration)
+        self._weigh_classes()
+
+    def _study(self, data: DescribesData) -> None:
+        super()._study(data)
+        if self._later_weights == "balanced":
+            counts = tuple(map(tuple, self._count_classes(data, None).tolist()))
+            self._blueprint = replace(self._blueprint, class_counts=counts)
+            self._weigh_classes()
+        elif self._is_unweighted and self.data_spec.task == "multiclass":
+            _warn_if_uneven(self._count_classes(data, _SAMPLED_POSITIONS)[0], self._task.labels)
+
+    def _count_classes(self, data: DescribesData, most: int | None) -> Tensor:
+        counts = torch.zeros(2, len(self._task.labels), dtype=torch.int64)
+        for *_, target in data._training_rows(most):
+            counts += self._task.count(target)
+        return counts
+
+    def _weigh_classes(self) -> None:
+        """Make the loss, if its weights have waited for what is now known."""
+        weights, task, known = self._later_weights, self._task, self._blueprint
+        if weights == "balanced" and known.class_counts:
+            loss = task.balanced_loss(torch.tensor(known.class_counts), self._smoothing)
+        elif isinstance(weights, Mapping) and task.labels:
+            by_label = {str(label): weight for label, weight in weights.items()}
+            if unknown := [label for label in by_label if label not in task.labels]:
+                if known.spec.labels is None and self._trainer is None:
+                    return  # a DataModule may still name the classes
+                raise InputError(
+                    f"class_weights names {unknown[0]!r}, but the classes are "
+                    f"{', '.join(task.labels[:20])}."
+                )
+            listed = [float(by_label.get(label, 1)) for label in task.labels]
+            loss = task.default_loss(listed, self._smoothing)
+        else:
+            return
+        self.loss, self._later_weights = loss.to(self.device), None
+
+
+def _warn_if_uneven(counts: Tensor, labels: Sequence[str]) -> None:
+    ordered, order = counts.sort(descending=True)
+    others = ordered[1:][ordered[1:] > 0].float()
+    if len(others) and ordered[0] >= _VERY_UNEVEN * others.quantile(0.5):
+        rank_zero_warn(
+            f"The classes are very imbalanced: {labels[int(order[0])]!r} has "
+            f"{ordered[0] / ordered.sum():.0%} of the training rows, so judge the model by "
+            "its macro F1 and not its accuracy. To find more of the rare ones, pass "
+            "class_weights='balanced' (--model.class_weights balanced)."
+        )
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The prediction for one text, from `SequenceClassifier.classify`.
+
+    Attributes:
+        label: The most probable class.
+        probability: Its probability.
+        probabilities: Every class's probability, by name. With ``task="multilabel"`` they are
+            independent, and need not add up to 1.
+        labels: With ``task="multilabel"``, the labels above their thresholds. Otherwise
+            ``[label]``.
+
+    Example:
+        >>> prediction = Prediction("spam", 0.6, {"ham": 0.4, "spam": 0.6}, ["spam"])
+        >>> prediction.label if prediction.probability >= 0.9 else "unsure"
+        'unsure'
+    """
+
+    label: str
+    probability: float
+    probabilities: dict[str, float] = field(repr=False)
+    labels: list[str] = field(default_factory=list, compare=False)
+
+
+class SequenceClassifier(PooledModel, Classifier):
+    """Predicts one class, or several labels, for a text, a pair of texts or a feature sequence.
+
+    It is an embedding, an encoder, pooling and a linear head. Batches are
+    ``((inputs, lengths), targets)``. `classify` takes raw text.
+
+    Args:
+        encoder: An `Encoder`, or any module with its interface. By default, a `CNNEncoder`.
+        pooling: ``"last"``, ``"first"``, ``"mean"``, ``"max"`` or ``"attention"``. By default, the
+            encoder's choice.
+        task: ``"multiclass"`` takes a class index for each example, also for two classes.
+            ``"multilabel"`` takes a 0 or 1 for each label, with NaN or a mask where it is unknown.
+        ngrams: Average the logits with those of a linear model of word and character n-grams. By
+            default it is on for token ids with the default encoder, except for pairs of texts.
+        **kwargs: Sizes, dropout, class weights, optimizer and the rest: see `Classifier`.
+
+    Example:
+        >>> import torch
+        >>> model = SequenceClassifier(vocab_size=100, num_classes=3)
+        >>> model(torch.tensor([[5, 8, 2], [7, 0, 0]]), torch.tensor([3, 1])).shape
+        torch.Size([2, 3])
+    """
+
+    def __init__(
+        self,
+        encoder: nn.Module | None = None,
+        *,
+        pooling: Pooling | None = None,
+        task: Literal["multiclass", "multilabel"] = "multiclass",
+        ngrams: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._choose_parts(encoder, pooling, ngrams)
+        check_choice("task", task, _TASKS)
+        self.task, self._task = task, _TASKS[task]()
+        if task == "multiclass" and encoder is None:
+            self._default_smoothing = _DEFAULT_SMOOTHING
+        super().__init__(encoder, **kwargs)
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """With ``task="multilabel"``, the probability above which each label is predicted."""
+        task = self._current_task()
+        is_multilabel = isinstance(task, Multilabel)
+        return dict(zip(task.labels, task.thresholds, strict=True)) if is_multilabel else {}
+
+    def classify(self, texts: Iterable[Text], batch_size: int = 64) -> list[Prediction]:
+        """Return a prediction for each text, or for each pair ``(first, second)``, in order."""
+        task, predictions = self._current_task(), []
+        for logits in self._outputs_for(texts, batch_size):
+            probabilities = task.probabilities(logits).tolist()
+            values = dict(zip(task.labels, probabilities, strict=True))
+            label = task.labels[int(logits.argmax())]
+            given = task.given(probabilities) if isinstance(task, Multilabel) else [label]
+            predictions.append(Prediction(label, values[label], values, given))
+        return predictions
+
+    def _may_read_batches_otherwise(self) -> bool:
+        return overrides(self, SequenceClassifier, *READERS)

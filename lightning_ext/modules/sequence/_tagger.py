@@ -1,0 +1,201 @@
+"""A label for each position."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ext._compat.lightning import attached_trainer
+from lightning_ext._utils.arguments import overrides
+from lightning_ext._utils.errors import InputError
+from lightning_ext.encoders import (
+    CNNEncoder,
+    ContextEncoder,
+    Lengths,
+    SpelledEmbedding,
+    TokenEmbedding,
+    Transitions,
+    as_lengths,
+    clear_padding,
+)
+from lightning_ext.modules._optimizers import table_group
+from lightning_ext.modules.sequence._classifier import Classifier
+from lightning_ext.modules.sequence._inference import logits_by_row
+from lightning_ext.modules.sequence._model import READERS
+from lightning_ext.modules.tasks._tagging import Tagged, Tagging
+from lightning_ext.text import OUTSIDE, may_follow, parse_tags, word_spans
+
+# For the default tagger, chosen on the validation files of MIT Restaurant and WNUT 2017.
+_LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 0.3
+
+
+@dataclass(frozen=True)
+class Entity:
+    """A named entity in a text, from `TokenClassifier.entities`.
+
+    Attributes:
+        text: The characters from ``start`` up to, but not including, ``end``.
+        label: Its type, such as ``place`` for the tags ``B-place`` and ``I-place``.
+        start: The index of its first character in the text as it was given.
+        end: The index after its last character.
+        probability: The probability of an entity with exactly this span and type.
+
+    Example:
+        >>> entity = Entity("New York", "place", start=12, end=20, probability=0.98)
+        >>> "Ana flew to New York."[entity.start : entity.end]
+        'New York'
+    """
+
+    text: str
+    label: str
+    start: int
+    end: int
+    probability: float
+
+
+class TokenClassifier(Classifier):
+    """Predicts a tag for each word or position. It takes the arguments of `Classifier`.
+
+    Batches are ``((inputs, lengths), targets)``, with targets of shape ``[batch, time]``. The loss
+    and the metrics ignore the padding, whatever its targets are, and targets of -100.
+
+    With the default encoder and a DataModule of text, it also uses each word's affixes and shape.
+    Tags such as ``B-place`` are also scored as entities, which `entities` finds in raw text.
+
+    Example:
+        >>> import torch
+        >>> model = TokenClassifier(vocab_size=100, num_classes=3)
+        >>> model(torch.tensor([[5, 8], [7, 0]]), [2, 1]).shape
+        torch.Size([2, 2, 3])
+    """
+
+    transitions: Transitions | None
+    _task: Tagging = Tagging()
+
+    def forward(self, inputs: Tensor, lengths: Lengths) -> Tensor:
+        """Return logits, ``[batch, time, num_classes]``. The arguments are `encode`'s."""
+        lengths = as_lengths(lengths)
+        features = clear_padding(self.encode(inputs, lengths), lengths)
+        # No colon on the batch, whose size torch 2.6 would then bound in an export.
+        logits: Tensor = self._check_built()(self.dropout(features))[..., : inputs.shape[1], :]
+        if self.transitions is None or not isinstance(self.embedding, SpelledEmbedding):
+            return logits
+        words = self.embedding.words(inputs, lengths)
+        return words.spread(self.transitions(words.first(logits), words.lengths))
+
+    def tag(
+        self, sentences: Iterable[Sequence[str]], batch_size: int = 64
+    ) -> list[list[str | None]]:
+        """Return a label for each word, or ``None`` for one that is blank.
+
+        Args:
+            sentences: Each a list of words. One longer than ``max_length`` is tagged in pieces.
+            batch_size: Sentences to run at once.
+        """
+        listed = list(sentences)
+        if any(isinstance(words, str) for words in listed):
+            raise InputError("sentences holds a string, but each must be a list of words.")
+        tags: list[list[str | None]] = [[None] * len(words) for words in listed]
+        for row, (words, classes, _) in zip(tags, self._tag(listed, batch_size), strict=True):
+            for word, index in zip(words, classes, strict=True):
+                row[word] = self.labels[index]
+        return tags
+
+    def entities(self, texts: Iterable[str], batch_size: int = 64) -> list[list[Entity]]:
+        """Return each text's entities, from left to right.
+
+        Args:
+            texts: Raw text of any length, which is split into words at spaces and punctuation.
+            batch_size: Sequences to run at once. A text longer than ``max_length`` makes several.
+        """
+        if isinstance(texts, str):
+            raise InputError("texts is one string, but must be a list of them: pass [text].")
+        listed = list(texts)
+        for index, text in enumerate(listed):
+            if not isinstance(text, str):
+                raise InputError(f"texts[{index}] is {text!r}, but must be a string.")
+        self._tokenizer()
+        if (decoder := self._current_task().decoder) is None:
+            raise InputError(
+                f"The labels are {', '.join(self.labels[:10])}, but entities needs tags such as "
+                "B-place, I-place and O. For a label on each word, call tag."
+            )
+        offsets = [word_spans(text) for text in listed]
+        sentences = [
+            [text[start:end] for start, end in row]
+            for text, row in zip(listed, offsets, strict=True)
+        ]
+        entities: list[list[Entity]] = [[] for _ in listed]
+        for index, (words, classes, probabilities) in enumerate(self._tag(sentences, batch_size)):
+            for (label, first, stop), probability in decoder.entities(probabilities, classes):
+                start, end = offsets[index][words[first]][0], offsets[index][words[stop - 1]][1]
+                text = listed[index][start:end]
+                entities[index].append(Entity(text, label, start, end, probability))
+        return entities
+
+    def _tag(self, sentences: Sequence[Sequence[str]], batch_size: int) -> Iterator[Tagged]:
+        self._tokenizer()
+        task = self._current_task()
+        rows, tokens = task.encode(sentences)
+        # A row that is still cut is one huge word, which has its tag on its first token.
+        outputs = logits_by_row(self, replace(tokens, cut=[]), batch_size)
+        decoded = [task.decode(logits[None], with_inputs=True)[0] for logits in outputs]
+        return task.tag(decoded, rows, tokens)
+
+    def _current_task(self) -> Tagging:
+        task: Tagging = super()._current_task()
+        return replace(task, scheme=self.data_spec.tag_scheme)
+
+    def _may_read_batches_otherwise(self) -> bool:
+        return overrides(self, TokenClassifier, *READERS)
+
+    def _features(self, inputs: Tensor, lengths: Tensor) -> Tensor:
+        if not isinstance(self.embedding, SpelledEmbedding):
+            return super()._features(inputs, lengths)
+        words = self.embedding.words(inputs, lengths)
+        vectors = words.first(self.embedding(inputs, lengths))
+        return words.spread(self.encoder(vectors, words.lengths))
+
+    def _make_embedding(self, vocab_size: int, width: int) -> TokenEmbedding:
+        if self._blueprint.sizes.revision == 1:
+            return super()._make_embedding(vocab_size, width)
+        spellings = self._tokenizer().spellings()
+        unused = [""] * (vocab_size - len(spellings))
+        return SpelledEmbedding(spellings + unused, width, self._token_dropout)
+
+    def _build_encoder(self, width: int) -> None:
+        if isinstance(self.embedding, SpelledEmbedding):
+            for table in self.embedding.affixes, self.embedding.shapes:
+                table.requires_grad_()  # freeze_embedding is about the tokens' own vectors
+            if type(self.encoder) is CNNEncoder and not self.encoder._arguments:  # the base's
+                self.encoder = ContextEncoder(dropout=self.dropout.p)
+            width = self.embedding.output_size
+        elif self._has_default_encoder and isinstance(self.encoder, ContextEncoder):
+            self.encoder = CNNEncoder()  # weights of the first revision replace those just built
+        super()._build_encoder(width)
+
+    def _build_head(self, width: int, num_classes: int) -> None:
+        super()._build_head(width, num_classes)
+        self.transitions = None
+        scheme, tags = self.data_spec.tag_scheme, parse_tags(self._blueprint.labels)
+        if isinstance(self.embedding, SpelledEmbedding) and tags:
+            states = [*tags, OUTSIDE]
+            allowed = [[not scheme or may_follow(scheme, a, b) for b in states] for a in states]
+            self.transitions = Transitions(torch.tensor(allowed))
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        if not isinstance(self.embedding, SpelledEmbedding) or self._make_optimizer is not None:
+            return super()._parameter_groups()
+        rate = _LEARNING_RATE if self.learning_rate is None else self.learning_rate
+        tables: list[Any] = [self.embedding.affixes, self.embedding.shapes]
+        if self._word_vectors is None:
+            tables.append(self.embedding.weight)
+        known = set(tables)
+        layers = [parameter for parameter in self.parameters() if parameter not in known]
+        # Against a classifier's: a mean over words gives a rare row a smaller gradient, and a
+        # vector that is not forgotten soon lets a word's context go unlearned.
+        rows = table_group(tables, rate / 3, attached_trainer(self))
+        rows |= {"eps": rows["eps"] / 3, "weight_decay": 8 * rows["weight_decay"]}
+        return [{"params": layers, "lr": rate, "weight_decay": _WEIGHT_DECAY}, rows]

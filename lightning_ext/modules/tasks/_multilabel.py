@@ -1,0 +1,213 @@
+"""Any number of classes for each row."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_ext._utils import keys
+from lightning_ext._utils.errors import InputError
+from lightning_ext.losses import MaskedBCEWithLogitsLoss, MaskedLossBase
+from lightning_ext.modules._evaluation import Breakdown, Evaluation, Table
+from lightning_ext.modules._metrics import MetricInputs, MetricSet, Warn
+from lightning_ext.modules.tasks._base import TaskEvaluation, constant
+from lightning_ext.modules.tasks._classes import (
+    FEWEST_ROWS,
+    MISTAKE_COLUMNS,
+    ClassTask,
+    best_threshold,
+    class_table,
+    f1_scores,
+)
+from lightning_ext.stats import Gather
+
+_UNKNOWN = -1
+_MOST_POS_WEIGHT = 100.0  # beyond which one positive row is a spike in the loss
+
+
+class Multilabel(ClassTask):
+    """Targets are 0 or 1, ``[batch, classes]``, with NaN or a mask where a label is unknown."""
+
+    name = "multilabel"
+
+    def default_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
+        return MaskedBCEWithLogitsLoss(weight=weight, label_smoothing=smoothing)
+
+    def balanced_loss(self, counts: Tensor, smoothing: float) -> MaskedLossBase:
+        present, known = counts
+        odds = ((known - present) / present).where((present > 0) & (present < known), 1)
+        pos_weight = odds.clamp(1 / _MOST_POS_WEIGHT, _MOST_POS_WEIGHT).tolist()
+        return MaskedBCEWithLogitsLoss(pos_weight=pos_weight, label_smoothing=smoothing)
+
+    def count(self, target: Tensor) -> Tensor:
+        return torch.stack([target > 0.5, ~target.isnan()]).sum(1)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    @property
+    def steepness(self) -> float:
+        return 1 / len(self.labels)  # the loss is a mean over them
+
+    @property
+    def thresholds(self) -> tuple[float, ...]:
+        """For each label, the probability above which it is given."""
+        return self.calibration.thresholds or (0.5,) * len(self.labels)
+
+    def given(self, probabilities: Sequence[float]) -> list[str]:
+        """Return the labels that are over their thresholds."""
+        rows = zip(self.labels, probabilities, self.thresholds, strict=True)
+        return [label for label, probability, threshold in rows if probability > threshold]
+
+    def evaluation(
+        self, loss: MaskedLossBase, metrics: Mapping[str, Metric], device: torch.device, warn: Warn
+    ) -> Evaluation:
+        metric_set = MetricSet(metrics, device, warn, own_get_tables=True)
+        return _MultilabelEvaluation(self, loss, metric_set)
+
+    def prediction_table(self, decoded: list[Any], inputs: Sequence[Any] | None) -> Table:
+        """Return the logits, as for any module, then the text, its labels and each probability."""
+        logit_columns, _ = super().prediction_table(decoded, inputs)
+        columns, texts = self.input_table(inputs, len(decoded))
+        probabilities = self.probabilities(torch.tensor(decoded)).tolist()
+        named = [f"probability_{label}" for label in self.labels]
+        return [*logit_columns, *columns, "labels", *named], [
+            (*logits, *text, self.given(own), *(round(value, 6) for value in own))
+            for logits, text, own in zip(decoded, texts, probabilities, strict=False)
+        ]
+
+
+class _MultilabelEvaluation(TaskEvaluation):
+    """Keeps every logit on the host: AUROC and the choice of thresholds need them all."""
+
+    def __init__(self, task: Multilabel, loss: MaskedLossBase, metrics: MetricSet) -> None:
+        super().__init__(task, loss, metrics)
+        self._task = task
+        self._logits = [np.empty((0, len(task.labels)), np.float32)]
+        self._truths = [np.empty((0, len(task.labels)), np.int8)]
+        self._gathered: list[NDArray[Any]] = []
+
+    def _update(self, batch: Any, output: Tensor, target: Tensor, counted: Tensor) -> None:
+        labels = self._task.labels
+        if counted.shape != output.shape:
+            raise InputError(
+                f"{type(self._loss).__name__} scores a row's outputs together, but with "
+                "task='multilabel' each label is independent. Use MaskedBCEWithLogitsLoss, or "
+                "task='multiclass'."
+            )
+        if output.shape[1:] != (len(labels),):
+            raise InputError(
+                f"forward gave shape {tuple(output.shape)}, but must give [batch, {len(labels)}]."
+            )
+        present = (target > 0.5) & counted
+        self._metrics.update(MetricInputs(output, present.long(), counted, torch.sigmoid))
+        answers = output.float(), present.float().where(counted, _UNKNOWN)
+        logits, truth = torch.stack(answers).cpu()  # the batch's one sync
+        self._logits.append(logits.numpy().copy())
+        self._truths.append(truth.numpy().astype(np.int8))
+
+        cells = (truth != _UNKNOWN).nonzero()
+        row, column = cells.unbind(1)
+        probability, present = logits[row, column].sigmoid(), truth[row, column] == 1
+        is_wrong = (probability > torch.tensor(self._task.thresholds)[column]) != present
+        self._mistakes.add(
+            batch,
+            torch.where(present, 1 - probability, probability) * is_wrong,
+            cells[:, :1],
+            lambda index: (int(column[index]), bool(present[index]), float(probability[index])),
+            groups=column,
+        )
+
+    def calibrate(self, gather: Gather) -> None:
+        columns = self._columns(gather)
+        if self._task.calibration.enabled:
+            self._task.calibration.thresholds = tuple(
+                best_threshold(logits, present) if len(present) >= FEWEST_ROWS else 0.5
+                for logits, present in columns
+            )
+
+    def scores(self, gather: Gather) -> dict[str, Tensor]:
+        columns, counts = self._columns(gather), self._counts(gather)
+        hits, predicted, support, known = counts[:, counts[3] > 0]
+        wrong = predicted + support - 2 * hits
+        # A constant answer gives each label always or never. The commonest are the best to give.
+        commonest = (support / known).argsort(descending=True)
+        always = f1_scores(support[commonest].cumsum(0), known[commonest].cumsum(0), support.sum())
+        own = {
+            keys.ACCURACY: (known - wrong).sum() / known.sum(),
+            keys.MACRO_F1: f1_scores(hits, predicted, support).nan_to_num(0).mean(),
+            keys.MICRO_F1: f1_scores(hits.sum(), predicted.sum(), support.sum()).nan_to_num(0),
+            keys.MACRO_AUROC: torch.tensor([auroc(*column) for column in columns]).nanmean(),
+            keys.MICRO_AUROC: torch.tensor(auroc(*map(np.concatenate, zip(*columns, strict=True)))),
+            constant(keys.ACCURACY): support.maximum(known - support).sum() / known.sum(),
+            constant(keys.MACRO_F1): f1_scores(support, known, support).mean(),
+            constant(keys.MICRO_F1): always.max(),
+        }
+        return own | super().scores(gather)
+
+    def breakdown(self, gather: Gather) -> Breakdown:
+        hits, predicted, support, _ = self._counts(gather)
+        areas = (auroc(*column) for column in self._columns(gather))
+        per_class = class_table(
+            self._task.labels,
+            hits,
+            predicted,
+            support,
+            threshold=list(self._task.thresholds),
+            auroc=[None if np.isnan(area) else round(area, 4) for area in areas],
+        )
+        return Breakdown(
+            {
+                keys.PER_CLASS: per_class,
+                keys.MISTAKES: self._described(self._mistakes.overall(gather)),
+                keys.CLASS_MISTAKES: self._described(self._mistakes.by_group(gather)),
+            }
+        )
+
+    def _described(self, mistakes: list[tuple[str, Any]]) -> Table:
+        rows = []
+        for text, (column, present, probability) in mistakes:
+            yes, no = self._task.labels[column], f"not {self._task.labels[column]}"
+            if (probability > self._task.thresholds[column]) != present:  # by this run's too
+                answer = (yes, no, 1 - probability) if present else (no, yes, probability)
+                rows.append((text, *answer[:2], round(answer[2], 4)))
+        return MISTAKE_COLUMNS, rows
+
+    def _columns(self, gather: Gather) -> list[tuple[NDArray[np.float32], NDArray[np.bool_]]]:
+        """Return each label's logits and whether it is present, over the rows where it is known."""
+        self._gathered = self._gathered or [
+            np.concatenate(gather(np.concatenate(parts))).T
+            for parts in (self._logits, self._truths)
+        ]
+        return [
+            (logits[truth != _UNKNOWN], truth[truth != _UNKNOWN] == 1)
+            for logits, truth in zip(*self._gathered, strict=True)
+        ]
+
+    def _counts(self, gather: Gather) -> Tensor:
+        """Return how often each label was rightly given, was given, was present, and was known."""
+        counts = []
+        for (logits, present), cut in zip(
+            self._columns(gather), self._task.thresholds, strict=True
+        ):
+            given = torch.from_numpy(logits).sigmoid().double().numpy() > cut
+            counts.append([(given & present).sum(), given.sum(), present.sum(), len(present)])
+        return torch.from_numpy(np.array(counts).T)
+
+
+def auroc(scores: NDArray[np.float32], present: NDArray[np.bool_]) -> float:
+    """Return how often a positive row outscores a negative one, or NaN if either kind is missing.
+
+    Example:
+        >>> auroc(np.array([0.1, 0.4, 0.4, 0.8]), np.array([False, False, True, True]))
+        0.875
+    """
+    negatives, positives = np.sort(scores[~present]), scores[present]
+    if not len(negatives) or not len(positives) or np.isnan(scores).any():
+        return np.nan
+    below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
+    return float(below.mean() / (2 * len(negatives)))
