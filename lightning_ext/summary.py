@@ -27,7 +27,7 @@ from torch import Tensor
 
 from lightning_ext._compat.torch import inside_backward, inside_transform
 from lightning_ext._utils.errors import InputError, check_choice, check_count
-from lightning_ext._utils.state import is_rehearsing
+from lightning_ext._utils.state import in_rerun
 from lightning_ext.stats import (
     SCALES,
     STATISTICS,
@@ -246,7 +246,7 @@ def can_record() -> bool:
     ``vmap`` or ``grad`` cannot outlive that call.
     """
     return not (
-        torch.compiler.is_compiling() or inside_backward() or inside_transform() or is_rehearsing()
+        torch.compiler.is_compiling() or inside_backward() or inside_transform() or in_rerun()
     )
 
 

@@ -29,7 +29,7 @@ def _undisturbed() -> Iterator[None]:
         rank_zero.log, warnings.formatwarning = log, format_warning
 
 
-def with_twins(*classes: type) -> tuple[Any, ...]:
+def in_both_namespaces(*classes: type) -> tuple[Any, ...]:
     """Return the classes, then their twins if ``pytorch_lightning`` can be imported."""
     return *classes, *filter(None, map(_twin, classes))
 
@@ -41,9 +41,9 @@ def _twin(cls: type) -> Any:
         return getattr(import_module(f"{_TWIN_PACKAGES[part]}.{path}"), cls.__name__)
 
 
-def pass_as_twin(ours: type, base: type) -> None:
+def register_in_both_namespaces(ours: type, base: type) -> None:
     """Let a class count as a subclass of the twin of its abstract base."""
-    for cls in with_twins(base):
+    for cls in in_both_namespaces(base):
         cls.register(ours)
 
 
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback as Callback
 else:
 
-    class Callback(*with_twins(lightning.Callback)):
+    class Callback(*in_both_namespaces(lightning.Callback)):
         """A callback that the Trainers and the CLIs of both namespaces accept."""
 
 
@@ -61,7 +61,9 @@ class LambdaCallback(lightning.callbacks.LambdaCallback, Callback):
 
 def in_namespace_of(module: object, cls: type[T]) -> type[T]:
     """Return a class, or its twin if the module is a twin's LightningModule."""
-    own: type[T] = with_twins(cls)[0 if isinstance(module, lightning.LightningModule) else -1]
+    own: type[T] = in_both_namespaces(cls)[
+        0 if isinstance(module, lightning.LightningModule) else -1
+    ]
     return own
 
 

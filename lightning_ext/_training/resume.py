@@ -20,7 +20,7 @@ from lightning_ext._compat.lightning import (
 )
 from lightning_ext._compat.look_ahead import restore_loaders, rewind_loaders
 from lightning_ext._compat.loop import Position, go_on_from, round_counters, unsaved_loop_state
-from lightning_ext._compat.namespaces import with_twins
+from lightning_ext._compat.namespaces import in_both_namespaces
 from lightning_ext._compat.torch import map_tensors
 from lightning_ext._training.accumulation import Window, optimized
 from lightning_ext._training.ranks import gather_all
@@ -106,7 +106,7 @@ class Resumption:
             restore_loaders(trainer)
         if position.is_inside_epoch:
             for callback in callbacks_of(trainer):  # the epoch does not start again
-                if isinstance(callback, with_twins(GradientAccumulationScheduler)):
+                if isinstance(callback, in_both_namespaces(GradientAccumulationScheduler)):
                     callback.on_train_epoch_start(trainer)
             lost += self._restore_window(window, trainer)
         lost += [*self._lost_batches(position, trainer), *self._restore_random_state(trainer)]

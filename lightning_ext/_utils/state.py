@@ -28,7 +28,7 @@ _MOST_SEARCHED = 10_000
 _LARGEST_ATTRIBUTE = 2**28  # bytes. A larger tensor that is no weight is data.
 
 
-_REHEARSING = ContextVar("rehearsing", default=False)
+_IN_RERUN = ContextVar("in_rerun", default=False)
 
 
 class RandomState(NamedTuple):
@@ -179,8 +179,8 @@ def finite_buffers(model: nn.Module) -> Callable[[], list[Tensor]]:
         if _has_values(b) and b.is_floating_point() and b.itemsize > 1
     ]
     squares = read_numbers([squared_norm([_values(h[name])], h[name].device) for h, name in places])
-    sound = [place for place, square in zip(places, squares, strict=True) if math.isfinite(square)]
-    return partial(_current, sound)
+    finite = [place for place, square in zip(places, squares, strict=True) if math.isfinite(square)]
+    return partial(_current, finite)
 
 
 def _current(places: list[tuple[dict[str, Any], str]]) -> list[Tensor]:
@@ -229,15 +229,15 @@ def _is_expanded(tensor: Tensor) -> bool:
 
 
 @contextmanager
-def rehearsing() -> Iterator[None]:
+def marked_as_rerun() -> Iterator[None]:
     """Mark what runs in the block as no part of the training, so that nothing records it."""
-    token = _REHEARSING.set(True)
+    token = _IN_RERUN.set(True)
     try:
         yield
     finally:
-        _REHEARSING.reset(token)
+        _IN_RERUN.reset(token)
 
 
-def is_rehearsing() -> bool:
-    """Say whether this call is inside `rehearsing`."""
-    return _REHEARSING.get()
+def in_rerun() -> bool:
+    """Say whether this call is inside `marked_as_rerun`."""
+    return _IN_RERUN.get()

@@ -7,13 +7,17 @@ from lightning.pytorch import Callback as AnyCallback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 
 from lightning_ext._compat.lightning import current_step, fires, is_trial
-from lightning_ext._compat.namespaces import Callback, with_twins
+from lightning_ext._compat.namespaces import Callback, in_both_namespaces
 from lightning_ext._utils.errors import InputError
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
 from lightning_ext.callbacks._selection import Schedule
 from lightning_ext.callbacks.step_guard import StepGuard
 
-_FOUND_BY_TYPE = *with_twins(Checkpoint, EarlyStopping, ProgressBar), ExactAccumulation, StepGuard
+_FOUND_BY_TYPE = (
+    *in_both_namespaces(Checkpoint, EarlyStopping, ProgressBar),
+    ExactAccumulation,
+    StepGuard,
+)
 _STEP_HOOKS = {
     "on_train_batch_start",
     "on_before_zero_grad",
@@ -67,7 +71,9 @@ class Periodic(Callback):
     @property
     def state_key(self) -> str:
         """The wrapped callback's, so that a checkpoint serves with or without the wrapper."""
-        if any(type(self.callback).state_dict is c.state_dict for c in with_twins(AnyCallback)):
+        if any(
+            type(self.callback).state_dict is c.state_dict for c in in_both_namespaces(AnyCallback)
+        ):
             # Nothing is saved, but Lightning insists that keys differ.
             return f"Periodic({self.callback.state_key} at {id(self):#x})"
         return self.callback.state_key

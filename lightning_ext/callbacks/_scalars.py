@@ -39,7 +39,7 @@ class ListeningCallback(Callback, ABC):
     def __init__(self, include: list[str] | None, exclude: list[str] | None) -> None:
         self._wanted = NameFilter(include, exclude)
         self._names: dict[str, None] = {}
-        self._unsettled: tuple[int, dict[str, Tensor]] | None = None
+        self._watched: tuple[int, dict[str, Tensor]] | None = None
         self._unread: list[tuple[int, Mapping[str, Tensor | float]]] = []
 
     @abstractmethod
@@ -55,10 +55,10 @@ class ListeningCallback(Callback, ABC):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         writer_for(trainer).unsubscribe(self._receive)
-        self._unsettled, self._unread = None, []
+        self._watched, self._unread = None, []
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._settle(trainer)
+        self._flush(trainer)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -83,7 +83,7 @@ class ListeningCallback(Callback, ABC):
         self._receive(pending_logs(trainer), step)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._settle(trainer)
+        self._flush(trainer)
         self._wanted.warn_unmatched(type(self).__name__, list(self._names))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -91,27 +91,27 @@ class ListeningCallback(Callback, ABC):
             self._watch(trainer, current_step(trainer))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._settle(trainer)
+        self._flush(trainer)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._watch(trainer, current_step(trainer))
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._settle(trainer)
+        self._flush(trainer)
 
     def _watch(self, trainer: Trainer, step: int) -> None:
-        """Take whatever Lightning logs from now until ``_settle`` to belong to ``step``."""
-        self._settle(trainer)
-        self._unsettled = step, dict(logged_so_far(trainer))
+        """Take whatever Lightning logs from now until ``_flush`` to belong to ``step``."""
+        self._flush(trainer)
+        self._watched = step, dict(logged_so_far(trainer))
 
-    def _settle(self, trainer: Trainer) -> None:
+    def _flush(self, trainer: Trainer) -> None:
         self._set_aside(trainer)
         self._catch_up()
 
     def _set_aside(self, trainer: Trainer) -> None:
         """Keep what Lightning has logged since ``_watch``, without reading it yet."""
-        if self._unsettled is not None:
-            (step, before), self._unsettled = self._unsettled, None
+        if self._watched is not None:
+            (step, before), self._watched = self._watched, None
             now = logged_so_far(trainer).items()
             self._unread.append((step, {name: v for name, v in now if before.get(name) is not v}))
 
@@ -197,8 +197,8 @@ class ScalarHistory(ListeningCallback):
     ) -> None:
         # Checkpoints are written after the module's own hooks, which may have logged more.
         saved = checkpoint.get("callbacks", {})
-        if self._unsettled and trainer.training and not trainer.interrupted and saved:
-            self._receive(pending_logs(trainer), self._unsettled[0])
+        if self._watched and trainer.training and not trainer.interrupted and saved:
+            self._receive(pending_logs(trainer), self._watched[0])
             saved[self.state_key] = self.state_dict()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -146,7 +146,9 @@ def _parsed(name: str, value: str) -> tuple[object, str]:
     may_be_file = name in _TAKE_A_FILE or value.endswith((".yaml", ".yml"))
     try:
         is_file = may_be_file and os.path.isfile(value)  # noqa: PTH113  # which takes any text
-        return yaml.safe_load(Path(value).read_bytes() if is_file else value), value * is_file
+        return yaml.safe_load(Path(value).read_bytes() if is_file else value), (
+            value if is_file else ""
+        )
     except (OSError, ValueError, yaml.YAMLError):
         return None, ""
 

@@ -267,4 +267,4 @@ def _help(name: str) -> str:
         f"\n\nEvery option:          lightning-ext {name} --help all [--model CLASS]"
         f"\nThe same as YAML:      lightning-ext {name} --print_config"
     )
-    return page(name, COMMANDS[name].sections) + rest * (name in TRAINER_COMMANDS)
+    return page(name, COMMANDS[name].sections) + (rest if name in TRAINER_COMMANDS else "")

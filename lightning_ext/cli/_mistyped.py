@@ -21,7 +21,7 @@ def refusal(
 ) -> InputError:
     """Return the error for arguments that ``parser`` has refused with ``error``."""
     message = _fault(command, Flags(parser), arguments, str(error)) or _essence(str(error))
-    more = " all" * (command in TRAINER_COMMANDS)
+    more = " all" if command in TRAINER_COMMANDS else ""
     return InputError(f"{message}\nFor all options: lightning-ext {command} --help{more}")
 
 
@@ -68,8 +68,8 @@ def _unknown(command: str, name: str, flags: Flags, start: str) -> str:
     meant = _nearest(name, [n for n in flags.actions if not having or n.startswith(f"{parent}.")])
     hint = f" Did you mean {start}{meant}?" if meant else ""
     if having:
-        listed = ", ".join(sorted(having)[:_MOST_CLASSES]) + " and more" * bool(
-            having[_MOST_CLASSES:]
+        listed = ", ".join(sorted(having)[:_MOST_CLASSES]) + (
+            " and more" if having[_MOST_CLASSES:] else ""
         )
         if parent not in flags.chosen:
             return f"needs a class in {start}{parent} before it. It is an option of {listed}.{hint}"

@@ -242,7 +242,7 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
         source = self._source(origin)
         name = str(as_path(source) or origin + self._source_suffix)
         if origin in ("val", "test") and self._task_is_open and self._can_read_training_rows():
-            self._examples("train")  # which settles the task
+            self._examples("train")  # which decides the task
         try:
             examples = self._read(source, name, origin)
         except SeveralLabelsError:

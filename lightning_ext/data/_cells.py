@@ -165,7 +165,7 @@ def flag(value: Any) -> bool | None:
     text = label_name(value).casefold()
     if text in _FLAGS or text in _MISSING:
         return _FLAGS.get(text)
-    hint = f' For numbers, use {REGRESSOR}, or task="regression".' * is_number(text)
+    hint = f' For numbers, use {REGRESSOR}, or task="regression".' if is_number(text) else ""
     raise CellError(
         f"{shown(cell_text(value))} is not 0, 1, true, false, yes or no, or empty for a label "
         f"that is not known. Fix it, or leave that column out of label_column.{hint}"
@@ -184,7 +184,7 @@ def decimal_mark(texts: Iterable[str]) -> str | None:
 
 
 def number(value: Any, mark: str | None = None) -> float:
-    """Return a cell's number, or NaN if it is missing. ``mark`` settles what ``1,250`` is.
+    """Return a cell's number, or NaN if it is missing. ``mark`` decides what ``1,250`` is.
 
     Example:
         >>> [number(value) for value in ("4,5", "1,250.5", "1e3", "NA")], number("1,250", ",")

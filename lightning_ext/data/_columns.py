@@ -107,7 +107,7 @@ def mostly_filled(columns: list[Column]) -> list[Column]:
 def flag_of(option: str, columns: list[Column]) -> str:
     """Spell the argument that chooses some columns, for Python and for the command line."""
     names = [column.name if fold(column.name) else column.index for column in columns[:4]]
-    more = ", ..." * (len(columns) > 4)
+    more = ", ..." if len(columns) > 4 else ""
     python, shell = (", ".join(map(spell, names)) + more for spell in (repr, str))
     return f"{option}=[{python}] (--data.{option} '[{shell}]')"
 
@@ -280,7 +280,7 @@ class _Choice:
         role = option.removesuffix("_column")
         if not candidates:
             hint = " If its cells were not told apart, set delimiter, which may be space."
-            split = hint * (len(self.used) == 1)
+            split = hint if len(self.used) == 1 else ""
             raise InputError(
                 f"{self.source} has no column that looks like the {role}. {self.found} Add one, "
                 f"or set {option}.{split}"
@@ -299,7 +299,11 @@ def _other_reading(option: str, candidates: list[Column]) -> str:
     """Say how to use all the columns that could have a role, if that would make sense."""
     flags = [column for column in candidates if column.holds_flags]
     if option == "text_column":
-        return f" For pairs of texts, set {flag_of(option, candidates)}." * (len(candidates) == 2)
+        return (
+            f" For pairs of texts, set {flag_of(option, candidates)}."
+            if len(candidates) == 2
+            else ""
+        )
     if len(flags) > 1:
         return f" For a label in each 0/1 column, use {MULTILABEL}."
     if all(column.holds_numbers for column in candidates):

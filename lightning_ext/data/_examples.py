@@ -157,16 +157,16 @@ class Examples:
         """Name the first few of some positions: ``lines 4, 9``."""
         return at(self.unit, positions)
 
-    def report_case_twins(self) -> None:
+    def report_case_variants(self) -> None:
         """Warn of labels that differ only by case. They stay apart, as they may be meant to."""
         groups = defaultdict(list)
         for name in self.classes:
             groups[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
-        twins = [name for group in groups.values() if len(group) > 1 for name in group]
-        if twins:
+        variants = [name for group in groups.values() if len(group) > 1 for name in group]
+        if variants:
             warn(
                 f"{self.source} has labels that differ only by case, Unicode form or a full stop, "
-                f"and each is a class of its own: {self.located(twins)}. If they mean the same, "
+                f"and each is a class of its own: {self.located(variants)}. If they mean the same, "
                 "spell them alike."
             )
 

@@ -181,7 +181,7 @@ def _collect(records: _Records, examples: Examples, task: TaskName | None) -> Ex
             f"({examples.at(unlabelled)})."
         )
     examples.inputs = [array.reshape(-1, width) for array in examples.inputs]  # empty ones too
-    examples.report_case_twins()
+    examples.report_case_variants()
     sequences = counted(len(examples.inputs), "sequence")
     classes = f", {summary(task, examples)}" if task else ""
     inform(f"{examples.source}: {sequences} of {counted(width, 'feature')}{classes}.")

@@ -468,5 +468,5 @@ def _holds_rows(cell: str, width: int, delimiter: str, classes: Collection[str])
         parts = chain(first[1:], last[:-1], *(line for line in middle if len(line) > 1))
         return any(part.strip() in classes for part in parts)
     # A comma in a sentence has a space after it, and one between cells has none.
-    delimiters = re.findall(re.escape(delimiter) + "(?! )" * (delimiter in ",;"), cell)
+    delimiters = re.findall(re.escape(delimiter) + ("(?! )" if delimiter in ",;" else ""), cell)
     return len(delimiters) >= (1 + sum(map(any, middle))) * (width - 1)

@@ -116,7 +116,7 @@ def at(unit: str, positions: Sequence[Position] | Tally) -> str:
         >>> at("line", [4, 9])
         'lines 4, 9'
     """
-    return f"{unit}{'s' * (len(positions) > 1)} {listed(positions)}"
+    return f"{unit}{'s' if len(positions) > 1 else ''} {listed(positions)}"
 
 
 def counted(number: int, noun: str) -> str:

@@ -144,9 +144,9 @@ def _collect(
             f"{examples.source} has {counted(len(untagged), 'word')} with no tag "
             f"({examples.at(untagged)}). The model sees such words, but is not scored on them."
         )
-    examples.report_case_twins()
+    examples.report_case_variants()
     found = f"{counted(num_sentences, 'sentence')}, {counted(num_words, 'word')}"
-    tags_read = f", {counted(len(examples.classes), 'tag')}" * labelled
+    tags_read = f", {counted(len(examples.classes), 'tag')}" if labelled else ""
     inform(f"{examples.source}: {found}{tags_read}.")
     yield examples
 
@@ -164,7 +164,7 @@ def _from_records(
         if not is_list(words) or (labelled and not is_list(tags)):
             raise InputError(
                 f"{where}: found {shown(record, 80)}, but a sentence needs a list of 'tokens'"
-                + " and a list of 'tags'." * labelled
+                + (" and a list of 'tags'." if labelled else "")
             )
         if labelled and len(words) != len(tags):
             raise InputError(

@@ -349,7 +349,7 @@ class FollowsTask(ABC):
 
 
 def _check_task(model: TaskName, data: TaskName | None, reason: str) -> None:
-    """Refuse a model whose task is not the data's, which ``reason`` has settled if anything has."""
+    """Refuse a model whose task is not the data's, which ``reason`` has decided if anything has."""
     if data is None and model == "tagging":
         raise InputError(
             f"The model predicts {_PREDICTS[model]}, but {reason} has labels for whole rows. Use "

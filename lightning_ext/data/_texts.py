@@ -147,7 +147,7 @@ def _conclude(
     name, (texts, labels, _) = table.name, layout.chosen
     text_from = " and ".join(map(str, texts))
     if not count:
-        wanted = f"text in {text_from}" + f" and a label in {listed(labels)}" * bool(labels)
+        wanted = f"text in {text_from}" + (f" and a label in {listed(labels)}" if labels else "")
         raise InputError(f"{name} has no row with {wanted}. Add some, or choose other columns.")
     if halves:
         warn(
@@ -155,9 +155,9 @@ def _conclude(
             f"({at(table.unit, halves)}). Each is kept."
         )
     header = f"header on {table.unit} {layout.header}" if layout.header else "no header"
-    form = ", ".join(filter(None, [table.form, header * (table.columns is None)]))
+    form = ", ".join(filter(None, [table.form, (header if table.columns is None else "")]))
     inform(
-        f"{name}{f' ({form})' * bool(form)}: {counted(count, 'row')}, "
+        f"{name}{f' ({form})' if form else ''}: {counted(count, 'row')}, "
         f"text from {text_from}{label_from}."
     )
 
@@ -218,7 +218,7 @@ def _take_labelled(
                 f"{table.name}: left out {counted(len(numbers), 'row')} with no {what} "
                 f"({examples.at(numbers)})."
             )
-    examples.report_case_twins()
+    examples.report_case_variants()
 
 
 def _take_all(
@@ -244,7 +244,7 @@ def check_classes(examples: Examples, layout: Layout, options: TableOptions, *, 
     classes, rows = len(examples.classes), len(examples.labels)
     unique = classes > 0.8 * rows or classes > len(set(examples.inputs))
     if (classes >= 8 and unique) or examples.labels == examples.inputs:
-        signs = signs or f"For numbers, use {REGRESSOR}." * label.holds_numbers
+        signs = signs or (f"For numbers, use {REGRESSOR}." if label.holds_numbers else "")
         raise InputError(
             f"{examples.source}: the label column, {label}, has {classes:,} different values in "
             f"{rows:,} rows ({listed(list(map(shown, examples.classes)), most=3)}), so it looks "

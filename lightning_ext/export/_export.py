@@ -89,13 +89,13 @@ def export_onnx(model: Classifier | SequenceRegressor, folder: str | os.PathLike
 def _copy_of(model: Classifier | SequenceRegressor) -> Classifier | SequenceRegressor:
     try:
         with torch.inference_mode(False):
-            twin = copy.deepcopy(model)
+            copied = copy.deepcopy(model)
     except (TypeError, RuntimeError, copy.Error) as error:
         raise InputError(
             f"The model is exported from a copy, but cannot be copied ({error}). Load it from its "
             "checkpoint, and export that."
         ) from error
-    return twin.to("cpu", torch.float32).requires_grad_(False)
+    return copied.to("cpu", torch.float32).requires_grad_(False)
 
 
 def _config(served: Served) -> dict[str, Any]:

@@ -275,4 +275,4 @@ def _check_left_out(names: list[str], defaults: dict[str, Any]) -> None:
     optional = {n for n in names if holds_secret(n, "x") and defaults.get(n, True) in (None, "")}
     if not (_NOT_FOR_PREDICTION | optional).issuperset(names):
         raise InputError(message)
-    warnings.warn(message + " Predictions do not need it." * (not optional), stacklevel=4)
+    warnings.warn(message + (" Predictions do not need it." if not optional else ""), stacklevel=4)

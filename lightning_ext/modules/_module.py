@@ -16,7 +16,7 @@ from lightning_ext._utils.arguments import overrides
 from lightning_ext._utils.devices import derived
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.masks import KnowsPadding
-from lightning_ext._utils.state import is_rehearsing
+from lightning_ext._utils.state import in_rerun
 from lightning_ext.losses import LossTerms, MaskedLossBase
 from lightning_ext.modules._batches import (
     Parts,
@@ -192,7 +192,7 @@ class MaskedLossModule(Restorable, KnowsPadding):
         """Return the loss that makes this micro-batch a part of one large batch."""
         trainer, names, window = self.trainer, self._loss_names, self._accumulation
         result, weights = as_result(given, names), weights_at(self, names, trainer.global_step)
-        if is_rehearsing():
+        if in_rerun():
             return {"loss": batch_objective(result, names, weights, penalty)}
         like = next(iter(result.values())).total
         terms = [result.get(name) or LossTerms(like.new_zeros(()), 0) for name in names]  # type: ignore[arg-type]

@@ -102,7 +102,7 @@ class NamedLosses(nn.ModuleDict):
 def loss_names(loss: Any, weights: Mapping[str, LossWeight] | None) -> tuple[str, ...]:
     """Check a module's ``loss`` and ``loss_weights``, and return the names of its losses."""
     is_named = isinstance(loss, Mapping | nn.ModuleDict)
-    for one in loss.values() if is_named else [loss] * (loss is not None):
+    for one in loss.values() if is_named else ([loss] if loss is not None else []):
         _check_loss(one)
     if weights is not None and not (isinstance(weights, Mapping) and (is_named or loss is None)):
         raise InputError("loss_weights must be a dictionary, and needs a dictionary of losses.")

@@ -210,8 +210,8 @@ def _distribution(run: Run, name: str) -> Chart:
             note.append(f"{_percent(record['zero_count'] / total)} are 0 and left out")
         quantiles.append(numbers(_quantiles(record, counts, edges)))
         heights, is_spiked = _heights(counts)
-        is_sound = not (bad or run.faults.is_dead_at(record["step"]))
-        bars.append([*numbers(edges[[0, -1]]), heights, int(is_spiked), int(is_sound)])
+        is_finite = not (bad or run.faults.is_dead_at(record["step"]))
+        bars.append([*numbers(edges[[0, -1]]), heights, int(is_spiked), int(is_finite)])
         notes.append("; ".join(note))
     return {
         "type": "distribution",

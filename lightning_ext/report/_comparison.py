@@ -129,7 +129,7 @@ class Scoreboard:
             return "all seeds"
         if members[1:] and len(words) <= 60:
             return words
-        return self.names[members[0]] + f" and {len(members) - 1} more" * bool(members[1:])
+        return self.names[members[0]] + (f" and {len(members) - 1} more" if members[1:] else "")
 
     def run_table(self, links: list[str]) -> Table:
         """Return a row for each run. ``links`` lead to their reports, where there are any."""
@@ -192,7 +192,7 @@ class Scoreboard:
                 continue
             mean = float(np.mean(values))
             is_best = direction(name) * mean == max(merits) > min(merits)
-            text = _spread(values) + f" (n={len(values)})" * (len(values) < len(members))
+            text = _spread(values) + (f" (n={len(values)})" if len(values) < len(members) else "")
             cells.append(Cell(text, mean, "number best" if is_best else "number"))
         return cells
 

@@ -74,8 +74,8 @@ def results(run: Run) -> list[dict[str, Any]]:
 
 def _is_dead(run: Run, stage: str, step: int) -> bool:
     losses = [run.scalars[name].finite() for name in loss_names(run.scalars, stage)]
-    is_sound = any(step in loss.steps for loss in losses) or (stage == keys.TEST and not losses)
-    return run.faults.is_dead_at(step) and not is_sound
+    is_finite = any(step in loss.steps for loss in losses) or (stage == keys.TEST and not losses)
+    return run.faults.is_dead_at(step) and not is_finite
 
 
 def _contents(found: dict[str, Record], step: int) -> dict[str, Any]:
@@ -179,13 +179,13 @@ def _matrix(pairs: _Pairs, classes: list[str]) -> dict[str, Any]:
     worst = set(sorted(classes, key=f1)[:_MATRIX_CLASSES])
     shown = [name for name in classes if name in worst]
     place, hidden = {name: index for index, name in enumerate(shown)}, len(classes) - len(shown)
-    names = shown + [f"{hidden:,} other classes"] * bool(hidden)
+    names = shown + ([f"{hidden:,} other classes"] if hidden else [])
     counts = [[0] * len(names) for _ in names]
     for (label, predicted), count in pairs.items():
         if label in place or label != predicted:  # so the last cell holds mistakes alone
             counts[place.get(label, -1)][place.get(predicted, -1)] += count
     totals = [sum(row) for row in counts[: len(shown)]]
-    totals += [pairs.total() - sum(totals)] * bool(hidden)
+    totals += [pairs.total() - sum(totals)] if hidden else []
     labels = distinct_labels(names, 34)
     return {"names": names, "labels": labels, "counts": counts, "totals": totals, "hidden": hidden}
 

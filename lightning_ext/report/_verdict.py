@@ -91,10 +91,10 @@ def judge(run: Run) -> Verdict | None:
     verdict, faults, skips = _course(run), count_faults(run), count_skips(run)
     if not faults and not skips:
         return verdict
-    labels = [_counted(faults, "finding")] * bool(faults)
-    labels += [_counted(skips, "skipped step")] * bool(skips)
-    facts = [f"the checks found {_counted(faults, 'problem')}"] * bool(faults)
-    facts += [f"StepGuard skipped {_counted(skips, 'step')}"] * bool(skips)
+    labels = [_counted(faults, "finding")] if faults else []
+    labels += [_counted(skips, "skipped step")] if skips else []
+    facts = [f"the checks found {_counted(faults, 'problem')}"] if faults else []
+    facts += [f"StepGuard skipped {_counted(skips, 'step')}"] if skips else []
     fact, verdict = " and ".join(facts), verdict or Verdict("", "")
     return replace(
         verdict,
@@ -105,7 +105,7 @@ def judge(run: Run) -> Verdict | None:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _course(run: Run) -> Verdict | None:

@@ -35,7 +35,7 @@ def learn(
     trainer = trainers.BpeTrainer(
         vocab_size=max_vocab_size - len(fallback),
         min_frequency=min_frequency,
-        special_tokens=[_PAD, _UNKNOWN, *[_SEPARATOR] * pairs],
+        special_tokens=[_PAD, _UNKNOWN, *([_SEPARATOR] if pairs else [])],
         show_progress=False,
     )
     backend.train_from_iterator(texts, trainer)

@@ -130,7 +130,7 @@ class LoggerAdapter:
 
 
 def _key(logger: type | str) -> str:
-    """Name a class so that its twins in Lightning's two namespaces are one."""
+    """Name a class alike in Lightning's two namespaces."""
     path = logger if isinstance(logger, str) else f"{logger.__module__}.{logger.__qualname__}"
     return path.replace("pytorch_lightning.", "lightning.pytorch.", 1)
 

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from lightning_ext._compat.lightning import attached_trainer
-from lightning_ext._compat.namespaces import pass_as_twin
+from lightning_ext._compat.namespaces import register_in_both_namespaces
 from lightning_ext._utils.files import local_path
 from lightning_ext.writers._files import METRICS_FILE, LinesFile, line, strict
 from lightning_ext.writers._setup import write_setup
@@ -108,7 +108,7 @@ class JSONLogger(CSVLogger):
         """Do nothing: no file is left open."""
 
 
-pass_as_twin(JSONLogger, CSVLogger)
+register_in_both_namespaces(JSONLogger, CSVLogger)
 
 
 def _plain(value: Any) -> Any:

@@ -108,7 +108,7 @@ def _group_label(members: list[str], everyone: Iterable[str]) -> str:
     parts = list(dict.fromkeys(name.partition(".")[0] for name in members))
     if len(parts) <= 3 and {n for n in everyone if n.partition(".")[0] in parts} == set(members):
         return " and ".join(parts)
-    return members[0] + f" and {len(members) - 1} more" * (len(members) > 1)
+    return members[0] + (f" and {len(members) - 1} more" if len(members) > 1 else "")
 
 
 def group_settings(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -81,7 +81,7 @@ class Writer:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._outlets: dict[int, Outlet] = {}
+        self._guarded: dict[int, GuardedLogger] = {}
         self._subscribers: list[Subscriber] = []
         self._held: dict[int, Entries] = {}
         self._depth = 0
@@ -207,16 +207,16 @@ class Writer:
         state = random.getstate()
         try:
             for logger in loggers:
-                if id(logger) not in self._outlets:
-                    self._outlets[id(logger)] = Outlet(logger)
+                if id(logger) not in self._guarded:
+                    self._guarded[id(logger)] = GuardedLogger(logger)
                     if issubclass(adapter_class(logger), FolderAdapter):
                         note_restart(self._trainer, logger.log_dir)
-                self._outlets[id(logger)].send(entries, step)
+                self._guarded[id(logger)].send(entries, step)
         finally:
             random.setstate(state)
 
 
-class Outlet:
+class GuardedLogger:
     """Sends entries to a logger through its adapter, and never raises."""
 
     def __init__(self, logger: Any) -> None:

@@ -160,7 +160,7 @@ def quoted_line(site: Site | None) -> list[str]:
     if site is None or not site.file or not site.line or site.is_ours:
         return []
     source = linecache.getline(site.file, site.line).strip()
-    return [f'    File "{site.file}", line {site.line}', *[f"      {source}"] * bool(source)]
+    return [f'    File "{site.file}", line {site.line}', *([f"      {source}"] if source else [])]
 
 
 def frames() -> Iterator[FrameType]:

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 from lightning_ext._compat.hooks import replaced
 from lightning_ext._compat.lightning import manual_step_counter
-from lightning_ext._compat.namespaces import LambdaCallback, in_namespace_of, with_twins
+from lightning_ext._compat.namespaces import LambdaCallback, in_both_namespaces, in_namespace_of
 from lightning_ext._compat.torch import (
     is_compiled_function,
     refusing_collectives,
@@ -38,7 +38,7 @@ from lightning_ext._utils.state import (
     Snapshot,
     finite_buffers,
     holders_in,
-    rehearsing,
+    marked_as_rerun,
 )
 from lightning_ext.callbacks._tracing._inventory import take_inventory
 from lightning_ext.callbacks._tracing._trace import Rewrite, Trace
@@ -63,7 +63,7 @@ class Outcome(NamedTuple):
         return all(map(math.isfinite, self))
 
 
-class Rehearsal:
+class Rerun:
     """Runs steps forward and backward. No optimizer steps, no hook is called, nothing is logged.
 
     Attributes:
@@ -98,7 +98,7 @@ class Rehearsal:
             parameter.requires_grad_(was_trainable)
 
     def run(self, batch: Any, index: int, random: RandomState, *, scale: float = 1.0) -> Outcome:
-        """Run a step on the model as it was when the rehearsal began."""
+        """Run a step on the model as it was when the rerun began."""
         self.reset()
         return self.step(copy_of(batch), index, random, scale=scale)
 
@@ -159,8 +159,8 @@ class Rehearsal:
 
 
 @contextmanager
-def rehearse(trainer: Trainer) -> Iterator[Rehearsal]:
-    """Yield a `Rehearsal`, and undo all that it did. It never waits for another rank."""
+def rerunning(trainer: Trainer) -> Iterator[Rerun]:
+    """Yield a `Rerun`, and undo all that it did. It never waits for another rank."""
     model, device = trainer.lightning_module, trainer.strategy.root_device
     with ExitStack() as undo:
 
@@ -173,7 +173,7 @@ def rehearse(trainer: Trainer) -> Iterator[Rehearsal]:
         undo.callback(RandomState.now(device).restore, device)
         undo.callback(_set_gradients, {p: p.grad for p in model.parameters()})
         undo.callback(setattr, trainer, "loggers", trainer.loggers)
-        trainer.loggers = [DummyLogger()] * bool(trainer.loggers)
+        trainer.loggers = [DummyLogger()] if trainer.loggers else []
         bars = list(filter(None, [trainer.progress_bar_callback]))  # Rich's thread looks it up
         stand_in(trainer, callbacks=bars, _lightning_ext_writer=None)
         stand_in(trainer, should_stop=trainer.should_stop)
@@ -182,16 +182,16 @@ def rehearse(trainer: Trainer) -> Iterator[Rehearsal]:
             stand_in(optimizer, step=_run_closure)
         counter = manual_step_counter(trainer)
         undo.callback(counter.load_state_dict, counter.state_dict())
-        rehearsal = Rehearsal(trainer)
-        undo.callback(rehearsal.reset)
-        stand_in(trainer.strategy, backward=rehearsal._backward, optimizer_step=_skip_step)
+        rerun = Rerun(trainer)
+        undo.callback(rerun.reset)
+        stand_in(trainer.strategy, backward=rerun._backward, optimizer_step=_skip_step)
         if trainer.world_size > 1:  # most code then stays on its rank, and the rest is stopped
             stand_in(torch.distributed, is_initialized=lambda: False)
             undo.enter_context(refusing_collectives())
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(torch.enable_grad())
-        undo.enter_context(rehearsing())
-        yield rehearsal
+        undo.enter_context(marked_as_rerun())
+        yield rerun
 
 
 def _set_gradients(gradients: dict[nn.Parameter, Tensor | None]) -> None:
@@ -223,20 +223,20 @@ class MicroBatch:
 
 def traced_run(
     micro: MicroBatch,
-    rehearsal: Rehearsal,
+    rerun: Rerun,
     trainer: Trainer,
     rewrite: Rewrite | None = None,
     prepare: Callable[[], None] = lambda: None,
 ) -> tuple[Outcome, Trace]:
-    """Run it on the model as it was when the rehearsal began, and as ``prepare`` then leaves it."""
+    """Run it on the model as it was when the rerun began, and as ``prepare`` then leaves it."""
     model, batch = trainer.lightning_module, copy_of(micro.batch)
-    rehearsal.reset()
+    rerun.reset()
     prepare()
     inventory = take_inventory(model)
     trace = Trace(model, inventory.parameters, inventory.modules, batch, rewrite)
     trace.start()
     try:
-        return rehearsal.step(batch, micro.index, micro.random, on_loss=trace.note_loss), trace
+        return rerun.step(batch, micro.index, micro.random, on_loss=trace.note_loss), trace
     finally:
         trace.stop()
 
@@ -281,7 +281,7 @@ def _trainable_copy(module: nn.Module, loss_fn: LossFunction | None) -> Lightnin
     if not isinstance(module, nn.Module):
         raise InputError(f"module is a {type(module).__name__}, but must be an nn.Module.")
     module = uncompiled(module)
-    if loss_fn is None and not isinstance(module, with_twins(LightningModule)):
+    if loss_fn is None and not isinstance(module, in_both_namespaces(LightningModule)):
         raise InputError(
             f"{type(module).__name__} is not a LightningModule, so it has no training_step. Pass "
             "loss_fn=lambda module, batch: ..., which returns the loss."

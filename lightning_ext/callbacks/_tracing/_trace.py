@@ -31,7 +31,7 @@ from lightning_ext._compat.torch import (
     viewed_tensor,
 )
 from lightning_ext._utils.batches import fields_of
-from lightning_ext._utils.state import is_rehearsing
+from lightning_ext._utils.state import in_rerun
 from lightning_ext.callbacks._tracing._graph import (
     Cut,
     Graph,
@@ -87,7 +87,7 @@ class Trace(TorchFunctionMode):
         self._rewrite = rewrite
         self._names = {id(module): name for name, module in modules.items()}
         self._thread = threading.get_ident()
-        self._in_rehearsal = is_rehearsing()  # a rehearsal may begin while a real step is traced
+        self._in_rerun = in_rerun()  # a rerun may begin while a real step is traced
         self._busy = False
         self._stepped_aside_for: nn.Module | None = None
         self._undo = ExitStack()
@@ -163,7 +163,7 @@ class Trace(TorchFunctionMode):
         push_mode(self)
 
     def _is_deaf(self) -> bool:
-        return self._busy or (is_rehearsing() and not self._in_rehearsal)
+        return self._busy or (in_rerun() and not self._in_rerun)
 
     def _ignores_modules(self) -> bool:
         return (

@@ -326,7 +326,7 @@ class GradientFlowCheck(Check):
             )
         if (period := self.picture_every_n_steps) and report.step - run.drawn_at >= period:
             self._draw(trainer, run)
-        self._settle(trainer, run, run.judge.assess(report), warned=bool(report.urgent))
+        self._conclude(trainer, run, run.judge.assess(report), warned=bool(report.urgent))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._remove_hooks()  # a module that skips the rest of an epoch skips the batch's end too
@@ -352,7 +352,7 @@ class GradientFlowCheck(Check):
         if loss_scale(trainer) is None:
             run.observer = None
             last = _over_ranks(run.local_report(), trainer)
-        self._settle(trainer, run, run.judge.conclude(last))
+        self._conclude(trainer, run, run.judge.conclude(last))
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -368,7 +368,7 @@ class GradientFlowCheck(Check):
         if self._run is not None and self._run.observer is not None:
             self._run.observer.close()
 
-    def _settle(
+    def _conclude(
         self, trainer: Trainer, run: CheckedFit, findings: list[Finding], warned: bool = False
     ) -> None:
         for finding in run.judge.disproved(self.findings):

@@ -55,16 +55,16 @@ class Judge:
 
     def start_afresh(self) -> None:
         """Forget open suspicions and who was found idle on purpose: the model has changed."""
-        self._end_inquiry()
+        self._reset_evidence()
         self._idle.clear()
 
     def assess(self, report: StepReport) -> list[Finding]:
-        """Take in one step, and return the findings that it settles."""
+        """Take in one step, and return the findings that it confirms."""
         self._steps += 1
         self.wants_step, self.wants_trace = True, False
         if report.urgent:
             findings = self.new(report.urgent)
-            self._end_inquiry()
+            self._reset_evidence()
         elif any(not r.is_finite and self._watches(name) for name, r in report.readings.items()):
             findings = self._assess_non_finite(report)
         else:
@@ -78,7 +78,7 @@ class Judge:
             if never_ran or not report.is_empty:
                 findings += self._assess_finite(report)
         if self._steps > 10 * self._patience:  # such as a long run of empty batches
-            self._end_inquiry()
+            self._reset_evidence()
         return findings
 
     def conclude(self, last: StepReport | None = None) -> list[Finding]:
@@ -149,7 +149,7 @@ class Judge:
         if not ready and not self._reported_non_finite:
             return []
         findings = self._non_finite_finding()
-        self._end_inquiry()
+        self._reset_evidence()
         return findings
 
     def _non_finite_finding(self) -> list[Finding]:
@@ -192,7 +192,7 @@ class Judge:
         }
         findings = self._findings(lambda suspicion: suspicion.needs)
         if not self._suspicions:
-            self._end_inquiry()
+            self._reset_evidence()
         self.wants_trace = traceable and any(map(self._needs_trace, self._suspicions))
         return findings
 
@@ -248,7 +248,7 @@ class Judge:
         in_order = {name: confirmed[name] for name in self._evidence if name in confirmed}
         return _messages.describe(in_order, self._evidence, self._untraceable)
 
-    def _end_inquiry(self) -> None:
+    def _reset_evidence(self) -> None:
         self.wants_step = self.wants_trace = False
         self._steps = 0
         self._evidence, self._suspicions, self._non_finite = {}, {}, []

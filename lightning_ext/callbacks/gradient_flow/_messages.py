@@ -263,7 +263,7 @@ def _not_updating(reason: str, stalled: Mapping[str, Evidence]) -> Finding:
 def _finding(
     kind: Kind, names: Collection[str], span: str, evidence: str, fix: str, site: Site | None = None
 ) -> Finding:
-    count = f"{len(names)} parameter{'s' * (len(names) != 1)}"
+    count = f"{len(names)} parameter{'' if len(names) == 1 else 's'}"
     lines = [
         f"{HEADLINES[kind].format(count)} {span}".rstrip() + ".",
         f"  Parameters: {listing(names)}",

@@ -214,7 +214,7 @@ class LossCheck(Check):
         self.findings, self._stall, self._batches = [], None, 0
         is_whole = not hides_gradients(trainer) and not swaps_parameters(trainer)
         self._first = FirstSteps(pl_module, trainer.optimizers if is_whole else [])
-        self._traced_until = _TRACED_BATCHES * (is_whole and not why_untraceable(trainer))
+        self._traced_until = _TRACED_BATCHES if is_whole and not why_untraceable(trainer) else 0
         # Where optimizers take turns, as in a GAN, no loss is meant to fall.
         follows = self.patience and len(trainer.optimizers) == 1
         self._following = Following(trainer, self.patience or 0) if follows else None

@@ -24,7 +24,7 @@ from lightning_ext._utils.state import Snapshot
 from lightning_ext.callbacks._check import Finding, Kind
 from lightning_ext.callbacks._tracing._graph import Operation
 from lightning_ext.callbacks._tracing._inventory import Site, place
-from lightning_ext.callbacks._tracing._rerun import MicroBatch, Rehearsal, rehearse, traced_run
+from lightning_ext.callbacks._tracing._rerun import MicroBatch, Rerun, rerunning, traced_run
 from lightning_ext.callbacks.loss_check._messages import Sign, worded
 from lightning_ext.callbacks.loss_check._rules import Anatomy, ancestors
 
@@ -158,8 +158,8 @@ def examine(case: Case, trainer: Trainer) -> Verdict:
         explodes = course.rises and course.level > 10 * abs(course.start)
         return Verdict(worded("rising_loss", rise, None, "unknown") if explodes else None)
     try:
-        with rehearse(trainer) as rehearsal:
-            probes = Probes(rehearsal, trainer, case.batches, case.heads)
+        with rerunning(trainer) as rerun:
+            probes = Probes(rerun, trainer, case.batches, case.heads)
             for batches in (case.batches[:1], case.batches):  # most runs are cleared by the first
                 own, chance = probes.score(batches), probes.constant_score(batches)
                 if not own > (0.95 if batches is case.batches else 0.5) * chance:
@@ -196,22 +196,22 @@ class Probes:
     """The experiments.
 
     Args:
-        rehearsal: A running one.
+        rerun: A running one.
         trainer: Its Trainer.
         batches: Some of the run's.
         heads: Where the model's last layers run.
     """
 
     def __init__(
-        self, rehearsal: Rehearsal, trainer: Trainer, batches: list[MicroBatch], heads: set[Site]
+        self, rerun: Rerun, trainer: Trainer, batches: list[MicroBatch], heads: set[Site]
     ) -> None:
-        self._rehearsal, self._trainer = rehearsal, trainer
+        self._rerun, self._trainer = rerun, trainer
         self._batches, self._heads = batches, heads
         self._scores: dict[tuple[object, ...], float] = {}
 
     def score(self, batches: list[MicroBatch]) -> float:
         """Return the model's own loss."""
-        return mean(self._rehearsal.run(m.batch, m.index, m.random).loss for m in batches)
+        return mean(self._rerun.run(m.batch, m.index, m.random).loss for m in batches)
 
     def constant_score(self, batches: list[MicroBatch]) -> float:
         """Return the loss if the last layers gave every row their average, or else zeros."""
@@ -228,7 +228,7 @@ class Probes:
         if (
             key := (how, micro.index, id(micro.random), count_rows(micro.batch))
         ) not in self._scores:
-            self._scores[key] = traced_run(micro, self._rehearsal, self._trainer, rewrite)[0].loss
+            self._scores[key] = traced_run(micro, self._rerun, self._trainer, rewrite)[0].loss
         return self._scores[key]
 
     def first_mixing(self) -> Site | None:
@@ -282,7 +282,7 @@ class Probes:
                     module.eval()  # batch norm is meant to mix rows
 
         one = MicroBatch(micro.index, batch, micro.random)
-        tracker = traced_run(one, self._rehearsal, self._trainer, keep, prepare)[1].tracker
+        tracker = traced_run(one, self._rerun, self._trainer, keep, prepare)[1].tracker
         heads = (head for loss, _ in tracker.losses for head in Anatomy(loss.operation).heads)
         return outputs, {operation for head in heads for operation in ancestors(head)}
 
@@ -299,9 +299,9 @@ class Probes:
             self.constant_score([micro]),
             self.constant_score(others or [micro]),
         )
-        self._rehearsal.reset()
+        self._rerun.reset()
         first_weights.restore()
-        learning = [p for p in self._rehearsal.parameters if p.requires_grad]
+        learning = [p for p in self._rerun.parameters if p.requires_grad]
         optimizer = torch.optim.Adam(learning, rate) if like is None else _afresh(like, rate)
         losses, elsewhere = [], [math.inf]
         for step in range(1, STEPS_TO_FIT + 1):
@@ -318,7 +318,7 @@ class Probes:
 
     def _step(self, micro: MicroBatch) -> float:
         # With new random numbers each time, or the model would tell the rows by their dropout.
-        return self._rehearsal.step(copy_of(micro.batch), micro.index, None).loss
+        return self._rerun.step(copy_of(micro.batch), micro.index, None).loss
 
 
 def _cause(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_ext._utils.devices import read_numbers, squared_norm
-from lightning_ext._utils.state import is_rehearsing
+from lightning_ext._utils.state import in_rerun
 from lightning_ext.callbacks._check import Finding
 from lightning_ext.callbacks._tracing._causes import Diagnosis
 from lightning_ext.callbacks._tracing._graph import peak
@@ -171,7 +171,7 @@ class ClearingWatch:
             )
 
     def _look(self, parameter: Tensor, incoming: object) -> None:
-        if not is_rehearsing():
+        if not in_rerun():
             self._found[id(parameter)].append(
                 0.0 if parameter.grad is None else peak(parameter.grad)
             )

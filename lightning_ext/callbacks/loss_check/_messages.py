@@ -84,7 +84,11 @@ def worded(
     parameters: tuple[str, ...] = (),
 ) -> Finding:
     """Return a finding. ``fix`` is the key of its advice."""
-    lines = [f"{headline}.", *[f"  Evidence: {evidence}."] * bool(evidence), *quoted_line(site)]
+    lines = [
+        f"{headline}.",
+        *([f"  Evidence: {evidence}."] if evidence else []),
+        *quoted_line(site),
+    ]
     message = "\n".join([*lines, f"  Fix: {_FIXES[fix]}"])
     if site is None:
         return Finding(kind, list(parameters), message)

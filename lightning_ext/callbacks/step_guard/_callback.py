@@ -38,7 +38,7 @@ from lightning_ext._utils.redaction import redact
 from lightning_ext._utils.state import RandomState, Snapshot, finite_buffers
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation, counts_nothing
 from lightning_ext.callbacks._selection import is_new_run
-from lightning_ext.callbacks._tracing._rerun import attached_copy, rehearse
+from lightning_ext.callbacks._tracing._rerun import attached_copy, rerunning
 from lightning_ext.callbacks.step_guard import _saved
 from lightning_ext.callbacks.step_guard._incident import (
     Fault,
@@ -46,11 +46,11 @@ from lightning_ext.callbacks.step_guard._incident import (
     StepGuardError,
     StepGuardWarning,
     describe_incident,
-    inquire,
+    investigate,
     overflows_only,
     too_many_skips,
 )
-from lightning_ext.callbacks.step_guard._window import GuardedWindow, Reading, Soundness, Tally
+from lightning_ext.callbacks.step_guard._window import FiniteWeights, GuardedWindow, Reading, Tally
 from lightning_ext.writers import run_folder, writer_for
 
 Action = Literal["skip", "warn", "stop", "raise"]
@@ -60,7 +60,7 @@ _MOST_WARNINGS, _MOST_INCIDENTS = 10, 1000
 _MOST_STEPS_UNREAD = 1000
 
 
-_MOST_INQUIRIES = 100
+_MOST_RERUNS = 100
 # A fault that comes from the random numbers themselves would return with them.
 _MOST_REWINDS_IN_A_ROW = 3
 
@@ -85,7 +85,7 @@ class GuardedFit:
         self._stepped: list[Optimizer] = []  # in this window
         self._steps_in_last_window: int | None = None
         self._before_clipping: dict[Optimizer, Tensor] = {}
-        self._inquiries = 0
+        self._reruns = 0
         self._random = RandomState.now(trainer.strategy.root_device)
         self._list_buffers()
         self.hooks = ExitStack()
@@ -97,7 +97,7 @@ class GuardedFit:
     def _list_buffers(self) -> None:
         """Walk the model, which is too slow to do on every step."""
         self._buffers = Snapshot(filter(None, (registries(m)[2] for m in self._model.modules())))
-        self._sound = finite_buffers(self._model)
+        self._finite_buffers = finite_buffers(self._model)
 
     def start_epoch(self) -> None:
         if (
@@ -108,7 +108,9 @@ class GuardedFit:
 
     def start_batch(self, batch: Any, index: int) -> None:
         if self.window is None:
-            self.window = GuardedWindow(self._trainer, self._buffers, self._sound, self._random)
+            self.window = GuardedWindow(
+                self._trainer, self._buffers, self._finite_buffers, self._random
+            )
             self.incident, self._fault, self._stepped, self.was_applied = None, None, [], True
             mark_skipped(self._trainer, False)
         self.window.add_batch(batch, index)
@@ -195,8 +197,8 @@ class GuardedFit:
     def _explain(self, fault: Fault, window: GuardedWindow) -> None:
         """Every rank looks into its own batches. The one with the best evidence tells."""
         trainer, gather = self._trainer, gather_for(self._trainer)
-        self._inquiries += 1
-        own = inquire(fault, window.batches, trainer, next(self._why_not_rerun(fault), None))
+        self._reruns += 1
+        own = investigate(fault, window.batches, trainer, next(self._why_not_rerun(fault), None))
         folder = run_folder(trainer) if trainer.is_global_zero else None
         ranks = gather((own, folder))
         found = max((found for found, _ in ranks), key=lambda found: found.weight)
@@ -215,8 +217,8 @@ class GuardedFit:
     def _why_not_rerun(self, fault: Fault) -> Iterator[str]:
         if swaps_parameters(self._trainer):
             yield "the model is sharded"
-        if self._inquiries > _MOST_INQUIRIES:
-            yield f"only a fit's first {_MOST_INQUIRIES} incidents are run again"
+        if self._reruns > _MOST_RERUNS:
+            yield f"only a fit's first {_MOST_RERUNS} incidents are run again"
         if not self._model.automatic_optimization and not self._skips and fault.typical is None:
             yield "the update has reached the weights"
 
@@ -286,7 +288,7 @@ class StepGuard(Callback):
         self._tally = Tally()
         self._run: GuardedFit | None = None
         self._all_came_with_batches = True  # of the skips in a row
-        self._soundness: Soundness | None = None
+        self._finite_weights: FiniteWeights | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the running fit."""
@@ -308,9 +310,9 @@ class StepGuard(Callback):
         """
         micro, precision = _saved.load(path)
         trainer = attached_copy(module, precision)
-        with rehearse(trainer) as rehearsal:
+        with rerunning(trainer) as rerun:
             batch = move_data_to_device(micro.batch, trainer.strategy.root_device)
-            return rehearsal.run(batch, micro.index, micro.random).loss
+            return rerun.run(batch, micro.index, micro.random).loss
 
     def state_dict(self) -> dict[str, Any]:
         return {"format_version": _FORMAT_VERSION, **self._tally.state()}
@@ -322,7 +324,7 @@ class StepGuard(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._detach()
-        self.incidents, self.stopped, self._soundness = [], False, None
+        self.incidents, self.stopped, self._finite_weights = [], False, None
         if hides_gradients(trainer):
             rank_zero_warn(
                 f"StepGuard is off: {type(trainer.strategy).__name__} does not leave gradients on "
@@ -335,7 +337,7 @@ class StepGuard(Callback):
         self._is_exact = any(isinstance(c, ExactAccumulation) for c in callbacks_of(trainer))
         self._run = GuardedFit(self, self._tally, trainer)
         if self.on_non_finite != "warn":
-            self._soundness = Soundness(pl_module)
+            self._finite_weights = FiniteWeights(pl_module)
             self._run.hooks.enter_context(
                 gate_checkpoints(trainer, lambda: self._may_save(trainer))
             )
@@ -409,7 +411,9 @@ class StepGuard(Callback):
             raise StepGuardError(incident.message)
         if len(self.incidents) <= _MOST_WARNINGS or run.action == "stop":
             last = f"\n  Further incidents go to the loggers alone, as {keys.INCIDENTS}."
-            _warn(trainer, incident.message + last * (len(self.incidents) == _MOST_WARNINGS))
+            _warn(
+                trainer, incident.message + (last if len(self.incidents) == _MOST_WARNINGS else "")
+            )
         in_a_row = self._tally.skipped_in_a_row
         self._all_came_with_batches = run.came_with_batch and (
             in_a_row <= 1 or self._all_came_with_batches
@@ -437,7 +441,7 @@ class StepGuard(Callback):
         return not broken
 
     def _broken(self, trainer: Trainer) -> str | None:
-        name = self._soundness.broken(trainer) if self._soundness else None
+        name = self._finite_weights.broken(trainer) if self._finite_weights else None
         return (
             name and f"No checkpoint is saved, because training has put NaN or inf into `{name}`."
         )

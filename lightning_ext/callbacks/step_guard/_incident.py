@@ -20,8 +20,8 @@ from lightning_ext.callbacks._tracing._inventory import Site, place, quoted_line
 from lightning_ext.callbacks._tracing._rerun import (
     MicroBatch,
     Outcome,
-    Rehearsal,
-    rehearse,
+    Rerun,
+    rerunning,
     traced_run,
 )
 
@@ -144,11 +144,11 @@ def describe_incident(
         headline += f", a spike from about {fault.typical:.4g}"
     lines = [f"{headline}. The update was {'skipped' if skipped else 'applied'}."]
     if found.index is not None:
-        where = [f"batch_idx {found.index}"] + [f"rank {found.rank}"] * (ranks > 1)
+        where = [f"batch_idx {found.index}"] + ([f"rank {found.rank}"] if ranks > 1 else [])
         if found.rows:
             shown = ", ".join(map(str, found.rows[:_MOST_ROWS_SHOWN]))
-            more = ", ..." * (len(found.rows) > _MOST_ROWS_SHOWN)
-            where.append(f"row{'s' * (len(found.rows) > 1)} {shown}{more}")
+            more = ", ..." if len(found.rows) > _MOST_ROWS_SHOWN else ""
+            where.append(f"row{'s' if len(found.rows) > 1 else ''} {shown}{more}")
         lines.append(f"  Batch: {', '.join(where)}{f' ({source})' if source else ''}")
     site = found.cause.site if found.cause else None
     lines += [f"  Evidence: {_evidence(fault, found)}.", *quoted_line(site)]
@@ -175,7 +175,9 @@ def _evidence(fault: Fault, found: Clues) -> str:
         else:
             evidence = f"{cause.source} already holds NaN or inf at {operation}"
         is_weight = cause.came_from("parameter")
-        return evidence + ". No small set of rows causes it" * (not found.rows and not is_weight)
+        return evidence + (
+            ". No small set of rows causes it" if not found.rows and not is_weight else ""
+        )
     if found.unknown is not None:
         fields = ", ".join(f"`{name}`" for name in found.fields)
         holds = (
@@ -202,15 +204,17 @@ def too_many_skips(count: int, from_batches: bool) -> str:
     return f"It has skipped {count} steps in a row, and stops the fit. {cause}"
 
 
-def inquire(fault: Fault, window: list[MicroBatch], trainer: Trainer, why_not: str | None) -> Clues:
+def investigate(
+    fault: Fault, window: list[MicroBatch], trainer: Trainer, why_not: str | None
+) -> Clues:
     """Learn what can be learned on this rank. ``why_not`` says why no step may be run again."""
     known = _from_records(fault, window, trainer.global_rank)
     kept = [micro for micro in window if micro.batch is not None]
     if why_not or not kept:
         return replace(known, unknown=why_not or "its batch could not be kept")
     try:
-        with rehearse(trainer) as rehearsal:
-            return _from_reruns(fault, kept, rehearsal, trainer, known)
+        with rerunning(trainer) as rerun:
+            return _from_reruns(fault, kept, rerun, trainer, known)
     except Exception as error:
         logger.debug("Could not run the step again.", exc_info=True)
         summary = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
@@ -220,9 +224,9 @@ def inquire(fault: Fault, window: list[MicroBatch], trainer: Trainer, why_not: s
 def overflows_only(window: list[MicroBatch], trainer: Trainer) -> bool:
     """Say whether the gradients are finite under a small loss scale, or that cannot be tried."""
     try:
-        with rehearse(trainer) as rehearsal:
+        with rerunning(trainer) as rerun:
             kept = (micro for micro in window if micro.batch is not None)
-            runs = (rehearsal.run(m.batch, m.index, m.random, scale=2**-8) for m in kept)
+            runs = (rerun.run(m.batch, m.index, m.random, scale=2**-8) for m in kept)
             return all(math.isfinite(outcome.norm) for outcome in runs)
     except Exception:
         return True
@@ -241,10 +245,10 @@ def _from_records(fault: Fault, window: list[MicroBatch], rank: int) -> Clues:
 
 
 def _from_reruns(
-    fault: Fault, window: list[MicroBatch], rehearsal: Rehearsal, trainer: Trainer, known: Clues
+    fault: Fault, window: list[MicroBatch], rerun: Rerun, trainer: Trainer, known: Clues
 ) -> Clues:
     def severity(batch: Any, micro: MicroBatch) -> float:
-        return fault.severity(rehearsal.run(batch, micro.index, micro.random))
+        return fault.severity(rerun.run(batch, micro.index, micro.random))
 
     if fault.measure == "loss":  # which each micro-batch has shown already
         window = [micro for micro in window if micro.index == known.index and known.weight]
@@ -258,7 +262,7 @@ def _from_reruns(
             found, rows=guilty_rows(micro.batch, lambda b: severity(b, micro) - most / 2)
         )
 
-    trace = traced_run(micro, rehearsal, trainer)[1]
+    trace = traced_run(micro, rerun, trainer)[1]
     cause = None if trace.failed else Diagnosis(trace.tracker).non_finite()
     if cause is not None and cause.came_from("parameter"):
         return replace(found, cause=cause)

@@ -55,13 +55,13 @@ class GuardedWindow:
         self,
         trainer: Trainer,
         buffers: Snapshot,
-        sound: Callable[[], list[Tensor]],
+        finite: Callable[[], list[Tensor]],
         random: RandomState,
     ) -> None:
         self.batches: list[MicroBatch] = []
         self._trainer, self._device = trainer, trainer.strategy.root_device
         self.random = random
-        self._bytes, self._sound = 0, sound
+        self._bytes, self._finite_buffers = 0, finite
         self._unjudged: list[Tensor] = []
         self._snapshots = [buffers]
         buffers.retake()
@@ -87,13 +87,18 @@ class GuardedWindow:
         losses, self._unjudged = [loss.to(device) for loss in self._unjudged], []
         scale = unit_loss_scale(self._trainer)
         if ranks == 1:  # where the host can add up, with fewer launches
-            parts = [losses, norms(_gradients(optimizer), device), norms(self._sound(), device), []]
+            parts = [
+                losses,
+                norms(_gradients(optimizer), device),
+                norms(self._finite_buffers(), device),
+                [],
+            ]
         else:
             size = send(torch.tensor(self._bytes, dtype=torch.float32), device)
             own = (
                 sum(losses, 0 * size),
                 self.squares(optimizer),
-                squared_norm(self._sound(), device),
+                squared_norm(self._finite_buffers(), device),
                 size,
             )
             loss, squares, buffers, size = sum_over_ranks(torch.stack(own), self._trainer)
@@ -101,12 +106,12 @@ class GuardedWindow:
         parts.append([] if scale is None else [scale])
         values = [value for part in parts for value in part]
         read = iter(torch.stack(values).tolist() if values else ())
-        terms, gradients, sound, sizes, scales = (list(islice(read, len(part))) for part in parts)
+        terms, gradients, finite, sizes, scales = (list(islice(read, len(part))) for part in parts)
         factor = math.prod(scales)
         return Reading(
             loss=sum(terms) / factor,
             norm=_norm(gradients) / factor,
-            buffers=_norm(sound),
+            buffers=_norm(finite),
             size=sum(sizes) or self._bytes,
             scale=factor if scales else None,
         )
@@ -122,7 +127,7 @@ class GuardedWindow:
 
     def is_doomed(self) -> bool:
         """Say whether a loss or a buffer of this rank is not finite. It syncs with the device."""
-        values = [*self._unjudged, squared_norm(self._sound(), self._device)]
+        values = [*self._unjudged, squared_norm(self._finite_buffers(), self._device)]
         return not all(value.isfinite() for value in values)
 
     def remember(self, optimizer: Optimizer) -> None:
@@ -296,19 +301,19 @@ class Level:
         return spread > 0 and value - typical > threshold * spread
 
 
-class Soundness:
-    """Remembers which of a model's weights and buffers were unsound from the start."""
+class FiniteWeights:
+    """Remembers which of a model's weights and buffers were not finite from the start."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._meant = set(_unsound(model))
+        self._meant = set(_non_finite(model))
 
     def broken(self, trainer: Trainer) -> str | None:
         """Return the name of one that has become so since, on any rank."""
-        own = [name for name in _unsound(trainer.lightning_module) if name not in self._meant]
+        own = [name for name in _non_finite(trainer.lightning_module) if name not in self._meant]
         return next((name for rank in gather_for(trainer)(own) for name in rank), None)
 
 
-def _unsound(model: nn.Module) -> list[str]:
+def _non_finite(model: nn.Module) -> list[str]:
     """Name the weights that hold NaN or inf, and the buffers that hold NaN: inf may be a mask."""
     weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
     ranges = {}

@@ -239,8 +239,8 @@ def choose_tag_columns(
         raise InputError(
             f"{name} has {counted(width, 'column')}, as in {shown(rows[0], 80)}, but "
             f"{counted(len(used), 'column')} at {used} should hold each word"
-            f"{' and its tag' * labelled}. Separate columns by tabs or spaces, or set text_column "
-            "and label_column to positions counted from 0."
+            f"{' and its tag' if labelled else ''}. Separate columns by tabs or spaces, or set "
+            "text_column and label_column to positions counted from 0."
         )
     tags = frozenset({*options.tags, *columns[tag]})
     return TagColumns(width, word % width, tag % width, numbered, header, tags)

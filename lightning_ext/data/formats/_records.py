@@ -32,7 +32,7 @@ class Fields(NamedTuple):
 
 
 class LateFieldError(Exception):
-    """A wanted field, the error's argument, has turned up after the columns were settled."""
+    """A wanted field, the error's argument, has turned up after the columns were chosen."""
 
 
 def python_table(source: Any, name: str, fields: Fields) -> Table:

@@ -254,7 +254,7 @@ class MulticlassEvaluation(TaskEvaluation):
         """Return how often each class was rightly predicted, was predicted, and was the label."""
         hits, predicted, support = ([0] * len(self._task.labels) for _ in range(3))
         for (label, answer), count in pairs.items():
-            hits[label] += count * (label == answer)
+            hits[label] += count if label == answer else 0
             predicted[answer] += count
             support[label] += count
         return torch.tensor(hits), torch.tensor(predicted), torch.tensor(support)
@@ -273,7 +273,7 @@ def draw_confusion(pairs: Mapping[tuple[int, int], int], labels: Sequence[str]) 
     title = f"{count[label == predicted].sum():,} of {count.sum():,} right"
     shown = np.arange(len(labels))
     if len(labels) > _MAX_CLASSES:
-        wrong = count * (label != predicted)
+        wrong = np.where(label != predicted, count, 0)
         errors = np.bincount(label, wrong, len(labels)) + np.bincount(predicted, wrong, len(labels))
         shown = np.sort(np.argsort(-errors, kind="stable")[:_MAX_CLASSES])
         title += f". The {_MAX_CLASSES} most confused of {len(labels):,} classes"

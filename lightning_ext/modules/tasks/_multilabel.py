@@ -116,7 +116,7 @@ class _MultilabelEvaluation(TaskEvaluation):
         is_wrong = (probability > torch.tensor(self._task.thresholds)[column]) != present
         self._mistakes.add(
             batch,
-            torch.where(present, 1 - probability, probability) * is_wrong,
+            torch.where(present, 1 - probability, probability).where(is_wrong, 0),
             cells[:, :1],
             lambda index: (int(column[index]), bool(present[index]), float(probability[index])),
             groups=column,
