@@ -1,54 +1,68 @@
 """Hooks at the points where Lightning has no public one."""
 
-from collections.abc import Callable, Iterator, Sized
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
-from lightning_ext._compat.lightning import callbacks_of, current_step, private
-from lightning_ext._compat.namespaces import explain_in_twin_trainer
+from lightning_ext._compat.lightning import callbacks_of, current_step
 from lightning_ext._utils.devices import KeepingHostCopies
 
 _SKIPPED = "_lightning_ext_skipped_step"
 
 
-class HookedModule(LightningModule):
-    """Its hooks run whatever a subclass does with the public ones."""
+Module = TypeVar("Module", bound=type[LightningModule])
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        explain_in_twin_trainer()
 
+class Hooked(ABC):
+    """What a class that is decorated `with_hooks` implements.
+
+    These run whatever a subclass does with Lightning's public hooks, so none needs ``super()``.
+    """
+
+    @abstractmethod
     def _on_attach(self, trainer: Trainer) -> None:
         """Called as a Trainer takes the module, before any hook of a fit, test or other run."""
 
+    @abstractmethod
     def _after_configure_model(self) -> None:
         """Called before a checkpoint is restored, and before the optimizers are made."""
 
+    @abstractmethod
     def _before_load(self, checkpoint: dict[str, Any]) -> None:
         """Called before ``on_load_checkpoint``."""
 
+    @abstractmethod
     def _before_save(self, checkpoint: dict[str, Any]) -> None:
         """Called before ``on_save_checkpoint``, also for weights alone, which no callback sees."""
 
-    @LightningModule.trainer.setter  # type: ignore[attr-defined, untyped-decorator]
-    def trainer(self, trainer: Trainer | None) -> None:
-        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
-        if isinstance(trainer, Trainer) and trainer.lightning_module is self:  # and not a part
-            _install_hooks(trainer)
-            self._on_attach(trainer)
 
-    def _apply_batch_transfer_handler(
-        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
-    ) -> Any:
-        # The public transfer hooks will not do: a DataModule's replace them.
-        stays = (device or self.device).type == "cpu"
+def with_hooks(cls: Module) -> Module:
+    """Have Trainers call a module's `Hooked` methods, and keep its batches' values on the host."""
+    base: Any = LightningModule
+
+    def set_trainer(module: Any, trainer: Trainer | None) -> None:
+        base.trainer.fset(module, trainer)
+        if isinstance(trainer, Trainer) and trainer.lightning_module is module:  # and not a part
+            _wrap_checkpointing(trainer)
+            cast(Hooked, module)._on_attach(trainer)
+
+    # The public transfer hooks will not do: a DataModule's replace them.
+    def transfer(module: Any, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
+        stays = (device or module.device).type == "cpu"
         with nullcontext() if stays else KeepingHostCopies():
-            return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
+            return base._apply_batch_transfer_handler(module, batch, device, dataloader_idx)
+
+    hooked: Any = Hooked.register(cls)
+    hooked.trainer, hooked._apply_batch_transfer_handler = (
+        base.trainer.setter(set_trainer),
+        transfer,
+    )
+    return cls
 
 
 @contextmanager
@@ -75,23 +89,20 @@ def remove_callbacks(trainer: Trainer, kind: type) -> None:
     vars(trainer)["callbacks"] = [c for c in callbacks_of(trainer) if not isinstance(c, kind)]
 
 
-@private
-def _install_hooks(trainer: Trainer) -> None:
-    LightningModule._apply_batch_transfer_handler  # noqa: B018  # or the override is never called
-    checkpoints, data = trainer._checkpoint_connector, trainer._data_connector
-    for owner, name, wrapper in (
-        (checkpoints, "_restore_modules_and_callbacks", _restore_all),
-        (checkpoints, "restore_model", _restore_model),
-        (checkpoints, "dump_checkpoint", _dump),
-        (data, "_resolve_sampler", _resolve_sampler),
+def _wrap_checkpointing(trainer: Trainer) -> None:
+    connector = trainer._checkpoint_connector
+    for name, wrapper in (
+        ("_restore_modules_and_callbacks", _restore_all),
+        ("restore_model", _restore_model),
+        ("dump_checkpoint", _dump),
     ):
         # A partial and not a closure, because spawning strategies pickle the Trainer.
-        setattr(owner, name, partial(wrapper, owner, getattr(type(owner), name)))
+        setattr(connector, name, partial(wrapper, connector, getattr(type(connector), name)))
 
 
-def _hooked(connector: Any) -> HookedModule | None:
+def _hooked(connector: Any) -> Any:
     module = connector.trainer.lightning_module  # a Trainer may be used again, for any module
-    return module if isinstance(module, HookedModule) else None
+    return module if isinstance(module, Hooked) else None
 
 
 def _restore_all(connector: Any, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -101,14 +112,9 @@ def _restore_all(connector: Any, original: Callable[..., None], *args: Any, **kw
 
 
 def _restore_model(connector: Any, original: Callable[..., None]) -> None:
-    if (module := _hooked(connector)) is not None and (checkpoint := _loaded(connector)):
-        module._before_load(checkpoint)
+    if (module := _hooked(connector)) is not None and connector._loaded_checkpoint:
+        module._before_load(connector._loaded_checkpoint)
     original(connector)
-
-
-@private
-def _loaded(connector: Any) -> Any:
-    return connector._loaded_checkpoint
 
 
 def _dump(connector: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -119,22 +125,9 @@ def _dump(connector: Any, original: Callable[..., Any], *args: Any, **kwargs: An
         return original(connector, *args, **kwargs)
 
 
-def _save(module: HookedModule, hook: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:
+def _save(module: Hooked, hook: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:
     module._before_save(checkpoint)
     hook(checkpoint)
-
-
-def _resolve_sampler(
-    connector: Any, original: Callable[..., Any], dataloader: Any, shuffle: bool, mode: Any = None
-) -> Any:
-    # The sampler for prediction fails if a rank gets no row. The usual one repeats a row instead,
-    # which `without_repeats` cuts from the output.
-    trainer = connector.trainer
-    if trainer.predicting and trainer.world_size > 1 and _hooked(connector) is not None:
-        rows = dataloader.sampler
-        if isinstance(rows, Sized) and 0 < len(rows) < trainer.world_size:
-            mode = None
-    return original(connector, dataloader, shuffle, mode)
 
 
 class _Refused(BaseException):
@@ -175,7 +168,6 @@ def _step(
         return original(optimizer, model=model, closure=asking, **kwargs)
 
 
-@private
 def watch_clipping(
     trainer: Trainer, watcher: Callable[[Optimizer], None]
 ) -> AbstractContextManager[None]:

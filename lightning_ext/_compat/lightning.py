@@ -1,5 +1,10 @@
-"""What the Trainer knows, but keeps under private names or leaves undeclared."""
+"""What the Trainer knows but keeps private, and what each strategy lets other code see and do.
 
+Every private name of Lightning that this folder uses is listed here, and probed on import.
+"""
+
+import inspect
+import pkgutil
 from typing import Any
 
 import torch
@@ -9,46 +14,79 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_ext._compat.torch import is_compiled
-from lightning_ext._utils.errors import uses_private_names
+from lightning_ext._utils.errors import untested_version
 
-private = uses_private_names("lightning", "2.6.0 to 2.6.6")
+_PRIVATE_NAMES = {
+    "LightningModule": "_apply_batch_transfer_handler _trainer",
+    "Trainer": "_active_loop _checkpoint_connector _logger_connector _signal_connector",
+    "callbacks.Callback": "_generate_state_key",
+    "callbacks.ModelCheckpoint": "_every_n_train_steps _train_time_interval "
+    "_save_last_checkpoint _save_topk_checkpoint",
+    "core.mixins.hparams_mixin": "_given_hyperparameters",
+    "loops._EvaluationLoop": "_combined_loader",
+    "loops._FitLoop": "_combined_loader _combined_loader_states_to_load _data_fetcher _data_source "
+    "_last_train_dl_reload_epoch _load_combined_loader_states _should_accumulate",
+    "loops._PredictionLoop": "_combined_loader",
+    "loops._TrainingEpochLoop": "_batches_that_stepped _results _skip_next_val",
+    "overrides.distributed._IndexBatchSamplerWrapper": "_batch_sampler",
+    "plugins.Precision": "_clip_gradients",
+    "trainer.connectors.checkpoint_connector._CheckpointConnector": "_loaded_checkpoint "
+    "_restore_modules_and_callbacks dump_checkpoint restore_model",
+    "trainer.connectors.logger_connector._LoggerConnector": "_callback_metrics _logged_metrics",
+    "trainer.connectors.logger_connector.result._ResultMetric": "_forward_cache",
+    "utilities.CombinedLoader": "_state_dicts",
+}
+
+
+def probe_private_names() -> None:
+    """Refuse a Lightning that lacks one of them, on a class or among what its constructor sets."""
+    for path, names in _PRIVATE_NAMES.items():
+        try:
+            owner = pkgutil.resolve_name(f"lightning.pytorch.{path}")
+        except (AttributeError, ImportError):
+            owner = None
+        classes = getattr(owner, "__mro__", ())
+        members = (member for cls in classes for member in vars(cls).items())
+        makers = [inspect.unwrap(member) for name, member in members if "__init" in name]
+        codes = [maker.__code__ for maker in makers if inspect.isfunction(maker)]
+        assigned = {name for code in codes for name in code.co_names}
+        for name in names.split():
+            if name not in assigned and not hasattr(owner, name):
+                raise untested_version("lightning", f"{path}.{name}", "2.6")
+
+
+probe_private_names()
 
 # These keep each rank's share of the parameters in flat buffers that do not say whose values
 # they are.
 _FLATTENING = {"FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
 
 
-@private
 def current_step(trainer: Trainer) -> int:
     """Return the loggers' x-axis: the number of accumulation windows finished so far."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-@private
 def batch_index(trainer: Trainer) -> int:
     """Return the running training batch's index in its epoch."""
     return trainer.fit_loop.epoch_loop.batch_idx
 
 
-@private
 def closes_window(trainer: Trainer) -> bool:
     """Say whether the optimizer steps after the training batch that is now running."""
     return not trainer.fit_loop._should_accumulate()
 
 
-@private
 def is_trial(trainer: Trainer) -> bool:
     """Say whether this is a ``fast_dev_run``."""
     return bool(vars(trainer)["fast_dev_run"])  # type checkers do not see the attribute
 
 
-@private
 def logging_period(trainer: Trainer) -> int:
     """Return how many steps lie between Lightning's writes, or 0 if it makes none."""
     return 1 if is_trial(trainer) else int(vars(trainer)["log_every_n_steps"])
 
 
-@private
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     """Return the Trainer's callbacks, in the order in which it calls them."""
     return list(vars(trainer)["callbacks"])
@@ -64,7 +102,6 @@ def ends_epoch(trainer: Trainer) -> bool:
     return window_end >= trainer.num_training_batches or trainer.is_last_batch
 
 
-@private
 def step_values(trainer: Trainer) -> dict[str, Tensor]:
     """Return what ``self.log`` holds for the training step. Each call of it makes a new tensor.
 
@@ -78,19 +115,16 @@ def step_values(trainer: Trainer) -> dict[str, Tensor]:
     return values
 
 
-@private
 def pending_logs(trainer: Trainer) -> dict[str, Tensor]:
     """Return what Lightning sends to the loggers for the step or epoch that is now ending."""
     return trainer._logger_connector.metrics["log"]
 
 
-@private
 def logged_so_far(trainer: Trainer) -> dict[str, Tensor]:
     """Return the last value logged under each name, which is the same object until it changes."""
     return trainer._logger_connector._logged_metrics
 
 
-@private
 def step_monitors(trainer: Trainer) -> list[tuple[str, int]]:
     """Return the metrics that are read in mid-epoch, each with its period in optimizer steps."""
     savers: list[Any] = trainer.checkpoint_callbacks
@@ -108,7 +142,6 @@ def unscales_in_step(optimizer: Optimizer) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
-@private
 def attached_trainer(module: LightningModule) -> Trainer | None:
     """Return the module's Trainer. The public property raises if there is none."""
     return module._trainer
@@ -119,33 +152,28 @@ def position_in_window(trainer: Trainer) -> int:
     return batch_index(trainer) % trainer.accumulate_grad_batches
 
 
-@private
 def running_loaders(trainer: Trainer) -> list[Any]:
     """Return the loaders of the running validation, test or prediction, by ``dataloader_idx``."""
     loop: Any = trainer._active_loop
     return list(loop._combined_loader.flattened)
 
 
-@private
 def manual_step_counter(trainer: Trainer) -> Any:
     """Return what counts the steps that a module takes by hand."""
     return trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
 
 
-@private
 def training_loaders(trainer: Trainer) -> list[Any]:
     """Return the loaders of the running fit."""
     combined: Any = trainer.fit_loop._combined_loader
     return list(combined.flattened)
 
 
-@private
 def training_source(trainer: Trainer) -> object:
     """Return the DataModule, the loaders or the module that a fit takes its batches from."""
     return trainer.fit_loop._data_source.instance
 
 
-@private
 def unwrap_batch_sampler(batch_sampler: Any) -> Any:
     """Return the user's batch sampler, which Lightning wraps for prediction."""
     from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
@@ -154,7 +182,6 @@ def unwrap_batch_sampler(batch_sampler: Any) -> Any:
     return batch_sampler._batch_sampler if is_wrapped else batch_sampler
 
 
-@private
 def cli_arguments(cls: type) -> dict[str, Any]:
     """Return the configuration of the ``cls`` that LightningCLI is making now, if it is."""
     from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
@@ -174,12 +201,21 @@ def logger_prefix(logger: object) -> str | None:
     return vars(logger).get("_prefix")
 
 
+def state_key_of(callback: Callback, **identity: object) -> str:
+    """Return the key that tells a callback's state from that of others of its class."""
+    return callback._generate_state_key(**identity)
+
+
+def subcommand_parser(cli: Any, subcommand: str) -> Any:
+    """Return a ``LightningCLI``'s parser for one of its subcommands."""
+    return cli._parser(subcommand)
+
+
 def stored_step(checkpoint: dict[str, Any]) -> int:
     """Return `current_step` as it was when a checkpoint was saved."""
     return int(checkpoint["loops"]["fit_loop"]["epoch_loop.state_dict"]["_batches_that_stepped"])
 
 
-@private
 def resumed_step(trainer: Trainer) -> int:
     """Return `current_step`, or as a fit starts, the one that it is about to restore."""
     checkpoint = trainer._checkpoint_connector._loaded_checkpoint

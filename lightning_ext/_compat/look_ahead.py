@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_ext._compat.lightning import batch_index, private
+from lightning_ext._compat.lightning import batch_index
+from lightning_ext._utils.batches import copy_of, fields_of
 
 
 class _Waiting(NamedTuple):
@@ -51,9 +51,9 @@ class _LookAhead:
 
     def _peek_with_copies(self, first: Any, count: int) -> Any:
         """Read ahead, and hand out copies if the loader has written over its earlier batches."""
-        copies = [_copied(first)]
+        copies = [copy_of(first)]
         while len(copies) <= count and len(self.peek(len(copies))) == len(copies):
-            copies.append(_copied(self.waiting[-1].item))
+            copies.append(copy_of(self.waiting[-1].item))
         originals = [first, *(waiting.item for waiting in self.waiting)]
         if not self._reuses_buffers and all(map(_same, _arrays(originals), _arrays(copies))):
             self._most_intact = count
@@ -78,22 +78,8 @@ class _LookAhead:
         return [waiting.item[0] for waiting in self.waiting][:count]
 
 
-def _copied(item: Any) -> Any:
-    def own(array: Any) -> Any:
-        return array.clone() if isinstance(array, Tensor) else array.copy()
-
-    return apply_to_collection(item, (Tensor, np.ndarray), own, allow_frozen=True)
-
-
 def _arrays(items: Any) -> list[Any]:
-    found: list[Any] = []
-
-    def note(array: Any) -> Any:
-        found.append(array)
-        return array
-
-    apply_to_collection(items, (Tensor, np.ndarray), note, allow_frozen=True)
-    return found
+    return [field for field in fields_of(items).values() if isinstance(field, Tensor | np.ndarray)]
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -117,7 +103,6 @@ def _reading_ahead(base: Any) -> type:
     return Fetcher
 
 
-@private
 def _look_ahead(trainer: Trainer) -> _LookAhead | None:
     """Return the training fetcher's, unless ``training_step`` fetches its own batches."""
     fetcher: Any = trainer.fit_loop._data_fetcher
@@ -157,7 +142,6 @@ def _batches_after(index: int, trainer: Trainer) -> int:
     return max(int(min(size - 1 - index % size, trainer.num_training_batches - 1 - index)), 0)
 
 
-@private
 def rewind_loaders(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """Make a checkpoint's loaders resume at the first batch that was only looked at."""
     ahead = getattr(trainer.fit_loop._data_fetcher, "look_ahead", None)
@@ -172,13 +156,7 @@ def restore_loaders(trainer: Trainer) -> None:
     It forgets to when they were made before the checkpoint was restored, which asking for
     ``estimated_stepping_batches`` in ``configure_optimizers`` brings about.
     """
-    if (fetcher := _forgotten_fetcher(trainer)) is not None:
-        trainer.fit_loop._load_combined_loader_states()
-        iter(fetcher)
-
-
-@private
-def _forgotten_fetcher(trainer: Trainer) -> Any:
     loop = trainer.fit_loop
-    loop._load_combined_loader_states  # noqa: B018
-    return loop._data_fetcher if loop._combined_loader_states_to_load else None
+    if loop._combined_loader_states_to_load and loop._data_fetcher is not None:
+        loop._load_combined_loader_states()
+        iter(loop._data_fetcher)

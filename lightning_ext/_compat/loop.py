@@ -14,8 +14,6 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_ext._compat.lightning import private
-
 
 class Position(Enum):
     """Where the loop was."""
@@ -34,7 +32,6 @@ class Position(Enum):
         return self in (self.BEFORE_VALIDATION, self.AFTER_VALIDATION, self.BETWEEN_BATCHES)
 
 
-@private
 def unsaved_loop_state(trainer: Trainer, *, inside_validation: bool) -> dict[str, Any]:
     """Return what Lightning leaves out of a checkpoint, but needs to go on."""
     loop, so_far = trainer.fit_loop, dict(_epoch_values_so_far(trainer))
@@ -66,7 +63,6 @@ def _epoch_values_so_far(trainer: Trainer) -> Iterator[tuple[str, Tensor]]:
             yield from ((name, value) for name in {meta.name, meta.forked_name(False)})
 
 
-@private
 def round_counters(checkpoint: dict[str, Any], unsaved: dict[str, Any]) -> Position:
     """Round a checkpoint's counters in place, before Lightning reads them. Return where it was."""
     loop = checkpoint["loops"]["fit_loop"]
@@ -106,7 +102,6 @@ def _position(loop: dict[str, Any], unsaved: dict[str, Any]) -> Position:
     )
 
 
-@private
 def go_on_from(position: Position, unsaved: dict[str, Any], trainer: Trainer) -> None:
     """Call it before the first epoch, with what `round_counters` returned and took."""
     loop: Any = trainer.fit_loop
@@ -134,14 +129,12 @@ def _finish_batch(position: Position, loop: Any, fetcher: Any) -> None:
         batches.on_advance_end(fetcher)
 
 
-@private
 def _end_restart(loop: Any) -> None:
     loop.epoch_loop.restarting = False
     for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
         each.on_iteration_done()
 
 
-@private
 def stop_as_on_sigterm(trainer: Trainer) -> None:
     """Have Lightning raise its ``SIGTERMException`` between two batches, or two epochs."""
     trainer._signal_connector.received_sigterm = True

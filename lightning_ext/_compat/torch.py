@@ -1,37 +1,61 @@
-"""torch's private names."""
+"""torch's private names.
 
+The package takes a wide range of torch's releases. So a name that is missing is an error only for
+the feature that needs it.
+"""
+
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_ext._utils.errors import uses_private_names
+from lightning_ext._utils.errors import untested_version
 
-_private = uses_private_names("torch", "2.6 to 2.13")
+
+def _probed(path: str) -> Any:
+    """Return what is at a dotted path, or else a function that explains its absence."""
+
+    def missing(*args: Any, **kwargs: Any) -> None:
+        raise untested_version("torch", path, "2.6 to 2.13")
+
+    try:
+        return pkgutil.resolve_name(path)
+    except (AttributeError, ImportError):
+        return missing
+
+
+_transforms_are_active = _probed("torch._C._are_functorch_transforms_active")
+_graph_task_id = _probed("torch._C._current_graph_task_id")
+_multiply = _probed("torch._foreach_mul_")
+_copy = _probed("torch._foreach_copy_")
+_norm = _probed("torch._foreach_norm")
+_get_mode = _probed("torch.overrides._get_current_function_mode")
+_push_mode = _probed("torch.overrides._push_mode")
+_pop_mode = _probed("torch.overrides._pop_mode")
+_tree_leaves = _probed("torch.utils._pytree.tree_leaves")
+_tree_map_only = _probed("torch.utils._pytree.tree_map_only")
+_DispatchMode = _probed("torch.utils._python_dispatch.TorchDispatchMode")
 
 _tracing = False
 
 
-@_private
 def inside_transform() -> bool:
     """Say whether ``vmap``, ``grad`` or another ``torch.func`` transform is running."""
-    return torch._C._are_functorch_transforms_active()
+    return bool(_transforms_are_active())
 
 
-@_private
 def inside_backward() -> bool:
     """Say whether a backward pass is running on this thread."""
-    return torch._C._current_graph_task_id() != -1
+    return bool(_graph_task_id() != -1)
 
 
-@_private
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
     """Multiply tensors of one device in place, with few kernel launches."""
-    torch._foreach_mul_(tensors, factor)
+    _multiply(tensors, factor)
 
 
 def leave_unscaling_to_scaler(optimizer: torch.optim.Optimizer) -> None:
@@ -39,46 +63,57 @@ def leave_unscaling_to_scaler(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_step_supports_amp_scaling"] = False
 
 
-@_private
 def viewed_tensor(tensor: Tensor) -> Tensor | None:
     """Return the tensor that this one is a view of, if any."""
     return tensor._base
 
 
-@_private
 def version_of(tensor: Tensor) -> int:
     """Return a number that grows whenever the tensor, or a view of it, is changed in place."""
     return tensor._version
 
 
-@_private
 def current_mode() -> object:
     """Return the innermost active ``TorchFunctionMode``."""
-    return torch.overrides._get_current_function_mode()
+    return _get_mode()
 
 
-@_private
 def push_mode(mode: TorchFunctionMode) -> None:
     """Make a mode the innermost one."""
-    torch.overrides._push_mode(mode)
+    _push_mode(mode)
 
 
-@_private
 def pop_mode() -> None:
     """Leave the innermost mode."""
-    torch.overrides._pop_mode()
+    _pop_mode()
 
 
-@_private
 def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
     """Return the dictionaries that hold a module's own children, parameters and buffers."""
     return module._modules, module._parameters, module._buffers
 
 
-@_private
 def set_registries(module: nn.Module, *dictionaries: dict[str, Any]) -> None:
     """Replace what `registries` returns."""
     module._modules, module._parameters, module._buffers = dictionaries
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return a module's attributes other than its `registries`."""
+    own = ("_modules", "_parameters", "_buffers")
+    return {name: value for name, value in vars(module).items() if name not in own}
+
+
+class KeepsDtype(nn.Module):
+    """A module whose buffers follow a model to its device, but not to its precision."""
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)  # type: ignore[no-untyped-call]
+
+
+def add_summary(writer: Any, summary: Any, step: int) -> None:
+    """Write a summary of many values, for which ``SummaryWriter`` has no public call."""
+    writer._get_file_writer().add_summary(summary, step)
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -103,37 +138,29 @@ def is_compiled(model: nn.Module) -> bool:
 
 def leaves_of(nested: object) -> list[Any]:
     """Return what nested tuples, lists and dictionaries hold."""
-    return list(_pytree("tree_leaves")(nested))
+    return list(_tree_leaves(nested))
 
 
 def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
     """Apply a function to each tensor among the leaves, and keep the containers' types."""
-    return _pytree("tree_map_only")(Tensor, function, nested)
+    return _tree_map_only(Tensor, function, nested)
 
 
-@_private
-def _pytree(name: str) -> Any:
-    return getattr(import_module("torch.utils._pytree"), name)
-
-
-@_private
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy tensors of one device and dtype, with few kernel launches."""
-    torch._foreach_copy_(list(targets), list(sources))
+    _copy(list(targets), list(sources))
 
 
-@_private
 def norms_of(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     """Return the 2-norms of tensors of one device and dtype, computed in ``dtype``."""
-    return torch._foreach_norm(tensors, 2, dtype=dtype)
+    norms: Sequence[Tensor] = _norm(tensors, 2, dtype=dtype)
+    return norms
 
 
-@_private
 def refusing_collectives() -> AbstractContextManager[Any]:
     """Make every call that would wait for another rank raise instead."""
-    base: Any = import_module("torch.utils._python_dispatch").TorchDispatchMode
 
-    class Refusing(base):  # type: ignore[misc]
+    class Refusing(_DispatchMode):  # type: ignore[misc, valid-type]
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:

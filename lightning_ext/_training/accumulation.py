@@ -28,8 +28,8 @@ from lightning_ext._utils.devices import send
 from lightning_ext._utils.errors import InputError
 from lightning_ext.losses import LossTerms, at_least_float32
 
-Counter = Callable[[Any], Sequence[Tensor | float]]
-"""Returns each loss's count for a batch, as the loader gives it."""
+Counter = Callable[[Any], Sequence[Tensor | float] | None]
+"""Returns each loss's count for a batch, as the loader gives it, or ``None`` if unknown."""
 
 
 class Window:
@@ -44,7 +44,7 @@ class Window:
 
     def count(self, first: Tensor, counter: Counter, trainer: Trainer) -> list[Sequence[Any]]:
         """Add the later batches' counts to the running one's, with one all-reduce. Return them."""
-        later = [counter(batch) for batch in rest_of_window(trainer)]
+        later = [counter(batch) or [0] * len(first) for batch in rest_of_window(trainer)]
         local = first
         if later:
             sums = (torch.as_tensor(sum(c), dtype=first.dtype) for c in zip(*later, strict=True))
@@ -88,12 +88,21 @@ class TermsWindow(Window):
         self._divisors: Tensor | None = None
         self._count_gradients: dict[int, dict[Tensor, Tensor]] = {}  # by loss and parameter
         self._miscounted: Tensor | None = None  # since this was last read
+        self._is_countable = True
+
+    def foresee(self, counter: Counter, trainer: Trainer, batch: Any) -> bool:
+        """Say whether a window's batches can be counted ahead, which its first one shows."""
+        if trainer.accumulate_grad_batches == 1:
+            return False
+        if self._local is None:
+            self._is_countable = counter(batch) is not None
+        return self._is_countable
 
     def add(
         self,
         terms: Sequence[LossTerms],
         elements: Sequence[Tensor],
-        counter: Counter | None,
+        counter: Counter,
         trainer: Trainer,
     ) -> tuple[list[Tensor], Tensor]:
         """Take a micro-batch, and rescale the earlier gradients if need be.
@@ -101,7 +110,7 @@ class TermsWindow(Window):
         Args:
             terms: One for each loss.
             elements: How many elements each is over.
-            counter: ``None`` if the counts cannot be known without the outputs.
+            counter: For the window's later batches.
             trainer: The running one.
 
         Returns:
@@ -142,13 +151,13 @@ class TermsWindow(Window):
             for i, kept in state.get("count_gradients", {}).items()
         }
 
-    def _open(self, first: Tensor, counter: Counter | None, trainer: Trainer) -> None:
+    def _open(self, first: Tensor, counter: Counter, trainer: Trainer) -> None:
         self.counts, self._divisors, self._count_gradients = None, None, {}
         if batch_index(trainer) == 0:  # accumulation may change each epoch
             check_window(trainer)
         if closes_window(trainer):
             return
-        if counter is not None and can_read_ahead(trainer):
+        if self._is_countable and can_read_ahead(trainer):
             self.count(first, counter, trainer)
         elif len(first) > 1:
             raise InputError(

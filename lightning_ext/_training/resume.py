@@ -22,13 +22,12 @@ from lightning_ext._compat.look_ahead import restore_loaders, rewind_loaders
 from lightning_ext._compat.loop import Position, go_on_from, round_counters, unsaved_loop_state
 from lightning_ext._compat.namespaces import in_both_namespaces
 from lightning_ext._compat.torch import map_tensors
+from lightning_ext._migrations import check_version, stamp
 from lightning_ext._training.accumulation import Window, optimized
 from lightning_ext._training.ranks import gather_all
-from lightning_ext._utils.errors import check_format_version
 from lightning_ext._utils.state import RandomState
 
 _KEY = "lightning_ext_resume"
-_FORMAT_VERSION = 1
 
 
 class _Validation(NamedTuple):
@@ -57,7 +56,7 @@ class Resumption:
             "window": map_tensors(Tensor.cpu, window.state(trainer)) if is_open else None,
         }
         checkpoint[_KEY] = {
-            "format_version": _FORMAT_VERSION,
+            **stamp("checkpoint"),
             "ranks": gather_all(own) if trainer.world_size > 1 else [own],
             "gradients": _gradients(trainer) if is_open else None,
             "accumulation": trainer.accumulate_grad_batches,
@@ -72,8 +71,7 @@ class Resumption:
             return
         self._stored = checkpoint.get(_KEY, {})
         if self._stored:
-            found = self._stored.get("format_version")
-            check_format_version("The checkpoint's state for resuming", found, _FORMAT_VERSION)
+            check_version("checkpoint", self._stored, "The checkpoint's state for resuming")
         self._position = round_counters(checkpoint, self._stored.get("loop", {}))
 
     def start_training(self, window: Window, trainer: Trainer) -> bool:

@@ -1,14 +1,10 @@
 """Errors that a user can fix, and the checks that every layer shares."""
 
-from collections.abc import Callable, Collection
-from functools import wraps
+from collections.abc import Collection
 from importlib import import_module
 from importlib.metadata import version
 from numbers import Integral
 from types import ModuleType
-from typing import Any, TypeVar, cast
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class InputError(ValueError):
@@ -34,29 +30,12 @@ class UntestedVersionError(RuntimeError):
     """The installed Lightning or torch lacks a private name that this package reads."""
 
 
-def uses_private_names(package: str, tested: str) -> Callable[[Function], Function]:
-    """Return a decorator that explains the absence of a name that ``package`` never promised.
-
-    Args:
-        package: The distribution, as pip knows it.
-        tested: The releases that are known to have the name.
-    """
-
-    def decorate(function: Function) -> Function:
-        @wraps(function)
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return function(*args, **kwargs)
-            except (AttributeError, ImportError, KeyError) as error:
-                raise UntestedVersionError(
-                    f"{package} {version(package)} lacks a private name that lightning-ext needs "
-                    f"({error}). It was tested with {package} {tested}: install one of those, or "
-                    "upgrade lightning-ext."
-                ) from error
-
-        return cast(Function, guarded)
-
-    return decorate
+def untested_version(package: str, missing: str, tested: str) -> UntestedVersionError:
+    """Return the error for a private name that the installed ``package`` lacks."""
+    return UntestedVersionError(
+        f"{package} {version(package)} lacks a private name that lightning-ext needs ({missing}). "
+        f"It was tested with {package} {tested}: install one of those, or upgrade lightning-ext."
+    )
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
@@ -87,14 +66,3 @@ def check_fraction(name: str, value: float) -> None:
     """Refuse an argument outside ``[0, 1)``."""
     if not 0 <= value < 1:
         raise InputError(f"{name} is {value!r}, but must be at least 0 and less than 1.")
-
-
-def check_format_version(what: str, found: object, supported: int) -> None:
-    """Refuse something stored by a release that is newer than this one."""
-    if not isinstance(found, int):
-        raise InputError(f"{what} has no format version, so lightning-ext did not write it.")
-    if found > supported:
-        raise InputError(
-            f"{what} has format version {found}, but this lightning-ext reads up to {supported}. "
-            "Upgrade lightning-ext to open it."
-        )

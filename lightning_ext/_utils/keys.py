@@ -30,8 +30,6 @@ GRADIENT_NORM, CLIPPED_NORM = "step_guard/gradient_norm", "step_guard/clipped_gr
 CLIPPED_SHARE = "step_guard/clipped_share"
 
 LOSS_FINDINGS = "loss_check/findings"
-WITHDRAWN = "Withdrawn"
-"""Starts a text that ends with an earlier finding's, which has proved untrue."""
 
 FINDINGS = (FLOW_FINDINGS, LOSS_FINDINGS, INCIDENTS)
 """The texts that go to the top of the report."""

@@ -1,6 +1,5 @@
 """Save and put back what a step changes: the random generators, containers and their tensors."""
 
-import ctypes
 import math
 import random
 import sys
@@ -37,19 +36,14 @@ class RandomState(NamedTuple):
     python: Any
     numpy: Any
     by_device_type: dict[str, Tensor]
-    numpy_bytes: bytes | None = None
 
     @classmethod
-    def now(cls, device: torch.device, like: "RandomState | None" = None) -> "RandomState":
-        """Read it, without waiting for the device. An earlier one, ``like``, makes that quicker."""
+    def now(cls, device: torch.device) -> "RandomState":
+        """Read it, without waiting for the device."""
         states = {"cpu": torch.get_rng_state()}
         if module := _generator_module(device):
             states[device.type] = module.get_rng_state(device)
-        raw = _numpy_bytes()
-        # NumPy is slow to hand its state out, and seldom used. It may hold a spare normal number.
-        if like is not None and raw is not None and raw == like.numpy_bytes and not like.numpy[3]:
-            return cls(random.getstate(), like.numpy, states, raw)
-        return cls(random.getstate(), np.random.get_state(), states, raw)
+        return cls(random.getstate(), np.random.get_state(), states)
 
     def restore(self, device: torch.device) -> None:
         """Set it, on ``device`` too if it was read from one of that type."""
@@ -63,13 +57,6 @@ class RandomState(NamedTuple):
         """Return the fields in a form that loads with ``weights_only=True``."""
         name, key, *rest = self.numpy
         return self.python, (name, np.asarray(key).tolist(), *rest), self.by_device_type
-
-
-def _numpy_bytes() -> bytes | None:
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(generator) is not np.random.MT19937:
-        return None
-    return ctypes.string_at(generator.ctypes.state_address, 625 * 4)  # its key and its position
 
 
 def _generator_module(device: torch.device) -> Any:

@@ -8,9 +8,8 @@ from typing import ClassVar, Literal
 from lightning.pytorch import Trainer
 
 from lightning_ext._compat.namespaces import Callback
-from lightning_ext._utils import keys
 from lightning_ext._utils.errors import check_choice
-from lightning_ext.writers import writer_for
+from lightning_ext.writers import write_finding
 
 Kind = Literal[
     "no_gradient",
@@ -111,7 +110,8 @@ class Check(Callback):
     def _record(self, trainer: Trainer, findings: list[Finding], step: int) -> None:
         self.findings += findings
         for finding in findings:
-            writer_for(trainer).text(self._key, finding.message, step=step)
+            fields = {name: value for name, value in vars(finding).items() if name != "message"}
+            write_finding(trainer, self._key, finding.message, step, **fields)
 
     def _warn(self, findings: list[Finding]) -> None:
         for finding in findings:
@@ -119,8 +119,8 @@ class Check(Callback):
 
     def _withdraw(self, trainer: Trainer, finding: Finding, step: int, reason: str) -> None:
         self.findings.remove(finding)
-        text = f"{keys.WITHDRAWN}, because {reason}:\n{finding}"
-        writer_for(trainer).text(self._key, text, step=step)
+        text = f"Withdrawn, because {reason}:\n{finding}"
+        write_finding(trainer, self._key, text, step, withdraws=finding.message)
         if trainer.is_global_zero:
             headline = finding.message.partition("\n")[0]
             warnings.warn(

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_ext._compat.hooks import HookedModule
+from lightning_ext._compat.hooks import Hooked
 from lightning_ext._compat.lightning import callbacks_of, closes_window, is_logging_step
 from lightning_ext._compat.look_ahead import can_read_ahead, watch_fetches
 from lightning_ext._compat.namespaces import Callback
@@ -77,7 +77,7 @@ class ExactAccumulation(Callback):
             )
         if sum(isinstance(other, ExactAccumulation) for other in callbacks_of(trainer)) > 1:
             raise InputError("The Trainer has two ExactAccumulation callbacks. Keep one.")
-        self._active = not isinstance(pl_module, HookedModule)
+        self._active = not isinstance(pl_module, Hooked)
         if not self._active:
             rank_zero_warn(
                 f"ExactAccumulation is not needed, and does nothing: {name} is a MaskedLossModule, "

@@ -26,6 +26,7 @@ from lightning_ext._compat.lightning import (
 from lightning_ext._compat.namespaces import Callback
 from lightning_ext._training.ranks import counted_here, gather_for
 from lightning_ext._utils import keys
+from lightning_ext._utils.batches import fields_of
 from lightning_ext._utils.devices import read_squared_norms
 from lightning_ext._utils.errors import InputError, check_choice, check_count
 from lightning_ext._utils.masks import KnowsPadding
@@ -398,8 +399,4 @@ class TensorSelection:
 
 def _first_tensor(output: object) -> Tensor | None:
     """Return a module's main result: an RNN's outputs, or a packed sequence's data."""
-    if isinstance(output, Mapping):
-        output = list(output.values())
-    if isinstance(output, tuple | list):
-        return next((t for t in map(_first_tensor, output) if t is not None), None)
-    return output if isinstance(output, Tensor) else None
+    return next((field for field in fields_of(output).values() if isinstance(field, Tensor)), None)

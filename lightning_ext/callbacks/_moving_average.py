@@ -17,21 +17,21 @@ from lightning_ext._compat.lightning import (
     current_step,
     fires,
     is_logging_step,
+    state_key_of,
     step_monitors,
     step_values,
 )
 from lightning_ext._compat.namespaces import Callback
+from lightning_ext._migrations import check_version, stamp
 from lightning_ext._training.ranks import gather_for
 from lightning_ext._utils import keys
 from lightning_ext._utils.devices import send
-from lightning_ext._utils.errors import InputError, check_format_version
+from lightning_ext._utils.errors import InputError
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
 from lightning_ext.callbacks._selection import check_patterns, is_new_run
 from lightning_ext.losses import LOSS_TERMS_KEY, NAMED_TERMS_KEY, LossTerms, at_least_float32
 from lightning_ext.stats import Averages, total_and_count
 from lightning_ext.writers import writer_for
-
-FORMAT_VERSION = 1
 
 # Noted values are small tensors, so a run that hardly ever logs must still let go of them.
 _MOST_STEPS_UNREAD = 1000
@@ -49,7 +49,7 @@ class AveragingCallback(Callback):
         self._averages = Averages(decay, window)
         smoothing = {"window": window} if window else {"decay": self._averages.decay}
         # Lightning asks for the key at every hook.
-        self._state_key = self._generate_state_key(**smoothing, **identity)
+        self._state_key = state_key_of(self, **smoothing, **identity)
         self._monitors: list[tuple[str, int]] = []
         self._reported: set[str] = set()
 
@@ -58,11 +58,10 @@ class AveragingCallback(Callback):
         return self._state_key
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "averages": self._averages.state_dict()}
+        return stamp("checkpoint") | {"averages": self._averages.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        what = f"The state of {type(self).__name__}"
-        check_format_version(what, state_dict.get("format_version"), FORMAT_VERSION)
+        check_version("checkpoint", state_dict, f"The state of {type(self).__name__}")
         self._averages.load_state_dict(state_dict["averages"])
 
     def on_save_checkpoint(

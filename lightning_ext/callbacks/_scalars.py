@@ -17,15 +17,15 @@ from lightning_ext._compat.lightning import (
     is_logging_step,
     logged_so_far,
     pending_logs,
+    state_key_of,
 )
 from lightning_ext._compat.namespaces import Callback
+from lightning_ext._migrations import check_version, stamp
 from lightning_ext._utils.devices import read_numbers
-from lightning_ext._utils.errors import check_count, check_format_version
+from lightning_ext._utils.errors import check_count
 from lightning_ext._utils.redaction import printable
 from lightning_ext.callbacks._selection import NameFilter, Schedule, is_new_run
 from lightning_ext.writers import writer_for
-
-FORMAT_VERSION = 1
 
 
 class ListeningCallback(Callback, ABC):
@@ -157,7 +157,7 @@ class ScalarHistory(ListeningCallback):
         max_length = check_count("max_length", max_length)
         self.max_length = max_length
         self._series: dict[str, deque[tuple[int, float]]] = {}
-        self._state_key = self._generate_state_key(max_length=max_length, **vars(self._wanted))
+        self._state_key = state_key_of(self, max_length=max_length, **vars(self._wanted))
 
     @property
     def names(self) -> list[str]:
@@ -181,11 +181,10 @@ class ScalarHistory(ListeningCallback):
 
     def state_dict(self) -> dict[str, Any]:
         series = {name: self.history(name) for name in self.names}
-        return {"format_version": FORMAT_VERSION, "series": series}
+        return stamp("checkpoint") | {"series": series}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        found = state_dict.get("format_version")
-        check_format_version("The state of ScalarHistory", found, FORMAT_VERSION)
+        check_version("checkpoint", state_dict, "The state of ScalarHistory")
         self._series = {
             name: deque(((step, value) for step, value in points), self.max_length)
             for name, points in state_dict["series"].items()

@@ -20,17 +20,17 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning_ext import data
 from lightning_ext._compat.lightning import callbacks_of
 from lightning_ext._compat.loop import stop_as_on_sigterm
-from lightning_ext._utils.errors import InputError, check_format_version
+from lightning_ext._migrations import stamp, upgrade_settings
+from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.files import local_path, read_file
 from lightning_ext._utils.redaction import holds_secret
-from lightning_ext.modules import SECTION, MaskedLossModule, TokenClassifier, find_class
+from lightning_ext.modules import SECTION, MaskedLossModule, TokenClassifier, find_class, restore
 
 DEFAULT_MODEL = {"class_path": "lightning_ext.SequenceClassifier"}
 
 CONFIG_FILE = "config.yaml"
 
 _KEY = "lightning_ext_settings"
-_FORMAT_VERSION = 1
 _FOR_ANY_FILE = ("batch_size", "max_length", "group_by_length", "num_workers")
 _SHAPE_THE_WEIGHTS = (
     "accumulate_grad_batches",
@@ -144,7 +144,7 @@ def _load(
     cls: Any, checkpoint: dict[str, Any], arguments: dict[str, Any], trusted: bool
 ) -> MaskedLossModule:
     try:
-        model: MaskedLossModule = cls._from_checkpoint(checkpoint, arguments, trusted=trusted)
+        model: MaskedLossModule = restore(cls, checkpoint, arguments, trusted=trusted)
     except RuntimeError as error:
         if "in loading state_dict" not in str(error):
             raise
@@ -194,9 +194,7 @@ def folder_above(checkpoint: str) -> str:
 def earlier_settings(checkpoint: dict[str, Any], path: str | None) -> dict[str, Any]:
     """Return what `Resumable` has stored, or else the like from the run's ``config.yaml``."""
     if (stored := checkpoint.get(_KEY)) is not None:
-        found = stored.get("format_version")
-        check_format_version("The checkpoint's settings", found, _FORMAT_VERSION)
-        return _plain_settings(stored)
+        return _plain_settings(upgrade_settings(stored))
     config = read_file(f"{folder_above(path)}/{CONFIG_FILE}") if path else None
     try:
         return _plain_settings(yaml.safe_load(config)) if config else {}
@@ -281,7 +279,7 @@ class Resumable(Callback):
     """Stores the settings, stops all ranks after one batch on SIGTERM, and keeps a stop stopped."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        self._settings = {"format_version": _FORMAT_VERSION, **_plain_settings(settings)}
+        self._settings = stamp("checkpoint") | _plain_settings(settings)
         self.signalled = False
 
     def on_save_checkpoint(

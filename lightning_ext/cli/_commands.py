@@ -16,7 +16,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_ext._compat.lightning import callbacks_of, is_trial
+from lightning_ext._compat.lightning import callbacks_of, is_trial, subcommand_parser
 from lightning_ext._utils import keys
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.files import local_path
@@ -43,13 +43,10 @@ from lightning_ext.cli._fit import (
     tensorboard_beside,
     with_file_logger,
 )
-from lightning_ext.cli._help import COMMANDS, TRAINER_COMMANDS, asks_for_all
-from lightning_ext.cli._mistyped import refusal
+from lightning_ext.cli._help import TRAINER_COMMANDS, asks_for_all
 from lightning_ext.cli._outcome import print_evaluation, print_outcome
-from lightning_ext.cli._parser import Parser
-from lightning_ext.cli._predict import PredictionFile, TopK
-from lightning_ext.cli._pretrained import spelled_out
-from lightning_ext.cli._reference import full_help
+from lightning_ext.cli._parser import Parser, full_help, refusal, spelled_out
+from lightning_ext.cli._predict import PredictionFile
 from lightning_ext.data import (
     FeatureSequenceData,
     SequenceData,
@@ -57,7 +54,7 @@ from lightning_ext.data import (
     TokenClassificationData,
 )
 from lightning_ext.export import export_onnx
-from lightning_ext.modules import Classifier, MaskedLossModule, is_run_folder, read_checkpoint
+from lightning_ext.modules import Classifier, MaskedLossModule, TopK, is_run_folder, read_checkpoint
 from lightning_ext.text import KeepsDataSpec
 from lightning_ext.writers import SafeCheckpointIO
 
@@ -107,12 +104,7 @@ class _Commands(LightningCLI):
                 "prog": "lightning-ext",
                 "exit_on_error": False,
                 **{
-                    command: {
-                        "exit_on_error": False,
-                        "arguments": arguments,
-                        "description": COMMANDS[command].summary,
-                    }
-                    for command in TRAINER_COMMANDS
+                    name: {"exit_on_error": False, "description": name} for name in TRAINER_COMMANDS
                 },
             },
             args=arguments,
@@ -146,7 +138,7 @@ class _Commands(LightningCLI):
             default="predictions.csv",
             help="Where predict writes: CSV, or by the suffix, .jsonl or .parquet.",
         )
-        if parser.description == COMMANDS["predict"].summary:
+        if parser.description == "predict":
             parser.add_argument(
                 "--keep_columns",
                 type=list[str | int] | str | None,
@@ -160,13 +152,17 @@ class _Commands(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         command = next((word for word in args if word in TRAINER_COMMANDS), "fit")
-        if asks_for_all(args):
-            print(full_help(command, self._parser(command), args))
-            sys.exit(0)
+        own, rest = (
+            subcommand_parser(self, command),
+            args[args.index(command) + 1 :] if command in args else [],
+        )
         try:
+            if asks_for_all(args):
+                print(full_help(own, rest))
+                sys.exit(0)
             super().parse_arguments(parser, args)
         except ArgumentError as error:
-            raise refusal(command, self._parser(command), args, error) from None
+            raise refusal(command, own, rest, error) from None
         # Hidden for now, or LightningCLI would build whatever classes the checkpoint names.
         self._checkpoint, self._settings.ckpt_path = self._settings.ckpt_path, None
 
@@ -321,7 +317,7 @@ def check_mix(model: object, data: object) -> None:
 def export(arguments: list[str]) -> None:
     """Parse the arguments and write the folder."""
     import_from_here()
-    parser = Parser(prog="lightning-ext export", arguments=arguments, exit_on_error=False)
+    parser = Parser(prog="lightning-ext export", exit_on_error=False)
     parser.add_argument("--ckpt_path", type=str)
     parser.add_argument("--output", type=str, default="model")
     parser.add_argument("--trust_checkpoint", type=bool, default=True)

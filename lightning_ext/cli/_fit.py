@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.trainer.states import TrainerStatus
@@ -20,7 +20,6 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_ext._compat.lightning import callbacks_of, is_trial
 from lightning_ext._training.ranks import gather_for
 from lightning_ext._utils import keys
-from lightning_ext._utils.arguments import overrides
 from lightning_ext._utils.files import can_append, local_path, read_file, write_file
 from lightning_ext._utils.redaction import holds_secret, redact
 from lightning_ext.callbacks import default_callbacks
@@ -55,9 +54,11 @@ def default_epochs(model: object, data: object, batches_per_step: int = 1) -> in
         return min(max(math.ceil(steps / steps_per_epoch), fewest), _MAX_EPOCHS)
 
     encoder = getattr(model, "encoder", None)
-    if isinstance(encoder, PretrainedEncoder) and encoder._chose_rate and not encoder._is_frozen:
+    if isinstance(encoder, PretrainedEncoder) and not encoder._is_frozen:
         return epochs(*_FINE_TUNING)
-    is_default = isinstance(model, SequenceClassifier | SequenceRegressor) and model._is_default()
+    is_default = (
+        isinstance(model, SequenceClassifier | SequenceRegressor) and model._has_tuned_network()
+    )
     if is_default and isinstance(data, TextClassificationData):
         fewest, steps = _DEFAULT_TEXT_MODEL
         steps = max(steps, _STEPS_PER_CLASS * len(examples.classes))
@@ -214,8 +215,7 @@ def has_test_rows(data: object, arguments: Mapping[str, Any]) -> bool:
     """Say whether a DataModule was given any. A ``test_dataloader`` alone is no sign of that."""
     if isinstance(data, SequenceData) and "test" in data._sources:
         return True
-    is_given = bool(arguments.get("test_file") or arguments.get("test"))
-    return is_given and overrides(data, LightningDataModule, "test_dataloader")
+    return bool(arguments.get("test_file") or arguments.get("test"))
 
 
 def score_best(

@@ -1,38 +1,146 @@
-"""A parser in which a class that is chosen gets its own defaults."""
+"""The parser: short forms that it takes, its list of every option, and why it refuses one."""
 
+import argparse
+import json
+import os
+import pkgutil
+import re
+from argparse import ArgumentError
+from collections.abc import Iterator
 from copy import deepcopy
+from difflib import SequenceMatcher
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
-from jsonargparse import Namespace
+from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lightning_ext.cli._flags import settings_in
+from lightning_ext._migrations import upgrade_config
+from lightning_ext._utils.errors import InputError
+from lightning_ext.cli._help import PAGES, TRAINER_COMMANDS
+
+_ENCODER_FLAG = re.compile(r"--model\.(init_args\.)?encoder")
+_PRETRAINED = "lightning_ext.encoders.PretrainedEncoder"
+_ALIKE = 0.7  # difflib's ratio, below which a suggestion misleads more often than it helps
+_ELSEWHERE_CALLED = {"lr": "learning_rate", "epochs": "max_epochs", "seed": "seed_everything"}
+_ELSEWHERE_CALLED |= {"checkpoint": "ckpt_path", "gpus": "devices"}
 
 
 class Parser(LightningArgumentParser):
-    """Keeps the default class's defaults from the class that replaces it.
-
-    jsonargparse fills them in first, and then hands them on as if they had been typed. A
-    ``SequenceRegressor`` would get the ``dropout`` of ``SequenceClassifier``.
-    """
-
-    def __init__(self, *args: Any, arguments: list[str] | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._given = [(name, value) for name, value, _ in settings_in(arguments or [])]
+    """Gives a class that is chosen its own defaults, and reads the configuration of any release."""
 
     def get_defaults(self, *args: Any, **kwargs: Any) -> Namespace:
+        # jsonargparse fills in the default class's arguments first, and hands them on as if they
+        # had been typed. A SequenceRegressor would get the dropout of SequenceClassifier.
         defaults: Namespace = super().get_defaults(*args, **kwargs)
         for action in self._actions:
-            stated = action.default
-            if isinstance(stated, dict | Namespace) and self._is_replaced(action.dest, stated):
-                defaults[action.dest] = deepcopy(stated)
+            if isinstance(action.default, dict | Namespace) and "class_path" in action.default:
+                defaults[action.dest] = deepcopy(action.default)
         return defaults
 
-    def _is_replaced(self, flag: str, default: Any) -> bool:
-        own = str(default.get("class_path")).rpartition(".")[2]
-        return any(
-            flag in (name, name.partition(".")[2])  # a file may have a section for each command
-            and isinstance(value, str)
-            and value.rpartition(".")[2] != own
-            for name, value in self._given
-        )
+    def parse_string(self, content: str, *args: Any, **kwargs: Any) -> Any:
+        return super().parse_string(upgrade_config(content), *args, **kwargs)
+
+
+def spelled_out(arguments: list[str]) -> list[str]:
+    """Return the arguments with an encoder's name in its long form, which later flags amend."""
+    for at, argument in enumerate(arguments):
+        flag, joined, value = argument.partition("=")
+        stop = at + 1 if joined else at + 2
+        name = value if joined else "".join(arguments[at + 1 : stop])
+        if (
+            _ENCODER_FLAG.fullmatch(flag) and name == "TransformerEncoder"
+        ):  # torch has one of that name too
+            return [*arguments[:at], f"{flag}=lightning_ext.encoders.{name}", *arguments[stop:]]
+        if _ENCODER_FLAG.fullmatch(flag) and _is_a_model(name):
+            long = {"class_path": _PRETRAINED, "init_args": {"name": name}}
+            return [*arguments[:at], f"{flag}={json.dumps(long)}", *arguments[stop:]]
+    return arguments
+
+
+def _is_a_model(name: str) -> bool:
+    """Tell a model's name or folder from what the parser takes: a class, YAML or a YAML file."""
+    if os.path.isfile(f"{name}/config.json"):  # noqa: PTH113  # which takes any text as a path
+        return True
+    if not re.fullmatch(r"[\w.~/][\w.~/-]*", name) or name == "null" or Path(name).is_file():
+        return False
+    # Classes are named in capitals, and a model with such a name has its maker before it.
+    return not all(map(str.isidentifier, name.split("."))) or name.split(".")[-1].islower()
+
+
+def full_help(parser: ArgumentParser, arguments: list[str]) -> str:
+    """Return the parser's own help, with the options of each class that the arguments choose."""
+    rest = [word for word in arguments if word not in ("-h", "--help", "--help=all", "all")]
+    pages = [parser.format_help()]
+    for name, value in _settings(parser.parse_args(rest)):
+        if name.endswith(".class_path") and name.count(".") <= 2:
+            group = name.removesuffix(".class_path")
+            own = ArgumentParser(usage=argparse.SUPPRESS, add_help=False)
+            own.add_class_arguments(pkgutil.resolve_name(value), group, fail_untyped=False)
+            pages.append(own.format_help())
+    return "\n".join(pages)
+
+
+def refusal(
+    command: str, parser: ArgumentParser, arguments: list[str], error: Exception
+) -> InputError:
+    """Return the error for the arguments after ``command``, which ``parser`` has refused."""
+    message = _mistyped(command, parser, arguments) or _essence(str(error))
+    more = " all" if command in TRAINER_COMMANDS else ""
+    return InputError(f"{message}\nFor all options: lightning-ext {command} --help{more}")
+
+
+def _mistyped(command: str, parser: ArgumentParser, arguments: list[str]) -> str | None:
+    """Find the first flag that is refused, and say so if those before it leave no such option."""
+    if arguments and not arguments[0].startswith("-"):
+        usage = PAGES[command].partition(" [")[0]
+        return f"{arguments[0]} has no flag before it. Write: {command} {usage}"
+    arguments = [word for word in arguments if not word.startswith("--print_config")]
+    starts = [at for at, word in enumerate(arguments) if word.startswith("--")]
+    accepted = parser.parse_args([])
+    for start, stop in pairwise([*starts, len(arguments)]):
+        try:
+            accepted = parser.parse_args(arguments[:stop])
+        except ArgumentError:
+            flag = re.split("[=+]", arguments[start])[0].replace(".init_args", "")
+            known = {name.removesuffix(".class_path") for name, _ in _settings(accepted)}
+            return _unknown(command, flag[2:], known)
+    return None
+
+
+def _unknown(command: str, name: str, known: set[str]) -> str | None:
+    parent, _, last = name.lower().replace("-", "_").rpartition(".")
+    if name in known or (parent in known and not any(k.startswith(f"{parent}.") for k in known)):
+        return None  # its value is at fault, or a class that it belongs to is still to be chosen
+    others = [other for other, page in PAGES.items() if f"  --{name} " in page]
+    if others and not parent:
+        return f"--{name} is an option of {others[0]}, not of {command}. Leave it out."
+
+    def likeness(other: str) -> float:  # by the last part, as the group is often wrong or missing
+        own = SequenceMatcher(None, _ELSEWHERE_CALLED.get(last, last), other.rpartition(".")[2])
+        return own.ratio() + (0.01 if other.startswith(parent) else 0)
+
+    nearest = max(sorted(known), key=likeness)
+    hint = f" Did you mean --{nearest}?" if likeness(nearest) >= _ALIKE else ""
+    return f"--{name} is not an option of {command} with these classes.{hint}"
+
+
+def _settings(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield a parsed configuration's values by the names of their flags."""
+    for name, value in vars(config).items():
+        if isinstance(value, list) and value and isinstance(value[-1], Namespace):
+            value = value[-1]  # the callback or the logger that further flags would set
+        if isinstance(value, Namespace):
+            yield from _settings(value, prefix if name == "init_args" else f"{prefix}{name}.")
+        elif not name.startswith("_"):
+            yield prefix + name, value
+
+
+def _essence(error: str) -> str:
+    """Return a parser's message without its list of the types that it tried."""
+    noise = re.compile(
+        r"Does not validate|Subtypes:|Errors:|Given value|.*'NoneType'>$|Problem with"
+    )
+    lines = (line.strip(" -") for line in error.splitlines())
+    return " ".join(dict.fromkeys(line for line in lines if line and not noise.match(line)))

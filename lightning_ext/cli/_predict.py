@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
@@ -12,31 +12,14 @@ from torch import Tensor
 
 from lightning_ext._compat.lightning import callbacks_of, datamodule_of
 from lightning_ext._training.ranks import gather_for
-from lightning_ext._utils.arguments import overrides
 from lightning_ext._utils.errors import InputError, check_count
 from lightning_ext._utils.redaction import for_terminal
 from lightning_ext.cli._tables import Write, arrow_types, check_writable, is_parquet, writing_table
 from lightning_ext.data import InputRow, TextClassificationData, TextStream, TokenClassificationData
-from lightning_ext.modules import TokenClassifier
+from lightning_ext.modules import TokenClassifier, TopK
 from lightning_ext.text import DataSpec, KeepsDataSpec
 
 _ROWS_AT_ONCE = 2048  # that a rank collects before they are written
-
-TopK = int | Literal["all"] | None
-
-
-def ranking(task: Any, output: Tensor, top_k: TopK) -> list[list[Any]]:
-    """Return each row's probabilities, or its likeliest labels, each followed by its own."""
-    if top_k is None or not ranking_columns(task, top_k):
-        return [[]] * len(output)
-    probabilities = task.probabilities(output.float()).cpu()
-    if top_k == "all":
-        return [[round(value, 6) for value in row] for row in probabilities.tolist()]
-    ordered = probabilities.sort(descending=True, stable=True)  # ties fall as they do for `label`
-    return [
-        [cell for p, at in zip(*row, strict=True) for cell in (task.labels[at], round(p, 6))]
-        for row in zip(*(part[:, :top_k].tolist() for part in ordered), strict=True)
-    ]
 
 
 class _Answer(NamedTuple):
@@ -69,9 +52,8 @@ class PredictionFile(BasePredictionWriter):
         check_top_k(self._top_k, model)
         check_writable(self.path)
         task = model._current_task()
-        is_tagger = task.name == "tagging"
         has_rows = isinstance(
-            data, TokenClassificationData if is_tagger else TextClassificationData
+            data, TokenClassificationData if task.per_position else TextClassificationData
         )
         if not has_rows or "predict" not in data._sources:
             if self._keep:
@@ -113,7 +95,7 @@ class PredictionFile(BasePredictionWriter):
         task = pl_module._current_task()
         with_inputs = self._batches is not None or _sentences(trainer) is not None
         decoded = task.decode(prediction, with_inputs=with_inputs)
-        answers = map(_Answer, decoded, ranking(task, prediction, self._top_k))
+        answers = map(_Answer, decoded, task.ranking(prediction, self._top_k))
         if self._batches is None:
             # An iterable data set has no indices, so its rows keep the order that they came in.
             world = trainer.world_size
@@ -148,10 +130,11 @@ class PredictionFile(BasePredictionWriter):
         answers = [merged[key] for key in sorted(merged)]
         if not answers and self._write is not None:
             return
-        is_tagger = task.name == "tagging"
         if self._batches is None:
             inputs = _inputs(trainer, task)
-            kept = self._kept_cells(trainer, len(inputs or ()) if is_tagger else len(answers))
+            kept = self._kept_cells(
+                trainer, len(inputs or ()) if task.per_position else len(answers)
+            )
         else:
             answers = self._unfinished + answers
             end = max((at for at, answer in enumerate(answers, 1) if answer.source), default=0)
@@ -159,7 +142,9 @@ class PredictionFile(BasePredictionWriter):
             sources = [answer.source for answer in answers if answer.source]
             inputs, kept = [row.text for row in sources], [row.kept for row in sources]
         own, rows = task.prediction_table([answer.decoded for answer in answers], inputs)
-        if is_tagger and inputs is not None:  # a row for each word, which ends in its sentence
+        if (
+            task.per_position and inputs is not None
+        ):  # a row for each word, which ends in its sentence
             rows = [(*kept[at], *row, self._inputs_written + at) for *row, at in rows]
             self._inputs_written += len(inputs)
         elif self._keep or self._top_k:
@@ -202,12 +187,14 @@ def _sentences(trainer: Trainer) -> Sequence[Any] | None:
 def _inputs(trainer: Trainer, task: Any) -> Sequence[Any] | None:
     """Return the texts or sentences that the model's task can show beside its answers."""
     data = datamodule_of(trainer)
-    if task.name == "tagging" or not isinstance(data, TextClassificationData):
+    if task.per_position or not isinstance(data, TextClassificationData):
         return _sentences(trainer)
-    has_texts = "predict" in data._sources or overrides(
-        data, TextClassificationData, "predict_texts"
-    )
-    return data.predict_texts if has_texts else None
+    try:
+        return data.predict_texts
+    except InputError:  # a subclass's own loader needs no predict_file
+        if "predict" in data._sources:
+            raise
+        return None
 
 
 def check_top_k(top_k: TopK, model: Any) -> None:
@@ -216,28 +203,17 @@ def check_top_k(top_k: TopK, model: Any) -> None:
         return
     if top_k != "all":
         check_count("--top_k", top_k)
-    if model._task.name not in ("multiclass", "multilabel"):
+    if not model._task.ranks_labels:
         raise InputError(
             f"--top_k ranks the classes of each row, which a {type(model).__name__} does not "
             "give. Leave it out."
         )
 
 
-def ranking_columns(task: Any, top_k: TopK) -> list[str]:
-    """Return the names of the cells that `ranking` gives."""
-    if top_k is None or (top_k, task.name) == ("all", "multilabel"):  # which has them anyway
-        return []
-    if top_k == "all":
-        return [f"probability_{label}" for label in task.labels]
-    places = range(1, min(top_k, len(task.labels)) + 1)
-    return [f"top_{place}_{part}" for place in places for part in ("label", "probability")]
-
-
 def joined_columns(task: Any, kept: Sequence[str], own: Sequence[str], top_k: TopK) -> list[str]:
     """Return all columns' names, each once. A regressor's estimate makes way for an input."""
-    estimates = len(task.labels) if task.name == "regression" else 0
-    fixed = len(own) - estimates
-    columns = [*kept, *own[:fixed], *ranking_columns(task, top_k)]
+    fixed = len(own) - task.num_estimates
+    columns = [*kept, *own[:fixed], *task.ranking_columns(top_k)]
     for name in kept:
         if kept.count(name) > 1:
             raise InputError(f"--keep_columns names {name!r} twice. Name each column once.")

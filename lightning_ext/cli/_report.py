@@ -10,7 +10,6 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.files import local_path, write_file
 from lightning_ext._utils.redaction import for_terminal
-from lightning_ext.cli._mistyped import refusal
 from lightning_ext.report import compare_runs, write_report
 
 
@@ -19,7 +18,7 @@ def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("lightning-ext report")
     parser.add_argument("run_folder", metavar="RUN")
     parser.add_argument("--output", type=Path)
-    options = _parsed("report", parser, arguments)
+    options = parser.parse_intermixed_args(arguments)
     print(for_terminal(f"Report: {report_on(options.run_folder, options.output)}"))
 
 
@@ -28,20 +27,10 @@ def compare(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("lightning-ext compare")
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("--output", type=Path, default="runs.html")
-    options = _parsed("compare", parser, arguments)
+    options = parser.parse_intermixed_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:
         folders = [local_path(run) or _fetch(run, scratch) for run in dict.fromkeys(options.runs)]
         print(for_terminal(f"Comparison: {compare_runs(folders, options.output)}"))
-
-
-def _parsed(
-    command: str, parser: argparse.ArgumentParser, arguments: list[str]
-) -> argparse.Namespace:
-    options, unknown = parser.parse_known_intermixed_args(arguments)
-    if unknown:
-        error = f"unrecognized arguments: {' '.join(unknown)}"
-        parser.error(for_terminal(refusal(command, parser, arguments, error)))
-    return options
 
 
 def report_on(folder: str, output: Path | None = None) -> str:

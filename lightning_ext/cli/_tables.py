@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from lightning_utilities.core.apply_func import apply_to_collection
+
 from lightning_ext._utils.errors import InputError, require
 from lightning_ext._utils.files import replacing
 from lightning_ext._utils.redaction import inert_cell
@@ -155,11 +157,9 @@ def _json(value: Any) -> str:
 
 def _finite(value: Any) -> Any:
     """Replace NaN and the infinities, which JSON does not have, by ``None``."""
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return apply_to_collection(
+        value, float, lambda number: number if math.isfinite(number) else None
+    )
 
 
 def _spelled(value: Any) -> str:

@@ -11,16 +11,12 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_ext._compat.namespaces import explain_in_twin_trainer
+from lightning_ext._migrations import check_version, stamp
 from lightning_ext._utils.arguments import overrides
-from lightning_ext._utils.errors import (
-    InputError,
-    check_count,
-    check_format_version,
-    check_fraction,
-)
+from lightning_ext._utils.errors import InputError, check_count, check_fraction
 from lightning_ext.data._batching import BatchOrder, FlatSequences, TrainingLoader, already_padded
-from lightning_ext.data._examples import Examples, SeveralLabelsError
+from lightning_ext.data._examples import Examples
+from lightning_ext.data._labels import SeveralLabelsError
 from lightning_ext.data._messages import shown
 from lightning_ext.data._splits import choose_split, hold_out
 from lightning_ext.data._streaming import SentenceStream, StreamedBatches, TextStream
@@ -38,7 +34,6 @@ _LOADERS: dict[str | None, str] = {
     "test": "test_dataloader",
     "predict": "predict_dataloader",
 }
-FORMAT_VERSION = 2  # 1 is written unless there are pairs, several labels or several numbers
 
 
 class SequenceData(LightningDataModule, DescribesData, FollowsTask):
@@ -64,7 +59,6 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
         task: RowTask | None = None,
     ) -> None:
         super().__init__()
-        explain_in_twin_trainer()
         batch_size = check_count("batch_size", batch_size)
         check_fraction("val_fraction", val_fraction)
         split_seed = check_count("split_seed", split_seed, minimum=0)
@@ -198,13 +192,12 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
         return DataLoader(rows, sampler=sampler, **options)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": 1, "split": self._split, "seed": self._shuffle_seed}
+        return stamp("checkpoint") | {"split": self._split, "seed": self._shuffle_seed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "format_version" not in state_dict:  # from a subclass's own state_dict
             return
-        what = f"The checkpoint's {type(self).__name__} state"
-        check_format_version(what, state_dict.get("format_version"), FORMAT_VERSION)
+        check_version("checkpoint", state_dict, f"The checkpoint's {type(self).__name__} state")
         self._shuffle_seed, self._resumed = state_dict["seed"], True
         if state_dict["split"] not in (None, self._split):
             self._split = state_dict["split"]

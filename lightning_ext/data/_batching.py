@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from lightning_ext._migrations import stamp, upgrade_loader_state
 from lightning_ext._utils.batches import KnowsSources
-from lightning_ext._utils.errors import InputError, check_format_version
+from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.masks import IGNORED
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._messages import shown
@@ -22,7 +23,6 @@ Batch = tuple[tuple[Tensor, Tensor], Tensor] | tuple[tuple[Tensor, Tensor]]
 
 _ROWS_AT_ONCE = 256
 
-_FORMAT_VERSION = 2
 _BATCHES_IN_A_POOL = 50  # sorted by length together, as in transformers' LengthGroupedSampler
 
 
@@ -290,13 +290,14 @@ class TrainingLoader(DataLoader[Any], KnowsSources):
 
     def state_dict(self) -> dict[str, int]:
         epoch, done = self._position
-        state = {"format_version": 1, "epoch": epoch, "batches": done}
-        if self.sampler.window > 1:  # an order that format 1 cannot describe
-            state |= {"format_version": _FORMAT_VERSION, "window": self.sampler.window}
-        return state
+        return stamp("checkpoint") | {
+            "epoch": epoch,
+            "batches": done,
+            "window": self.sampler.window,
+        }
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        check_format_version("The loader's state", state.get("format_version"), _FORMAT_VERSION)
+        state = upgrade_loader_state(state)
         self._position = (state["epoch"], state["batches"])
-        self.sampler.window = state.get("window", 1)
+        self.sampler.window = state["window"]
         self._resuming = state["batches"] < len(self)

@@ -24,10 +24,10 @@ from lightning_ext.data._cells import (
     is_missing,
     is_number,
 )
-from lightning_ext.data._examples import SeveralLabelsError
+from lightning_ext.data._labels import SeveralLabelsError
 from lightning_ext.data._messages import listed, shown
+from lightning_ext.data._targets import Codec
 from lightning_ext.data.formats._table import Columns, Table, TableOptions, position, several
-from lightning_ext.text import TaskName
 
 _CODE = re.compile(r"[\W\d_TZ]*|[!-~]*\d[!-~]*|https?://\S+")  # a number, date, id or address
 _PAIR_NAMES = ({"premise", "hypothesis"}, {"question", "sentence"}, {"query", "passage"})
@@ -121,7 +121,7 @@ class Chosen(NamedTuple):
 
 
 def choose_columns(
-    columns: list[Column], table: Table, options: TableOptions, task: TaskName | None
+    columns: list[Column], table: Table, options: TableOptions, task: Codec | None
 ) -> Chosen:
     """Choose the columns for a ``task``. With none, the table is to be classified."""
     used = [column for column in columns if column.values or fold(column.name)]
@@ -147,14 +147,14 @@ def choose_columns(
     if not texts:
         rest = choice.rest(labels)
         alone = len(used) - max(len(labels), 1) == 1
-        if task in ("multilabel", "regression"):  # a text may be a code, as SMILES is
+        if task and task.takes_columns:  # a text may be a code, as SMILES is
             rest = [c for c in rest if not is_id(c.name) and (alone or not c.holds_numbers)]
             alone = True
         texts = [choice.only("text_column", _could_be_text(rest, alone))]
     if task is None:
         return Chosen(texts, [])
     labels = labels or [choice.only("label_column", _could_be_label(choice, texts, task))]
-    if task == "multiclass" and len(labels) > 1:
+    if not task.takes_columns and len(labels) > 1:
         raise SeveralLabelsError(
             f"{table.name}: label_column gives {len(labels)} columns ({listed(labels)}), "
             f"but the model predicts one class. Name one, or use {MULTILABEL}, or for numbers "
@@ -163,26 +163,26 @@ def choose_columns(
     names = Counter(column.name for column in labels if fold(column.name))
     if twice := [name for name, count in names.items() if count > 1]:
         raise InputError(f"{table.name} has several columns named {twice[0]!r}. Rename them.")
-    by_column = len(labels) > 1 or (task == "multilabel" and _is_one_label(labels[0], options))
+    by_column = len(labels) > 1 or (task.holds_flags and _is_one_label(labels[0], options))
     return Chosen(texts, labels, by_column)
 
 
 def _plain_labels(
-    choice: "_Choice", texts: list[Column], likely: str | tuple[str, ...] | None, task: TaskName
+    choice: "_Choice", texts: list[Column], likely: str | tuple[str, ...] | None, task: Codec
 ) -> list[Column]:
     """Return the label columns that are known without knowing the text's."""
     if isinstance(likely, tuple):
         earlier = [c for c in choice.having({*map(fold, likely)}) if c not in texts]
-        if task != "multiclass" and len(earlier) >= len(likely) / 2:
+        if task.takes_columns and len(earlier) >= len(likely) / 2:
             return earlier
     named = choice.named("label_column", likely, LABEL_NAMES, texts)
     rest = [column for column in choice.used if column not in texts]
-    if task == "multilabel" and not isinstance(likely, str) and all(c.holds_flags for c in named):
+    if task.holds_flags and not isinstance(likely, str) and all(c.holds_flags for c in named):
         # A column with a few bad cells is taken too, so that those are refused and it is not lost.
         flags = [column for column in rest if column.flag_share > 0.7]
         return flags if len(flags) > 1 else named
     is_words = named and named[0].values and named[0].holds_words and not named[0].holds_numbers
-    if task == "regression" and is_words and any(column.holds_numbers for column in rest):
+    if task.holds_numbers and is_words and any(column.holds_numbers for column in rest):
         return []
     return named
 
@@ -332,11 +332,11 @@ def _could_be_text(columns: list[Column], alone: bool) -> list[Column]:
     return [c for c in columns if c.length > 0.7 * longest or c.length > 25]
 
 
-def _could_be_label(choice: _Choice, texts: list[Column], task: TaskName) -> list[Column]:
+def _could_be_label(choice: _Choice, texts: list[Column], task: Codec) -> list[Column]:
     """Keep the columns of numbers, or those whose values repeat. In a short table, none may."""
     columns = [column for column in choice.rest(texts) if fold(column.name) not in ("id", "index")]
     numbers = [column for column in columns if column.holds_numbers]
-    if task == "regression" and numbers:
+    if task.holds_numbers and numbers:
         return numbers
     columns = [column for column in columns if column.variety <= 0.8] or columns
     real = [c for c in numbers if any(re.search(r"\.\d*[1-9]", value) for value in c.values)]

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_ext._utils.errors import InputError
 from lightning_ext.data._base import SequenceData, Split
 from lightning_ext.data._cells import fold
-from lightning_ext.data._examples import Examples, label_reader, summary
+from lightning_ext.data._examples import Examples
 from lightning_ext.data._messages import (
     MAX_UNPACKED_BYTES,
     Position,
@@ -24,13 +24,13 @@ from lightning_ext.data._messages import (
     warn,
 )
 from lightning_ext.data._splits import DEFAULT_VAL_FRACTION
-from lightning_ext.data._targets import Encoded, RowTask
+from lightning_ext.data._targets import Codec, Encoded, RowTask
 from lightning_ext.data._texts import label_signs, report_signs
 from lightning_ext.data.formats._files import decode, open_bytes, peek, read_lines
 from lightning_ext.data.formats._records import class_names, is_json, json_records, named_records
 from lightning_ext.data.formats._sources import Source, as_path
 from lightning_ext.data.formats._table import SAMPLE_ROWS
-from lightning_ext.text import DataSpec, TaskName
+from lightning_ext.text import DataSpec
 
 _Records = Iterable[tuple[int, Any]]
 
@@ -94,9 +94,9 @@ class FeatureSequenceData(SequenceData):
         )
 
     def _read(self, source: Source, name: str, split: Split) -> Examples:
-        task = None if split == "predict" else self._codec.task
+        task = None if split == "predict" else self._codec
         examples = read_feature_sequences(source, name, task)
-        if split == "train" and task == "multiclass" and not self._asked[0]:
+        if split == "train" and task and not task.takes_columns and not self._asked[0]:
             report_signs(examples, label_signs(examples.classes))
         return examples
 
@@ -123,7 +123,7 @@ class FeatureSequenceData(SequenceData):
         return self._codec.with_targets(values, offsets, examples, spec)
 
 
-def read_feature_sequences(source: Source, name: str, task: TaskName | None) -> Examples:
+def read_feature_sequences(source: Source, name: str, task: Codec | None) -> Examples:
     """Read float32 arrays ``[time, features]`` and, for a ``task``, a label for each."""
     path = as_path(source)
     if path is None:
@@ -139,13 +139,13 @@ def read_feature_sequences(source: Source, name: str, task: TaskName | None) -> 
         return _collect(_ts_records(read_lines(text, name), name), Examples(name), task)
 
 
-def _collect(records: _Records, examples: Examples, task: TaskName | None) -> Examples:
+def _collect(records: _Records, examples: Examples, task: Codec | None) -> Examples:
     unlabelled: list[Position] = []
     width, has_labels = None, task is None
     records = iter(progress(records, f"Reading {examples.source}"))
     first = list(islice(records, SAMPLE_ROWS))
     sample = [_label(_fields(record)) for _, record in first]
-    read = label_reader(task, examples, sample, "") if task else None
+    read = task.reader(examples, sample, "") if task else None
     for number, record in chain(first, records):
         where = f"{examples.source}, {examples.unit} {number}"
         fields = _fields(record)
@@ -183,7 +183,7 @@ def _collect(records: _Records, examples: Examples, task: TaskName | None) -> Ex
     examples.inputs = [array.reshape(-1, width) for array in examples.inputs]  # empty ones too
     examples.report_case_variants()
     sequences = counted(len(examples.inputs), "sequence")
-    classes = f", {summary(task, examples)}" if task else ""
+    classes = f", {task.summary(examples)}" if task else ""
     inform(f"{examples.source}: {sequences} of {counted(width, 'feature')}{classes}.")
     return examples
 

@@ -33,8 +33,8 @@ from lightning_ext.data._messages import (
     shown,
     warn,
 )
+from lightning_ext.data._targets import Codec
 from lightning_ext.data.formats._table import SAMPLE_ROWS, Row, Table, TableOptions
-from lightning_ext.text import TaskName
 
 _Previews = list[tuple[int, list[str]]]  # for each row that is not empty: its index, and its cells
 
@@ -76,7 +76,7 @@ class Layout:
 
 
 def lay_out(
-    table: Table, options: TableOptions, task: TaskName | None
+    table: Table, options: TableOptions, task: Codec | None
 ) -> tuple[Layout, Iterator[Row]]:
     """Judge a table by its first rows. Return its layout, and the rows below its header."""
     first, filled = _first_rows(table)

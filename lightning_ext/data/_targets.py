@@ -1,5 +1,6 @@
 """Each kind of target: from the labels that were read to the numbers in a batch."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -16,7 +17,8 @@ from lightning_ext._utils.errors import InputError, check_choice
 from lightning_ext._utils.masks import IGNORED
 from lightning_ext.data._batching import FlatSequences, SparseTargets, Targets
 from lightning_ext.data._cells import MULTILABEL, REGRESSOR, TAGGER, fold
-from lightning_ext.data._examples import Examples, unnamed_columns
+from lightning_ext.data._examples import Examples
+from lightning_ext.data._labels import Reader, class_reader, label_set_reader, number_reader
 from lightning_ext.data._messages import counted, listed, shown, warn
 from lightning_ext.text import DataSpec, EncodedTexts, TaskName
 
@@ -52,10 +54,41 @@ class Codec(ABC):
     Attributes:
         task: The models' name for this kind of target.
         per_position: Whether there is a target for each position, and not for each sequence.
+        holds_flags: Whether a row's targets say yes or no to each of several labels.
+        holds_numbers: Whether they are quantities.
     """
 
     task: TaskName
-    per_position = False
+    per_position = holds_flags = holds_numbers = False
+
+    @property
+    def takes_columns(self) -> bool:
+        """Whether a row's targets may fill several columns, where a class has one."""
+        return self.holds_flags or self.holds_numbers
+
+    @abstractmethod
+    def reader(self, examples: Examples, sample: Sequence[Any], name: str) -> Reader:
+        """Return a function from a row's cell and position to its label, empty if it has none.
+
+        Args:
+            examples: Those being read. If they have ``columns``, each cell is a list with a value
+                for each. If not, the cells may turn out to be a matrix's rows, and that is set.
+            sample: The first cells.
+            name: Their column's name, if it has one.
+        """
+
+    @abstractmethod
+    def summary(self, examples: Examples) -> str:
+        """Say in a few words what labels were read."""
+
+    def unnamed_columns(self, count: int) -> tuple[str, ...]:
+        """Return what label columns are called if their source does not say."""
+        return tuple(map(str, range(count)))
+
+    def column_names(self, examples: Examples) -> tuple[str, ...]:
+        """Return the label columns' names, with one for each that has none."""
+        spare = self.unnamed_columns(len(examples.columns))
+        return tuple(name or other for name, other in zip(examples.columns, spare, strict=True))
 
     @abstractmethod
     def is_described(self, spec: DataSpec) -> bool:
@@ -95,6 +128,10 @@ class ClassCodec(Codec):
     """Turns a class's name into its index."""
 
     task: TaskName = "multiclass"
+    reader = staticmethod(class_reader)
+
+    def summary(self, examples: Examples) -> str:
+        return counted(len(examples.classes), "class")
 
     def is_described(self, spec: DataSpec) -> bool:
         return spec.labels is not None
@@ -163,7 +200,19 @@ def _with_aliases(indices: dict[str, int], class_names: Sequence[str]) -> dict[s
 class LabelSetCodec(Codec):
     """Gives float32 ``[rows, labels]``: 1 where a label applies, and NaN where that is unknown."""
 
-    task = "multilabel"
+    task, holds_flags = "multilabel", True
+    reader = staticmethod(label_set_reader)
+
+    def summary(self, examples: Examples) -> str:
+        rows = examples.labels
+        parts = [counted(len(examples.columns or examples.classes), "label")]
+        if examples.columns:
+            parts.append(f"{sum(len(row.unknown) for row in rows):,} cells unknown")
+        elif examples.separator:
+            parts.append(f"split at {examples.separator!r}")
+        if without := sum(not row.present for row in rows):
+            parts.append(f"{counted(without, 'row')} with none")
+        return ", ".join(parts)
 
     def is_described(self, spec: DataSpec) -> bool:
         return spec.labels is not None
@@ -174,7 +223,7 @@ class LabelSetCodec(Codec):
                 f"{train.source} has no row to which a label applies. Add some, or check that the "
                 "labels come from the right columns."
             )
-        return replace(known, labels=train.column_names(self.task) or in_order(train))
+        return replace(known, labels=self.column_names(train) or in_order(train))
 
     def check(self, examples: Examples, spec: DataSpec) -> None:
         self._indices(examples, spec.labels or ())
@@ -203,20 +252,28 @@ class LabelSetCodec(Codec):
     def _indices(self, examples: Examples, labels: tuple[str, ...]) -> dict[str, int]:
         if not examples.columns:
             return class_indices(examples, labels)
-        indices = column_indices(examples, labels, self.task)
-        return dict(zip(examples.column_names(self.task), indices, strict=True))
+        indices = column_indices(examples, labels, self)
+        return dict(zip(self.column_names(examples), indices, strict=True))
 
 
 class NumberCodec(Codec):
     """Gives float32 ``[rows, columns]`` in the source's own units, with NaN where missing."""
 
-    task = "regression"
+    task, holds_numbers = "regression", True
+    reader = staticmethod(number_reader)
+
+    def summary(self, examples: Examples) -> str:
+        gaps = sum(map(math.isnan, chain.from_iterable(examples.labels)))
+        return f"{counted(len(examples.columns), 'number')} a row, {gaps:,} missing"
+
+    def unnamed_columns(self, count: int) -> tuple[str, ...]:
+        return ("value",) if count == 1 else super().unnamed_columns(count)
 
     def is_described(self, spec: DataSpec) -> bool:
         return spec.labels is not None and spec.target_mean is not None
 
     def describe(self, known: DataSpec, train: Examples) -> DataSpec:
-        labels = known.labels or train.column_names(self.task)
+        labels = known.labels or self.column_names(train)
         values = self._matrix(train, labels)
         if empty := [shown(labels[index]) for index in np.flatnonzero(np.isnan(values).all(0))]:
             raise InputError(
@@ -230,7 +287,7 @@ class NumberCodec(Codec):
         )
 
     def check(self, examples: Examples, spec: DataSpec) -> None:
-        column_indices(examples, spec.labels or (), self.task)
+        column_indices(examples, spec.labels or (), self)
 
     def strata(self, examples: Examples) -> Sequence[Hashable]:
         """Class a row by its most often missing column, and by how high its number there is."""
@@ -251,7 +308,7 @@ class NumberCodec(Codec):
 
     def _matrix(self, examples: Examples, labels: tuple[str, ...]) -> NDArray[np.float64]:
         values = np.full((len(examples.labels), len(labels)), np.nan)
-        values[:, column_indices(examples, labels, self.task)] = examples.labels
+        values[:, column_indices(examples, labels, self)] = examples.labels
         return values
 
 
@@ -286,14 +343,14 @@ class TagCodec(ClassCodec):
         return targets
 
 
-def column_indices(examples: Examples, labels: Sequence[str], task: TaskName) -> list[int]:
+def column_indices(examples: Examples, labels: Sequence[str], codec: Codec) -> list[int]:
     """Match the columns to ``labels`` by name or, where either side has no names, by position."""
     columns, source = examples.columns, examples.source
     indices = {fold(name): index for index, name in enumerate(labels)}
     indices |= {name: index for index, name in enumerate(labels)}
-    found = [indices.get(name, indices.get(fold(name))) for name in examples.column_names(task)]
+    found = [indices.get(name, indices.get(fold(name))) for name in codec.column_names(examples)]
     known = listed(list(map(shown, labels)), 10)
-    unnamed = not any(columns) or (None in found and labels == unnamed_columns(len(labels), task))
+    unnamed = not any(columns) or (None in found and labels == codec.unnamed_columns(len(labels)))
     if len(columns) == len(labels) and (unnamed or found == [None]):
         if not unnamed:
             warn(f"{source} has no column {known}, so {shown(columns[0])} is read in its place.")

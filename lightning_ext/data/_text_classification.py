@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import chain
-from typing import Any, Literal
+from typing import Any
 
 from lightning_ext._utils.arguments import overrides
 from lightning_ext._utils.errors import InputError
-from lightning_ext.data._base import FORMAT_VERSION, SequenceData, Split
+from lightning_ext.data._base import SequenceData, Split
 from lightning_ext.data._batching import FlatSequences
-from lightning_ext.data._examples import Examples, SeveralLabelsError
+from lightning_ext.data._examples import Examples
+from lightning_ext.data._labels import SeveralLabelsError
 from lightning_ext.data._layout import Layout
 from lightning_ext.data._messages import warn
 from lightning_ext.data._splits import DEFAULT_VAL_FRACTION
@@ -60,11 +61,11 @@ class TextClassificationData(SequenceData):
         max_length: Texts are truncated at this many tokens: 256, unless the model has a tokenizer.
         max_vocab_size: The largest vocabulary to learn from the training texts.
         min_frequency: How often a word or a subword must occur to become a token.
-        lowercase: Whether the tokenizer ignores case. ``True`` still keeps case if many words are
-            in mixed case, as codes and formulas are. ``"always"`` does not.
+        lowercase: Whether the tokenizer ignores case. By default it does, unless many words are
+            in mixed case, as codes and formulas are.
         header: Whether the files have a row of column names. By default it is detected.
         delimiter: The character between cells, ``tab`` or ``space``. By default it is detected.
-        encoding: The files' encoding. Needed only if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: The files' encoding. By default it is detected.
         sheet: The sheet to read, if several in a workbook hold data.
         quotes: ``False`` if quotes never enclose a cell, and are always part of a text.
         group_by_length: Whether to batch training texts of similar length, to save padding.
@@ -94,7 +95,7 @@ class TextClassificationData(SequenceData):
         max_length: int | None = None,
         max_vocab_size: int = 30_000,
         min_frequency: int = 2,
-        lowercase: bool | Literal["always"] = True,
+        lowercase: bool | None = None,
         header: bool | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,
@@ -130,12 +131,9 @@ class TextClassificationData(SequenceData):
         return self._examples("predict").inputs
 
     def state_dict(self) -> dict[str, Any]:
-        reading = asdict(self._trained_with)
-        if reading["label_separator"] is None:
-            del reading["label_separator"]
-        lists = {key: list(value) for key, value in reading.items() if isinstance(value, tuple)}
-        newer = {"format_version": FORMAT_VERSION} if lists or "label_separator" in reading else {}
-        return super().state_dict() | {"reading": reading | lists} | newer
+        reading = asdict(self._trained_with).items()
+        plain = {key: list(value) if isinstance(value, tuple) else value for key, value in reading}
+        return super().state_dict() | {"reading": plain}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -170,7 +168,7 @@ class TextClassificationData(SequenceData):
             stored = {key: stored[key] for key in _COLUMN_CHOICES}
         if stored["likely_text"] is None and _takes_pairs(model):
             stored["likely_text"] = ("", "")
-        if stored["likely_label"] is None and self._codec.task != "multiclass":
+        if stored["likely_label"] is None and self._codec.takes_columns:
             stored["likely_label"] = model.labels
         given = {key: value for key, value in asdict(self._given).items() if value is not None}
         return TableOptions(**stored | given)
@@ -181,12 +179,12 @@ class TextClassificationData(SequenceData):
             self._examples("train")  # whose columns this source is read by
         options = self._options(split, self._model_spec())
         if split != "train":
-            task = None if split == "predict" else self._codec.task
+            task = None if split == "predict" else self._codec
             return read_texts(source, name, options, task)[0]
         tagged = "" if self._asked[0] else tagging_signs(as_path(source), options.encoding)
         try:
-            examples, layout = read_texts(source, name, options, self._codec.task)
-            if self._codec.task == "multiclass":
+            examples, layout = read_texts(source, name, options, self._codec)
+            if not self._codec.takes_columns:
                 check_classes(examples, layout, options, sure=bool(self._asked[0] or tagged))
         except InputError as error:
             if not tagged or (isinstance(error, SeveralLabelsError) and self._task_is_open):
@@ -194,7 +192,7 @@ class TextClassificationData(SequenceData):
             raise InputError(f"{error} {tagged}") from None
         if tagged:
             warn(f"{name} was read with one text in each row. {tagged}")
-        if self._codec.task == "regression":
+        if self._codec.holds_numbers:
             report_totals(examples)
         report_second_text(examples, layout, options)
         self._trained_with = _as_found(options, examples, layout)

@@ -23,7 +23,7 @@ from lightning_ext.data._cells import (
     preview,
 )
 from lightning_ext.data._columns import flag_of
-from lightning_ext.data._examples import Examples, label_reader, summary
+from lightning_ext.data._examples import Examples
 from lightning_ext.data._layout import Layout, Picked, SwallowedRows, lay_out, picked
 from lightning_ext.data._messages import (
     Position,
@@ -36,11 +36,11 @@ from lightning_ext.data._messages import (
     shown,
     warn,
 )
+from lightning_ext.data._targets import ClassCodec, Codec
 from lightning_ext.data.formats._files import decode, open_bytes, read_lines
 from lightning_ext.data.formats._records import LateFieldError, class_names
 from lightning_ext.data.formats._sources import Source, as_path, open_table
 from lightning_ext.data.formats._table import SAMPLE_ROWS, Row, Table, TableOptions
-from lightning_ext.text import TaskName
 
 _TAG = re.compile(r"O|[BIESLU]-\S+")
 _TAGGED_RECORD = re.compile(r'"(tokens|words)"\s*:\s*\[.*tags"\s*:\s*\[')
@@ -66,12 +66,12 @@ def read_labelled_texts(
         [('Good, really', '1'), ('NA', '0')]
     """
     options = TableOptions(text_column, label_column, header, delimiter, encoding, sheet, quotes)
-    examples, _ = read_texts(path, str(as_path(path) or "The data"), options, "multiclass")
+    examples, _ = read_texts(path, str(as_path(path) or "The data"), options, ClassCodec())
     return list(zip(examples.inputs, examples.labels, strict=True))
 
 
 def read_texts(
-    source: Source, name: str, options: TableOptions, task: TaskName | None
+    source: Source, name: str, options: TableOptions, task: Codec | None
 ) -> tuple[Examples, Layout]:
     """Read the rows that are labelled for a ``task`` or, with none, every row's text."""
     source = list(source) if isinstance(source, Iterator) else source
@@ -85,7 +85,7 @@ def read_texts(
 
 
 def _read_table(
-    table: Table, source: Source, options: TableOptions, task: TaskName | None
+    table: Table, source: Source, options: TableOptions, task: Codec | None
 ) -> tuple[Examples, Layout]:
     layout, rows = lay_out(table, options, task)
     if not task:
@@ -100,7 +100,7 @@ def _read_table(
     SwallowedRows(table, examples.classes).report()
     halves = Tally(_make_alike(examples, pairs=len(texts) == 2))
     label_from = (
-        f", label from {listed(labels, 30)} ({summary(task, examples)})" if examples.inputs else ""
+        f", label from {listed(labels, 30)} ({task.summary(examples)})" if examples.inputs else ""
     )
     _conclude(table, layout, len(examples.inputs), halves, label_from)
     return examples, layout
@@ -185,7 +185,7 @@ def _make_alike(examples: Examples, *, pairs: bool) -> list[Position]:
 
 
 def _take_labelled(
-    rows: Iterator[Picked], examples: Examples, table: Table, layout: Layout, task: TaskName
+    rows: Iterator[Picked], examples: Examples, table: Table, layout: Layout, task: Codec
 ) -> None:
     texts, labels, by_column = layout.chosen
     text_names = tuple(column.name or "text" for column in texts)
@@ -198,7 +198,7 @@ def _take_labelled(
 
     first = list(islice(rows, SAMPLE_ROWS))
     sample = [cell for _, text, cell, _ in first if text and not is_header(text, cell)]
-    read = label_reader(task, examples, sample, _name(labels[0].name, table))
+    read = task.reader(examples, sample, _name(labels[0].name, table))
     lacking: dict[str, list[Position]] = {"text": [], "label": []}
     for number, text, cell, cells in chain(first, rows):
         if not text:

@@ -45,7 +45,7 @@ class TokenClassificationData(SequenceData):
         max_vocab_size: The largest vocabulary to learn from the training sentences.
         min_frequency: How often a word or a subword must occur to become a token.
         lowercase: Whether the tokenizer ignores case, which is what marks most names.
-        encoding: The files' encoding. Needed only if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: The files' encoding. By default it is detected.
         group_by_length: Whether to batch training sentences of similar length, to save padding.
         num_workers: ``DataLoader`` worker processes.
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from lightning_ext._utils.errors import InputError, check_count
+from lightning_ext._utils.errors import InputError, check_choice, check_count
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._messages import Position, Tally, counted, inform, progress, warn
 from lightning_ext.text import EncodedTexts, Piece, Tokenizer, case_matters
@@ -27,9 +27,10 @@ class TokenizerOptions:
     max_length: int | None
     max_vocab_size: int
     min_frequency: int
-    lowercase: bool | Literal["always"]
+    lowercase: bool | None
 
     def __post_init__(self) -> None:
+        check_choice("lowercase", self.lowercase, (True, False, None))
         for name in ("max_length", "max_vocab_size", "min_frequency"):
             if name != "max_length" or self.max_length is not None:
                 object.__setattr__(self, name, check_count(name, getattr(self, name)))
@@ -39,10 +40,10 @@ class TokenizerOptions:
         max_length = self.max_length or DEFAULT_MAX_LENGTH
         seen = None if whole else max_length * _CHARACTERS_IN_A_TOKEN
         sample = _sample([text[:seen] for text in texts], _SAMPLE_CHARACTERS)
-        lowercase = bool(self.lowercase)
-        if self.lowercase is True and not whole and case_matters(_sample(sample, _CASE_CHARACTERS)):
+        lowercase = self.lowercase is not False
+        if self.lowercase is None and case_matters(_sample(sample, _CASE_CHARACTERS)):
             lowercase = False
-            inform('Keeping case, as the texts mix it within words. lowercase="always" ignores it.')
+            inform("Keeping case, as the texts mix it within words. lowercase=True ignores it.")
         return Tokenizer.train(
             progress(sample, "Learning the vocabulary"),
             max_length=max_length,

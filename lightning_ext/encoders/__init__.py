@@ -11,8 +11,9 @@ from lightning_ext.encoders._base import (
     check_lengths as check_lengths,
     clear_padding as clear_padding,
 )
-from lightning_ext.encoders._cnn import CNNEncoder, ContextEncoder as ContextEncoder
+from lightning_ext.encoders._cnn import CNNEncoder
 from lightning_ext.encoders._embedding import (
+    SPELLING_WIDTH as SPELLING_WIDTH,
     SpelledEmbedding as SpelledEmbedding,
     Standardise as Standardise,
     TokenEmbedding as TokenEmbedding,

@@ -21,6 +21,8 @@ _WORD_START = "▁"
 _AFFIX_SIZES = (1, 2, 3, 4)
 _AFFIX_WIDTH, _MAX_AFFIX_ROWS = 64, 16_384  # the optimizer visits every row on every step
 _SHAPE_WIDTH, _SHAPE_ROWS = 32, 512
+SPELLING_WIDTH = 2 * (_AFFIX_WIDTH + _SHAPE_WIDTH)
+"""What `SpelledEmbedding` adds to the width of a word's vector."""
 _SPELLING_STD, _SHAPE_STD = 0.03, 0.1
 _AFFIX_DRAWS, _OWN_DRAWS = 2, 6  # how many times token_dropout acts on each
 
@@ -115,9 +117,6 @@ class SpelledEmbedding(TokenEmbedding):
         embedding_dim: The width of a token's own vector.
         token_dropout: Training hides the affixes about twice as often as this, and the own
             vector six times.
-
-    Attributes:
-        output_size: The width of a word's vector.
     """
 
     def __init__(self, spellings: Sequence[str], embedding_dim: int, token_dropout: float) -> None:
@@ -125,7 +124,6 @@ class SpelledEmbedding(TokenEmbedding):
         rows = min(2 * len(spellings), _MAX_AFFIX_ROWS)
         self.affixes = nn.Parameter(torch.randn(rows, _AFFIX_WIDTH) * _SPELLING_STD)
         self.shapes = nn.Parameter(torch.randn(_SHAPE_ROWS, _SHAPE_WIDTH) * _SHAPE_STD)
-        self.output_size = embedding_dim + 2 * (_AFFIX_WIDTH + _SHAPE_WIDTH)
 
         marks_words = any(token.startswith(_WORD_START) for token in spellings)
         codes = [
@@ -147,7 +145,7 @@ class SpelledEmbedding(TokenEmbedding):
         return Words(self._codes_of(ids.long().where(real, 0))[..., 0] > 0, real)
 
     def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:  # type: ignore[override]
-        """Return for each token the vector of its word, ``[batch, time, output_size]``."""
+        """Return for each token the vector of its word, `SPELLING_WIDTH` wider than its own."""
         words = self.words(ids, lengths)
         ids = ids.long().where(length_mask(lengths, ids), 0)
         codes = self._codes_of(ids)

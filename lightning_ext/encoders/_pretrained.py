@@ -21,8 +21,8 @@ class PretrainedEncoder(Encoder):
 
     Args:
         name: A model's name on the Hub, or a folder.
-        learning_rate: For the pretrained weights, which need a lower one than the head. With
-            ``None`` it depends on the hidden size: 0.0001 up to 384, and 0.00004 at 768.
+        learning_rate: For the pretrained weights, which need a lower one than the head. By
+            default it depends on the hidden size: 0.0001 up to 384, and 0.00004 at 768.
         max_length: Texts are truncated at this many tokens, or at the model's own limit.
         freeze: Train only the head. A fit then encodes each example once, without dropout.
         lora_rank: Freeze the pretrained weights, and train LoRA adapters of this rank on all
@@ -45,7 +45,7 @@ class PretrainedEncoder(Encoder):
         self,
         name: str,
         *,
-        learning_rate: float | None = 1e-4,
+        learning_rate: float | None = None,
         max_length: int = 256,
         freeze: bool = False,
         architecture: str | None = None,
@@ -73,7 +73,6 @@ class PretrainedEncoder(Encoder):
         self.model = model.train().requires_grad_(not freeze)
         self.output_size = model.config.hidden_size
         by_width = 1e-4 * min(384 / self.output_size, 1) ** 1.3
-        self._chose_rate = learning_rate is None
         self.learning_rate = by_width if learning_rate is None else learning_rate
         if lora_rank is not None:
             _add_adapters(self.model, check_count("lora_rank", lora_rank))

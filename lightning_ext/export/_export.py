@@ -16,14 +16,13 @@ import tokenizers
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from lightning_ext._migrations import stamp
 from lightning_ext._utils.errors import InputError, require
 from lightning_ext._utils.files import local_path
 from lightning_ext._utils.masks import length_mask
 from lightning_ext.export._graph import Batch, Served, cannot_hold, write_graph
 from lightning_ext.modules import Classifier, SequenceRegressor
 from lightning_ext.text import Tokenizer
-
-_FORMAT_VERSION = 1
 
 FORMAT = "lightning-ext-onnx"
 GRAPH, TOKENIZER, CONFIG = "model.onnx", "tokenizer.json", "config.json"
@@ -101,17 +100,17 @@ def _copy_of(model: Classifier | SequenceRegressor) -> Classifier | SequenceRegr
 def _config(served: Served) -> dict[str, Any]:
     task: Any = served.model._current_task()
     spec = served.model.data_spec
-    tokenizer, thresholds = spec.tokenizer, getattr(task, "thresholds", None)
+    tokenizer = spec.tokenizer
     return {
         "format": FORMAT,
-        "format_version": _FORMAT_VERSION,
+        **stamp("export"),
         "task": task.name,
         "labels": list(task.labels),
-        "thresholds": thresholds and list(thresholds),
-        "tag_scheme": getattr(spec, "tag_scheme", None),
+        "thresholds": list(task.thresholds) or None,
+        "tag_scheme": spec.tag_scheme,
         "pairs": tokenizer is not None and tokenizer.separator is not None,
         "max_length": tokenizer and tokenizer.max_length,
-        "input_size": served.model._blueprint.sizes.input_size,
+        "input_size": served.model._architecture.input_size,
     }
 
 
@@ -235,7 +234,7 @@ def _largest_gap(output: torch.Tensor, served: Served, batch: Batch) -> float:
         expected = expected[:, : inputs.shape[1]]
     if output.shape != expected.shape:
         return float("inf")
-    spread = torch.tensor(getattr(served.model._task, "spreads", None) or 1.0)
+    spread = torch.tensor(served.model._task.spreads or 1.0)
     gaps = (output - expected).abs() / spread.maximum(expected.abs() / 100)
     if served.per_position:
         gaps = gaps[length_mask(lengths, inputs)]

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lightning_ext._compat.torch import tracing_for_onnx
 from lightning_ext._utils.errors import InputError
 from lightning_ext.encoders import RNNEncoder
-from lightning_ext.modules import Classifier, SequenceRegressor, TokenClassifier
+from lightning_ext.modules import Classifier, SequenceRegressor
 
 Batch = tuple[Tensor, Tensor]
 
@@ -41,7 +41,7 @@ class Served(nn.Module):
     def __init__(self, model: Classifier | SequenceRegressor) -> None:
         super().__init__()
         self.model = model
-        self.per_position = isinstance(model, TokenClassifier)
+        self.per_position = model._task.per_position
         self.output_name = "probabilities" if isinstance(model, Classifier) else "estimates"
         tokenizer = model.data_spec.tokenizer
         self.longest = tokenizer.max_length if tokenizer else _LONG_SEQUENCE
@@ -52,7 +52,7 @@ class Served(nn.Module):
 
     def random_batch(self, lengths: Sequence[int], time: int) -> Batch:
         """Return ids, or features on the training rows' scale. The padding is random too."""
-        sizes, spec = self.model._blueprint.sizes, self.model.data_spec
+        sizes, spec = self.model._architecture, self.model.data_spec
         generator = torch.Generator().manual_seed(time)
         if sizes.vocab_size:
             inputs = torch.randint(sizes.vocab_size, (len(lengths), time), generator=generator)

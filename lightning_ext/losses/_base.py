@@ -65,11 +65,7 @@ class MaskedLossBase(nn.Module, RecordsArguments):
         check_choice("reduction", reduction, REDUCTIONS)
         self.reduction = reduction
         weights = class_values("column_weights", column_weights, "column")
-        # A subclass that overrides these may keep weights under that name, and apply them itself.
-        applies_own = weights is None and overrides(self, MaskedLossBase, "forward", "terms")
-        self._weighs_columns = not applies_own
-        if self._weighs_columns:
-            self.register_buffer("column_weights", weights, persistent=False)
+        self.register_buffer("column_weights", weights, persistent=False)
 
     def elementwise(self, input: Tensor, target: Tensor) -> Tensor:
         """Return each element's loss, which must depend on that element alone.
@@ -171,7 +167,7 @@ class MaskedLossBase(nn.Module, RecordsArguments):
         return target.new_zeros((), dtype=torch.float64 if wide else torch.float32).expand(shape)
 
     def _by_column(self, scores: Scores) -> Scores:
-        if not self._weighs_columns or (weights := self.column_weights) is None:
+        if (weights := self.column_weights) is None:
             return scores
         values = scores.values
         columns = values.shape[-1] if values.ndim > 1 else 1  # a flat target is one column

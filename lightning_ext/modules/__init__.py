@@ -4,12 +4,17 @@ from lightning_ext.modules._arguments import (
     find_class as find_class,
     is_run_folder as is_run_folder,
 )
-from lightning_ext.modules._checkpoint import SECTION as SECTION, read_checkpoint as read_checkpoint
+from lightning_ext.modules._checkpoint import (
+    SECTION as SECTION,
+    read_checkpoint as read_checkpoint,
+    restore as restore,
+)
 from lightning_ext.modules._metrics import PerColumn
 from lightning_ext.modules._module import MaskedLossModule
 from lightning_ext.modules.sequence._classifier import Classifier, Prediction, SequenceClassifier
 from lightning_ext.modules.sequence._regressor import SequenceRegressor
 from lightning_ext.modules.sequence._tagger import Entity, TokenClassifier
+from lightning_ext.modules.tasks._base import TopK as TopK
 
 __all__ = [
     "Classifier",

@@ -126,19 +126,22 @@ def inputs_of(batch: Any, forward: Callable[..., Any], names: Sequence[str]) -> 
     return batch if not _fits(forward, batch[0]) and _fits(forward, batch) else batch[0]
 
 
-def predict_with(call: Callable[[Any], Any], inputs: Any) -> Any:
-    """Return ``call(inputs)``. A ``forward`` that was written for a whole dictionary gets it."""
-    try:
-        return call(inputs)
-    except (AttributeError, LookupError, TypeError):
-        if not isinstance(inputs, Keywords):
-            raise
-        return call(inputs.batch)
-
-
 def _fits(forward: Callable[..., Any], inputs: Any) -> bool:
     try:
         inspect.signature(forward).bind(*inputs if isinstance(inputs, (tuple, list)) else [inputs])
     except TypeError:
         return False
     return True
+
+
+def check_rows_are_kept(batch: Any, output: Any, target: Any) -> None:
+    """Refuse a prediction for which a bare tensor's first two rows were ``(inputs, targets)``."""
+    if target is None or not isinstance(batch, Tensor) or not isinstance(output, Tensor):
+        return
+    if getattr(target, "shape", None) == batch.shape[1:] and (
+        output.shape[:1] != batch.shape[:1] or len(batch) == 2 > output.ndim
+    ):
+        raise InputError(
+            f"forward_batch gave shape {tuple(output.shape)} for a tensor of {len(batch)} rows, "
+            "and took one row for the targets. Predict on TensorDataset(inputs)."
+        )

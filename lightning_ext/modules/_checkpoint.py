@@ -1,28 +1,27 @@
-"""A LightningModule that its checkpoint alone restores, with ``weights_only=True``."""
+"""What a module adds to a checkpoint, and how that alone restores it with ``weights_only=True``."""
 
 import contextlib
 import os
 import pickle
 import warnings
 from collections import Counter
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple
 
 import fsspec
 import numpy as np
 import torch
+from lightning.pytorch import LightningModule
 
-from lightning_ext._compat.hooks import HookedModule
 from lightning_ext._compat.lightning import cli_arguments
+from lightning_ext._migrations import check_version, stamp, upgrade_section
 from lightning_ext._utils.arguments import (
     NotStorableError,
-    RecordsArguments,
     class_path,
     construct,
-    describe,
     describe_argument,
     name_arguments,
 )
-from lightning_ext._utils.errors import InputError, check_format_version
+from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.files import check_crc
 from lightning_ext._utils.redaction import holds_secret
 from lightning_ext.modules._arguments import (
@@ -37,11 +36,58 @@ from lightning_ext.modules._arguments import (
 SECTION = "lightning_ext"
 """The key of our part of a checkpoint."""
 
-_FORMAT_VERSION = 2  # it added to the sequence models alone, so other modules still write 1
+_ARGUMENTS = LightningModule.CHECKPOINT_HYPER_PARAMS_KEY
+
 _NOT_FOR_PREDICTION = {"metrics", "optimizer", "lr_scheduler"}
 
-Model = TypeVar("Model", bound="Restorable")
 Source = str | os.PathLike[str] | IO[bytes]
+
+
+class RecordedArguments(NamedTuple):
+    """The call that made a module.
+
+    Attributes:
+        stored: The arguments that a checkpoint can hold, as plain data.
+        left_out: The names of the others, which must be given again.
+    """
+
+    stored: dict[str, Any]
+    left_out: list[str]
+
+
+def record_arguments(cls: type, arguments: dict[str, Any]) -> RecordedArguments:
+    """Describe a call at once: a constructor may change its arguments, and they may not pickle."""
+    stored, left_out = {}, []
+    from_cli, defaults = cli_arguments(cls), name_arguments(cls, (), {})
+    for name, value in arguments.items():
+        try:
+            stored[name] = describe_argument(cls, name, value)
+        except NotStorableError:
+            if name in from_cli and can_rebuild(name, from_cli[name]):
+                stored[name] = from_cli[name]
+            elif value is not defaults.get(name):
+                left_out.append(name)
+    for name in [name for name, value in stored.items() if holds_secret(name, value)]:
+        if repr(stored.pop(name)) != repr(defaults.get(name)):
+            left_out.append(name)
+    return RecordedArguments(stored, left_out)
+
+
+def add_section(
+    checkpoint: dict[str, Any], cls: type, arguments: RecordedArguments, state: dict[str, Any]
+) -> None:
+    """Add a module's class, arguments and other ``state``."""
+    # Where LightningCLI looks. The class is kept apart: a CLI made for one class refuses it.
+    checkpoint[_ARGUMENTS] = dict(arguments.stored)
+    names = {"class_path": class_path(cls), "left_out": arguments.left_out}
+    checkpoint[SECTION] = stamp("checkpoint") | names | state
+    for name in checkpoint.keys() & {"optimizer_states", "lr_schedulers"}:
+        checkpoint[name] = _without_numpy(checkpoint[name])
+
+
+def section_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return our part of a checkpoint. One that a plain LightningModule saved has none."""
+    return upgrade_section(checkpoint[SECTION]) if SECTION in checkpoint else {}
 
 
 def read_checkpoint(
@@ -64,7 +110,8 @@ def read_checkpoint(
         raise InputError(
             f"{source} is not a checkpoint of a lightning_ext module, or of any LightningModule."
         )
-    _section(checkpoint, str(source))
+    if SECTION in checkpoint:
+        check_version("checkpoint", checkpoint[SECTION], str(source))
     return checkpoint
 
 
@@ -86,170 +133,63 @@ def _load(file: IO[bytes], source: Source, map_location: Any, weights_only: bool
         ) from error
 
 
-def _section(checkpoint: dict[str, Any], name: str = "The checkpoint") -> dict[str, Any]:
-    """Return our part of a checkpoint. One that a plain LightningModule saved has none."""
-    if SECTION not in checkpoint:
-        return {}
-    check_format_version(name, checkpoint[SECTION].get("format_version"), _FORMAT_VERSION)
-    return dict(checkpoint[SECTION])
+def restore(
+    cls: type,
+    checkpoint: dict[str, Any],
+    given: dict[str, Any],
+    *,
+    trusted: bool,
+    strict: bool | None = None,
+    hparams_file: str | os.PathLike[str] | None = None,
+) -> Any:
+    """Return a checkpoint's module. ``given`` holds arguments that replace the stored ones."""
+    cls = _saved_class(cls, checkpoint, trusted)
+    if hparams_file is not None:
+        checkpoint.setdefault(_ARGUMENTS, {}).update(accepted_by(cls, read_hparams(hparams_file)))
+    model = _construct(cls, checkpoint, given, trusted)
+    model._before_load(checkpoint)
+    weights = checkpoint["state_dict"]
+    if "_extra_state" in weights:  # the sizes, which a subclass's own layers may need
+        model.set_extra_state(weights["_extra_state"])
+    model.configure_model()
+    model.on_load_checkpoint(checkpoint)
+    model.load_state_dict(weights, strict=model.strict_loading if strict is None else strict)
+    devices = (w.device for w in weights.values() if isinstance(w, torch.Tensor))
+    return model.to(next((device for device in devices if device.type != "cpu"), "cpu"))
 
 
-class Restorable(HookedModule, RecordsArguments):
-    """Records the call that made it, whether or not a subclass calls ``save_hyperparameters``."""
+def _saved_class(cls: type, checkpoint: dict[str, Any], trusted: bool) -> type:
+    path = checkpoint[SECTION]["class_path"] if SECTION in checkpoint else cls.__name__
+    if path.rpartition(".")[2] == cls.__name__:
+        return cls  # it may have moved, or have been defined in a script
+    saved = find_class(path, trusted=trusted)
+    if issubclass(saved, cls):
+        return saved
+    if issubclass(cls, saved):
+        return cls
+    raise InputError(f"The checkpoint holds a {path}, which is not a {cls.__name__}.")
 
-    _stored_arguments: dict[str, Any]
-    _left_out: list[str]
-    _format_version = 1
 
-    def _record_arguments(self, arguments: dict[str, Any]) -> None:
-        """Describe them at once: a constructor may change them, and they may not pickle."""
-        cls, stored, left_out = type(self), {}, []
-        from_cli, defaults = cli_arguments(cls), name_arguments(cls, (), {})
-        for name, value in arguments.items():
-            try:
-                stored[name] = describe_argument(cls, name, value)
-            except NotStorableError:
-                if name in from_cli and can_rebuild(name, from_cli[name]):
-                    stored[name] = from_cli[name]
-                elif value is not defaults.get(name):
-                    left_out.append(name)
-        for name in [name for name, value in stored.items() if holds_secret(name, value)]:
-            if repr(stored.pop(name)) != repr(defaults.get(name)):
-                left_out.append(name)
-        vars(self).update(_stored_arguments=stored, _left_out=left_out)
-
-    def _current_arguments(self) -> dict[str, Any]:
-        raise NotStorableError  # as another module's argument
-
-    def _changed_arguments(self) -> dict[str, Any]:
-        """Return the arguments that were changed since construction, as the Tuner does."""
-        return {}
-
-    def _run_state(self) -> dict[str, Any]:
-        """Return what else belongs in our part of a checkpoint."""
-        return {}
-
-    def _restore_run_state(self, section: dict[str, Any]) -> None:
-        """Undo `_run_state`."""
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._before_save(checkpoint)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._restore_run_state(_section(checkpoint))
-
-    def _before_save(self, checkpoint: dict[str, Any]) -> None:
-        if SECTION in checkpoint:
-            return
-        stored = dict(self._stored_arguments)
-        stored |= {k: describe(v) for k, v in self._changed_arguments().items() if k in stored}
-        # Where LightningCLI looks. The class is kept apart: a CLI made for one class refuses it.
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = stored
-        checkpoint[SECTION] = {
-            "format_version": self._format_version,
-            "class_path": class_path(type(self)),
-            "left_out": self._left_out,
-            **self._run_state(),
-        }
-        for name in checkpoint.keys() & {"optimizer_states", "lr_schedulers"}:
-            checkpoint[name] = _without_numpy(checkpoint[name])
-
-    def _before_load(self, checkpoint: dict[str, Any]) -> None:
-        self._restore_run_state(_section(checkpoint))
-
-    @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
-        cls: type[Model],
-        checkpoint_path: Source,
-        map_location: Any = None,
-        hparams_file: str | os.PathLike[str] | None = None,
-        *,
-        strict: bool | None = None,
-        weights_only: bool | None = True,
-        trust_checkpoint: bool = True,
-        **kwargs: Any,
-    ) -> Model:
-        """Restore a model, as the class that was saved if that derives from this one.
-
-        A checkpoint from before the class adopted this base loads too, as Lightning would load it.
-
-        Args:
-            checkpoint_path: A path, a URL that ``fsspec`` knows, or an open file.
-            map_location: As in ``torch.load``. By default the saved CUDA device if this machine
-                has it, and otherwise the CPU.
-            hparams_file: A YAML or CSV file of constructor arguments, to replace the stored ones.
-            strict: Whether the weights' names must match exactly.
-            weights_only: ``False`` also loads what your own code put in, from a file you trust.
-            trust_checkpoint: ``False``, for other people's files, imports and downloads nothing
-                that the file names. Its classes must then be imported already.
-            **kwargs: Constructor arguments, which replace the stored ones.
-        """
-        if map_location is None and not torch.cuda.is_available():
-            map_location = "cpu"
-        safe = weights_only is not False
-        if not safe and not trust_checkpoint:
-            raise InputError("weights_only=False can run any code, so it needs a trusted file.")
-        checkpoint = read_checkpoint(checkpoint_path, map_location, weights_only=safe)
-        if hparams_file is not None:
-            saved_class = cls._saved_class(checkpoint, trust_checkpoint)
-            stored = checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
-            stored |= accepted_by(saved_class, read_hparams(hparams_file))
-        return cls._from_checkpoint(checkpoint, kwargs, strict, trusted=trust_checkpoint)
-
-    @classmethod
-    def _from_checkpoint(
-        cls: type[Model],
-        checkpoint: dict[str, Any],
-        kwargs: dict[str, Any],
-        strict: bool | None = None,
-        *,
-        trusted: bool = True,
-    ) -> Model:
-        saved_class = cls._saved_class(checkpoint, trusted)
-        stored = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        if SECTION in checkpoint:
-            left_out = checkpoint[SECTION]["left_out"]
-            missing = [name for name in left_out if name not in {*kwargs, *stored}]
-            _check_left_out(missing, name_arguments(saved_class, (), {}))
-        else:
-            stored = plain_arguments(saved_class, checkpoint, kwargs)
-        stored = {name: value for name, value in stored.items() if name not in kwargs}
-
-        arguments = rebuild_arguments(saved_class, stored, trusted=trusted) | kwargs
-        try:
-            model = construct(saved_class, arguments)
-        except TypeError as error:
-            if not any(f"argument '{name}'" in str(error) for name in stored):
-                raise
-            raise InputError(
-                f"The checkpoint does not fit {saved_class.__name__}: {error}"
-            ) from error
-        # What only LightningCLI could describe must reach this model's checkpoints too.
-        if SECTION in checkpoint:
-            stored = {name: v for name, v in stored.items() if not holds_secret(name, v)}
-            model._stored_arguments |= stored
-            model._left_out = [name for name in model._left_out if name not in stored]
-        model._before_load(checkpoint)
-        weights = checkpoint["state_dict"]
-        if "_extra_state" in weights:  # the sizes, which a subclass's own layers may need
-            model.set_extra_state(weights["_extra_state"])
-        model.configure_model()
-        model.on_load_checkpoint(checkpoint)
-        model.load_state_dict(weights, strict=model.strict_loading if strict is None else strict)
-        devices = (w.device for w in weights.values() if isinstance(w, torch.Tensor))
-        return model.to(next((device for device in devices if device.type != "cpu"), "cpu"))
-
-    @classmethod
-    def _saved_class(cls: type[Model], checkpoint: dict[str, Any], trusted: bool) -> type[Model]:
-        path = checkpoint[SECTION]["class_path"] if SECTION in checkpoint else cls.__name__
-        if path.rpartition(".")[2] == cls.__name__:
-            return cls  # it may have moved, or have been defined in a script
-        saved = find_class(path, trusted=trusted)
-        if issubclass(saved, cls):
-            return saved
-        if issubclass(cls, saved):
-            return cls
-        raise InputError(f"The checkpoint holds a {path}, which is not a {cls.__name__}.")
+def _construct(cls: type, checkpoint: dict[str, Any], given: dict[str, Any], trusted: bool) -> Any:
+    if SECTION in checkpoint:
+        stored = checkpoint.get(_ARGUMENTS, {})
+        missing = [n for n in checkpoint[SECTION]["left_out"] if n not in {*given, *stored}]
+        _check_left_out(missing, name_arguments(cls, (), {}))
+    else:
+        stored = plain_arguments(cls, checkpoint, given)
+    stored = {name: value for name, value in stored.items() if name not in given}
+    arguments = rebuild_arguments(cls, stored, trusted=trusted) | given
+    try:
+        model: Any = construct(cls, arguments)
+    except TypeError as error:
+        if not any(f"argument '{name}'" in str(error) for name in stored):
+            raise
+        raise InputError(f"The checkpoint does not fit {cls.__name__}: {error}") from error
+    if SECTION in checkpoint:  # what only LightningCLI could describe must be stored again
+        stored = {name: value for name, value in stored.items() if not holds_secret(name, value)}
+        own, left_out = model._recorded
+        model._recorded = RecordedArguments(own | stored, [n for n in left_out if n not in stored])
+    return model
 
 
 def _without_numpy(value: Any) -> Any:
@@ -275,4 +215,4 @@ def _check_left_out(names: list[str], defaults: dict[str, Any]) -> None:
     optional = {n for n in names if holds_secret(n, "x") and defaults.get(n, True) in (None, "")}
     if not (_NOT_FOR_PREDICTION | optional).issuperset(names):
         raise InputError(message)
-    warnings.warn(message + (" Predictions do not need it." if not optional else ""), stacklevel=4)
+    warnings.warn(message + (" Predictions do not need it." if not optional else ""), stacklevel=5)

@@ -142,7 +142,8 @@ class Bookkeeping(Callback):
         self.on_train_epoch_start(trainer, pl_module)  # which a run resumed in mid-epoch skips
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
-        watch_fetches(trainer, lambda batch: pl_module._counter_for(batch) is not None)
+        window, counter = pl_module._accumulation, pl_module._counts_in_order
+        watch_fetches(trainer, partial(window.foresee, counter, trainer))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
         if was_skipped(trainer) and self._latest is not None:

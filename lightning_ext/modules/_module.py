@@ -1,18 +1,20 @@
 """The training, validation, test and prediction steps, and what a subclass overrides."""
 
+import os
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Any, Literal, TypeVar
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor
 
-from lightning_ext._compat.hooks import put_first
+from lightning_ext._compat.hooks import put_first, replaced, with_hooks
 from lightning_ext._compat.lightning import attached_trainer, running_loaders
-from lightning_ext._training.accumulation import Counter, TermsWindow
+from lightning_ext._training.accumulation import TermsWindow
 from lightning_ext._training.ranks import without_repeats
-from lightning_ext._utils.arguments import overrides
+from lightning_ext._utils.arguments import describe, name_arguments, overrides
 from lightning_ext._utils.devices import derived
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.masks import KnowsPadding
@@ -21,13 +23,21 @@ from lightning_ext.losses import LossTerms, MaskedLossBase
 from lightning_ext.modules._batches import (
     Parts,
     call_forward,
+    check_rows_are_kept,
     inputs_of,
     other_form,
-    predict_with,
     split,
 )
-from lightning_ext.modules._checkpoint import SECTION, Restorable
-from lightning_ext.modules._counting import counter_for, num_elements
+from lightning_ext.modules._checkpoint import (
+    SECTION,
+    RecordedArguments,
+    Source,
+    add_section,
+    read_checkpoint,
+    record_arguments,
+    restore,
+    section_of,
+)
 from lightning_ext.modules._lifecycle import Bookkeeping
 from lightning_ext.modules._metrics import Metrics, metrics_by_loss
 from lightning_ext.modules._objective import (
@@ -41,9 +51,12 @@ from lightning_ext.modules._objective import (
     batch_objective,
     changed_weights,
     loss_names,
+    losses_in,
     named_terms,
+    num_elements,
     part_of,
     scored,
+    terms_of,
     weights_at,
 )
 from lightning_ext.modules._optimizers import (
@@ -52,13 +65,17 @@ from lightning_ext.modules._optimizers import (
     scheduler_config,
     spare_biases_and_norms,
 )
-from lightning_ext.modules._unlabelled import ABSENT, UnlabelledBatches, has_placeholders
 from lightning_ext.modules.tasks._base import Task
 
 _eager: Callable[[Any], Any] = torch.compiler.disable  # bookkeeping that must not be compiled
 
 
-class MaskedLossModule(Restorable, KnowsPadding):
+Model = TypeVar("Model", bound="MaskedLossModule")
+
+
+@with_hooks
+@KnowsPadding.register
+class MaskedLossModule(LightningModule):
     """A LightningModule for masked losses, with exact steps under accumulation and on any devices.
 
     A subclass implements ``forward``. A batch is ``(inputs, targets)``,
@@ -100,6 +117,14 @@ class MaskedLossModule(Restorable, KnowsPadding):
     loss: Any
     _task = Task()
     _takes_sequences = False
+    _recorded: RecordedArguments
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Record the call, whether or not a subclass calls ``save_hyperparameters``."""
+        made = super().__new__(cls)
+        if not torch.compiler.is_compiling():  # a module cannot take attributes before __init__
+            vars(made)["_recorded"] = record_arguments(cls, name_arguments(cls, args, kwargs))
+        return made
 
     def __init__(
         self,
@@ -115,13 +140,9 @@ class MaskedLossModule(Restorable, KnowsPadding):
         decay_biases_and_norms: bool = True,
     ) -> None:
         super().__init__()
-        if loss is None and not overrides(self, MaskedLossModule, "objective_terms"):
-            raise InputError(
-                f"{type(self).__name__} has no loss. Pass one, such as MaskedMSELoss(), or "
-                "override objective_terms."
-            )
         check_factories(optimizer, lr_scheduler, lr_scheduler_interval)
         self._loss_names = names = loss_names(loss, loss_weights)
+        _refuse_untrainable(self, loss)
         self.loss = NamedLosses(loss) if isinstance(loss, Mapping) else loss
         if ONLY not in names:
             self.loss_weights = add_weights(self, names, loss_weights or {})
@@ -134,61 +155,55 @@ class MaskedLossModule(Restorable, KnowsPadding):
         self._metrics = metrics_by_loss(metrics, names)
         self._accumulation = TermsWindow()
         self._bookkeeping = Bookkeeping(train_metrics)
-        self._unlabelled = UnlabelledBatches()
+        self._predicting = False
 
-    # What to override
+    # A training step, from the batch to the loss
+
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        outputs: dict[str, Any] = self._weigh_step(
+            self.training_loss(batch), self.regularizer(), batch
+        )
+        return outputs
+
+    def training_loss(self, batch: Any) -> Any:
+        """Return a training batch's terms, as `objective_terms` does. Only training uses it."""
+        return self._training_terms(*self.forward_batch(batch))
 
     def forward_batch(self, batch: Any) -> tuple[Any, Any, Any]:
-        """Return ``(output, target, mask)``. Override it for another batch format."""
-        if has_placeholders(batch):  # an override has handed on a batch to predict on
-            return self._call_forward(self._inputs_of(batch)), ABSENT, ABSENT
-        parts = self._split(batch)
-        return self._call_forward(parts.inputs), parts.target, parts.mask
+        """Return ``(output, target, mask)``. Override it for another batch format.
+
+        Prediction uses it too, and takes only the output. Those batches may have no targets.
+        """
+        if self._predicting:
+            parts = Parts(inputs_of(batch, self.forward, self._loss_names), None)
+        else:
+            parts = self._split(batch)
+        output = call_forward(self, parts.inputs, takes_sequences=self._takes_sequences)
+        return output, parts.target, parts.mask
+
+    def _split(self, batch: Any) -> Parts:
+        if (parts := split(batch, self._loss_names)) is None:
+            raise other_form(batch)
+        return self._task.prepare(parts, self.loss, lambda: self.padding_mask(batch))
+
+    def _training_terms(self, output: Any, target: Any, mask: Any) -> Terms:
+        return self._score(output, target, mask)
+
+    def _score(self, output: Any, target: Any, mask: Any) -> Terms:
+        return scored(self.objective_terms(output, target, mask), output, target, mask)
 
     def objective_terms(self, output: Any, target: Any, mask: Any) -> Any:
         """Return a batch's `LossTerms`, or those of each loss by name. All stages use it."""
         if ONLY in self._loss_names:
-            return self.loss.terms(output, target, mask)
+            return terms_of(self.loss, output, target, mask)
         return named_terms(self.loss, output, target, mask)
-
-    def training_loss(self, batch: Any) -> Any:
-        """Return a training batch's terms, as `objective_terms` does. Only training uses it."""
-        return self._score_outputs(*self.forward_batch(batch))
-
-    def loss_counts(self, batch: Any) -> Any:
-        """Return the count, or each loss's by name, that a training batch's terms will have.
-
-        With gradient accumulation it gets the step's later batches in advance, on the CPU. Override
-        it if you have several losses, and your own batch format or counts.
-        """
-        _, target, mask = self._split(batch)
-        counts = {
-            name: self._loss_named(name).count_targets(own, part_of(mask, name))
-            for name in self._loss_names
-            if (own := part_of(target, name)) is not None
-        }
-        return counts.get(ONLY, counts)
 
     def regularizer(self) -> Tensor | None:
         """Return a penalty to add to each step's mean loss. The logged losses exclude it."""
         return None
 
-    def padding_mask(self, batch: Any) -> Tensor | None:
-        """Return the ``[batch, time]`` mask of real positions, for activation histograms."""
-        parts = split(batch, self._loss_names)
-        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else parts and parts.mask
-        return derived(Tensor.bool, mask) if isinstance(mask, Tensor) and mask.ndim == 2 else None
-
-    # The steps
-
-    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
-        outputs: dict[str, Any] = self._weigh_step(
-            batch, self.training_loss(batch), self.regularizer()
-        )
-        return outputs
-
     @_eager
-    def _weigh_step(self, batch: Any, given: Terms, penalty: Tensor | None) -> dict[str, Any]:
+    def _weigh_step(self, given: Terms, penalty: Tensor | None, batch: Any) -> dict[str, Any]:
         """Return the loss that makes this micro-batch a part of one large batch."""
         trainer, names, window = self.trainer, self._loss_names, self._accumulation
         result, weights = as_result(given, names), weights_at(self, names, trainer.global_step)
@@ -196,11 +211,8 @@ class MaskedLossModule(Restorable, KnowsPadding):
             return {"loss": batch_objective(result, names, weights, penalty)}
         like = next(iter(result.values())).total
         terms = [result.get(name) or LossTerms(like.new_zeros(()), 0) for name in names]  # type: ignore[arg-type]
-        elements = [own.count for own in terms]
-        if not overrides(self, MaskedLossModule, "objective_terms"):
-            elements = list(map(num_elements, map(self._loss_named, names), terms))
-        totals, divisors = window.add(terms, elements, self._counter_for(batch), trainer)
-
+        elements = list(map(num_elements, terms))
+        totals, divisors = window.add(terms, elements, self._counts_in_order, trainer)
         if ONLY not in names:  # an offset on each unmasked element adds up to one on the mean
             weighed = zip(totals, terms, weights, strict=True)
             totals = [w.factor * total + w.offset * t.count.detach() for total, t, w in weighed]
@@ -214,6 +226,42 @@ class MaskedLossModule(Restorable, KnowsPadding):
             loss = loss + penalty.to(loss.dtype) * share
         return self._bookkeeping.add_training_step(self, batch, result, weights, loss)
 
+    def loss_counts(self, batch: Any) -> Any:
+        """Return the count, or each loss's by name, that a training batch's terms will have.
+
+        With gradient accumulation it gets the step's batches in advance, on the CPU. Override it
+        if you have several losses, and your own batch format or counts. ``None`` means unknown.
+        """
+        if self.loss is None or split(batch, self._loss_names) is None:
+            return None
+        counts = {}
+        with suppress(Exception):  # the batch's own step will say it, unless a hook mends the batch
+            _, target, mask = self._split(batch)
+            for name in self._loss_names:
+                if (own := part_of(target, name)) is not None:
+                    counts[name] = self._loss_named(name).count_targets(own, part_of(mask, name))
+        return counts.get(ONLY, counts)
+
+    def _counts_in_order(self, batch: Any) -> list[Tensor | float] | None:
+        if (counts := {} if batch is None else self.loss_counts(batch)) is None:
+            return None
+        named = counts if isinstance(counts, Mapping) else {self._loss_names[0]: counts}
+        return [named.get(name, 0) for name in self._loss_names]
+
+    def _loss_named(self, name: str) -> MaskedLossBase:
+        if self.loss is None:  # the base counts what a mask keeps, which serves the metrics
+            return MaskedLossBase()
+        loss: MaskedLossBase = self.loss if name == ONLY else self.loss[name]
+        return loss
+
+    def padding_mask(self, batch: Any) -> Tensor | None:
+        """Return the ``[batch, time]`` mask of real positions, for activation histograms."""
+        parts = split(batch, self._loss_names)
+        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else parts and parts.mask
+        return derived(Tensor.bool, mask) if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+    # The other steps
+
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._evaluate(batch, batch_idx, dataloader_idx)
 
@@ -224,7 +272,7 @@ class MaskedLossModule(Restorable, KnowsPadding):
     def _evaluate(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         loader = running_loaders(self.trainer)[dataloader_idx]
         output, target, mask = without_repeats(self.forward_batch(batch), loader, batch_idx)
-        result = as_result(self._score_outputs(output, target, mask), self._loss_names)
+        result = as_result(self._score(output, target, mask), self._loss_names)
         self._bookkeeping.add_evaluation_step(self, batch, result, batch_idx, dataloader_idx)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
@@ -233,14 +281,14 @@ class MaskedLossModule(Restorable, KnowsPadding):
 
     @_eager
     def _predict(self, batch: Any, batch_idx: int, dataloader_idx: int) -> Any:
-        inputs = self._inputs_of(batch)
-        if overrides(self, MaskedLossModule, "forward_batch"):
-            output = self._unlabelled.output(self, batch, inputs, first=batch_idx == 0)
-        else:
-            output = predict_with(self._call_forward, inputs)
+        with replaced(self, "_predicting", True):
+            output, target, _ = self.forward_batch(batch)
+        check_rows_are_kept(batch, output, target)
         if attached_trainer(self) is None or not self.trainer.predicting:
             return output
         return without_repeats(output, running_loaders(self.trainer)[dataloader_idx], batch_idx)
+
+    # What a Trainer asks for before and after a run
 
     def configure_optimizers(self) -> Any:
         groups, trainer = self._parameter_groups(), attached_trainer(self)
@@ -257,64 +305,101 @@ class MaskedLossModule(Restorable, KnowsPadding):
     def _parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.parameters())}]
 
-    # Reading a batch
-
-    def _split(self, batch: Any) -> Parts:
-        if (parts := split(batch, self._loss_names)) is None:
-            raise other_form(batch)
-        return self._task.prepare(parts, self.loss, lambda: self.padding_mask(batch))
-
-    def _inputs_of(self, batch: Any) -> Any:
-        return inputs_of(batch, self.forward, self._loss_names)
-
-    def _call_forward(self, inputs: Any) -> Any:
-        return call_forward(self, inputs, takes_sequences=self._takes_sequences)
-
-    def _score_outputs(self, output: Any, target: Any, mask: Any) -> Terms:
-        return scored(self.objective_terms(output, target, mask), output, target, mask)
-
-    def _counter_for(self, batch: Any) -> Counter | None:
-        if self.trainer.accumulate_grad_batches == 1:  # there are no later batches
-            return None
-        return counter_for(self, batch, own_counts=overrides(self, MaskedLossModule, "loss_counts"))
-
-    def _loss_named(self, name: str) -> MaskedLossBase:
-        if self.loss is None:  # the base counts what a mask keeps, which serves the metrics
-            return MaskedLossBase()
-        loss: MaskedLossBase = self.loss if name == ONLY else self.loss[name]
-        return loss
-
-    def _may_read_batches_otherwise(self) -> bool:
-        names = ("forward_batch", "objective_terms", "training_loss", "training_step")
-        return overrides(self, MaskedLossModule, *names)
-
-    # What the Trainer and checkpoints ask
-
     def _current_task(self) -> Task:
         return self._task
 
     def _on_attach(self, trainer: Trainer) -> None:
         put_first(trainer, self._bookkeeping)
 
+    def _after_configure_model(self) -> None:
+        """Build what depends on the data."""
+
     def _on_detach(self) -> None:
         """Let go of what served one run alone."""
 
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._before_save(checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._before_load(checkpoint)
+
     def _before_save(self, checkpoint: dict[str, Any]) -> None:
-        if SECTION not in checkpoint and checkpoint.get("optimizer_states"):
+        if SECTION in checkpoint:
+            return
+        if checkpoint.get("optimizer_states"):
             self._bookkeeping.resumption.save(checkpoint, self._accumulation, self.trainer)
-        super()._before_save(checkpoint)
+        state = self._bookkeeping.stored()
+        if ONLY not in self._loss_names:
+            state["loss_weights"] = changed_weights(self.loss_weights, self._first_weights)
+        add_section(checkpoint, type(self), self._recorded, state)
+        if self.learning_rate != self._first_rate and "learning_rate" in self._recorded.stored:
+            arguments = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]
+            arguments["learning_rate"] = describe(self.learning_rate)  # which the Tuner has set
 
-    def _changed_arguments(self) -> dict[str, Any]:
-        tuned = self.learning_rate != self._first_rate
-        return {"learning_rate": self.learning_rate} if tuned else {}
-
-    def _run_state(self) -> dict[str, Any]:
-        if ONLY in self._loss_names:
-            return self._bookkeeping.stored()
-        changed = changed_weights(self.loss_weights, self._first_weights)
-        return self._bookkeeping.stored() | {"loss_weights": changed}
-
-    def _restore_run_state(self, section: dict[str, Any]) -> None:
+    def _before_load(self, checkpoint: dict[str, Any]) -> None:
+        section = section_of(checkpoint)
         self._bookkeeping.restore(section, len(self._loss_names))
         for name in section.get("loss_weights", {}).keys() & set(self._loss_names):
             self.loss_weights[name] = section["loss_weights"][name]
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls: type[Model],
+        checkpoint_path: Source,
+        map_location: Any = None,
+        hparams_file: str | os.PathLike[str] | None = None,
+        *,
+        strict: bool | None = None,
+        weights_only: bool | None = True,
+        trust_checkpoint: bool = True,
+        **kwargs: Any,
+    ) -> Model:
+        """Restore a model, as the class that was saved if that derives from this one.
+
+        A checkpoint from before the class adopted this base loads too, as Lightning would load it.
+
+        Args:
+            checkpoint_path: A path, a URL that ``fsspec`` knows, or an open file.
+            map_location: As in ``torch.load``. By default the saved CUDA device if this machine
+                has it, and otherwise the CPU.
+            hparams_file: A YAML or CSV file of constructor arguments, to replace the stored ones.
+            strict: Whether the weights' names must match exactly.
+            weights_only: ``False`` also loads what your own code put in, from a file you trust.
+            trust_checkpoint: ``False``, for other people's files, imports and downloads nothing
+                that the file names. Its classes must then be imported already.
+            **kwargs: Constructor arguments, which replace the stored ones.
+        """
+        if map_location is None and not torch.cuda.is_available():
+            map_location = "cpu"
+        safe = weights_only is not False
+        if not safe and not trust_checkpoint:
+            raise InputError("weights_only=False can run any code, so it needs a trusted file.")
+        checkpoint = read_checkpoint(checkpoint_path, map_location, weights_only=safe)
+        model: Model = restore(
+            cls,
+            checkpoint,
+            kwargs,
+            trusted=trust_checkpoint,
+            strict=strict,
+            hparams_file=hparams_file,
+        )
+        return model
+
+
+def _refuse_untrainable(module: MaskedLossModule, loss: Losses | None) -> None:
+    """Refuse the overrides, or the lack of one, with which a step would train something else."""
+    if loss is None and not overrides(module, MaskedLossModule, "objective_terms"):
+        raise InputError(
+            f"{type(module).__name__} has no loss. Pass one, such as MaskedMSELoss(), or "
+            "override objective_terms."
+        )
+    for one in losses_in(loss):
+        if overrides(one, MaskedLossBase, "forward") and not overrides(
+            one, MaskedLossBase, "terms"
+        ):
+            raise InputError(
+                f"{type(one).__name__} overrides forward, but a module trains on the loss's terms, "
+                "which do not call it. To change the formula, override elementwise."
+            )

@@ -7,11 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_ext._compat.torch import leaves_of, registries
-from lightning_ext._utils.arguments import overrides
 from lightning_ext._utils.errors import InputError, check_choice
 from lightning_ext.losses import LossTerms, MaskedLossBase, at_least_float32
 
@@ -33,9 +31,29 @@ class ScoredTerms(LossTerms):
 
     Attributes:
         source: ``(output, target, mask)``, which is what metrics need.
+        origin: The masked loss that gave these terms and what it was given, if they are its own.
     """
 
     source: Source | None = None
+    origin: tuple[MaskedLossBase, Source] | None = None
+
+
+def terms_of(loss: MaskedLossBase, output: Any, target: Any, mask: Any) -> LossTerms:
+    """Return a loss's terms, with their ``origin``."""
+    terms = loss.terms(output, target, mask)
+    _check_terms("The loss's terms", terms)
+    result = ScoredTerms(terms.total, terms.count)
+    result.origin = loss, (output, target, mask)
+    return result
+
+
+def num_elements(terms: LossTerms) -> Tensor:
+    """Return how many elements the terms are over: a loss's count may be of weights or of rows."""
+    if not isinstance(terms, ScoredTerms) or terms.origin is None:
+        return terms.count
+    loss, given = terms.origin
+    is_count = loss.reduction == "mean" and not terms.count.is_floating_point()
+    return terms.count if is_count or given[1] is None else loss.counted(*given).sum()
 
 
 def scored(terms: Terms, output: Any, target: Any, mask: Any) -> Terms:
@@ -48,7 +66,7 @@ def scored(terms: Terms, output: Any, target: Any, mask: Any) -> Terms:
         return named
     _check_terms("objective_terms", terms)
     result = ScoredTerms(terms.total, terms.count)
-    result.source = output, target, mask
+    result.source, result.origin = (output, target, mask), getattr(terms, "origin", None)
     return result
 
 
@@ -99,10 +117,17 @@ class NamedLosses(nn.ModuleDict):
         registries(self)[0][key] = module
 
 
+def losses_in(loss: Any) -> list[Any]:
+    """Return those in a module's ``loss`` argument."""
+    if isinstance(loss, Mapping | nn.ModuleDict):
+        return list(loss.values())
+    return [] if loss is None else [loss]
+
+
 def loss_names(loss: Any, weights: Mapping[str, LossWeight] | None) -> tuple[str, ...]:
     """Check a module's ``loss`` and ``loss_weights``, and return the names of its losses."""
     is_named = isinstance(loss, Mapping | nn.ModuleDict)
-    for one in loss.values() if is_named else ([loss] if loss is not None else []):
+    for one in losses_in(loss):
         _check_loss(one)
     if weights is not None and not (isinstance(weights, Mapping) and (is_named or loss is None)):
         raise InputError("loss_weights must be a dictionary, and needs a dictionary of losses.")
@@ -131,11 +156,6 @@ def _check_loss(loss: Any) -> None:
             "MaskedLoss(fn) around an elementwise loss of your own."
         )
     check_choice("The loss's reduction", loss.reduction, ("mean", "sample_mean"))
-    if overrides(loss, MaskedLossBase, "forward") and not overrides(loss, MaskedLossBase, "terms"):
-        rank_zero_warn(
-            f"{type(loss).__name__} overrides forward, but a module trains on the loss's terms, "
-            "which do not call it. To change the formula, override elementwise."
-        )
 
 
 def named_terms(losses: Any, output: Any, target: Any, mask: Any) -> dict[str, LossTerms]:
@@ -153,7 +173,7 @@ def named_terms(losses: Any, output: Any, target: Any, mask: Any) -> dict[str, L
                 f"The batch has a target for {name!r}, but forward gave {list(output)} only."
             )
         if own_target is not None:
-            result[name] = loss.terms(own_output, own_target, part_of(mask, name))
+            result[name] = terms_of(loss, own_output, own_target, part_of(mask, name))
         elif own_output is not None:  # a zero on its graph, since DDP refuses unused parameters
             nothing = leaves_of(own_output)[0].flatten()[:0]
             result[name] = LossTerms(nothing.sum(dtype=at_least_float32(nothing.dtype)), 0)  # type: ignore[arg-type]

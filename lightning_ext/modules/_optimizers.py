@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.nn import Parameter
 from torch.optim import AdamW, Optimizer
@@ -80,19 +79,7 @@ def _or_default(learning_rate: float | None) -> float:
 def _from_factory(
     factory: Callable[[Any], Optimizer], groups: list[dict[str, Any]], learning_rate: float | None
 ) -> Optimizer:
-    try:
-        optimizer = factory([p for group in groups for p in group["params"]])
-    except (TypeError, LookupError, AttributeError) as error:
-        rate = {} if learning_rate is None else {"lr": learning_rate}
-        try:
-            optimizer = factory([rate | group for group in groups])
-        except Exception:
-            raise error from None
-        rank_zero_warn(
-            "optimizer failed on a list of parameters, so it was given parameter groups instead. "
-            "To choose the groups yourself, override configure_optimizers."
-        )
-        return optimizer
+    optimizer = factory([p for group in groups for p in group["params"]])
 
     if learning_rate is not None:  # a group to which the factory gave a rate of its own keeps it
         usual = [g for g in optimizer.param_groups if g.get("lr") == optimizer.defaults.get("lr")]
@@ -124,6 +111,12 @@ def _set_apart(
         if moved or keep_empty:  # a checkpoint resumes only with as many groups as it has
             group["params"] = [p for p in group["params"] if p not in members]
             optimizer.add_param_group(group | settings | {"params": moved})
+
+
+def set_aside(groups: list[dict[str, Any]], group: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the groups and one more, whose parameters leave the first."""
+    moved, (first, *others) = set(group["params"]), groups
+    return [first | {"params": [p for p in first["params"] if p not in moved]}, *others, group]
 
 
 def table_group(

@@ -13,7 +13,6 @@ from lightning_ext.report._names import Epochs, direction, is_rate, loss_names, 
 
 _TENSOR_COUNTER = re.compile("/(nan|inf)_count$")
 _STATISTIC = re.compile(r"/(mean|rms|min|max|zero_share)$")  # which is NaN for an empty tensor too
-_NAMES_A_NAN = re.compile(r"[^\n]*\b(nan|inf)\b", re.I)
 _MOST_ONSETS = 20
 _STEPS_TO_BE_DEAD = 5  # as many bad steps in a row as make a moving average NaN
 
@@ -88,7 +87,7 @@ def find_faults(scalars: Mapping[str, Series], summaries: Summaries, batches: in
             ends_badly |= {average} if is_lost and average in scalars else set()
 
     incidents = summaries.texts.get(keys.INCIDENTS, [])
-    exact = {record["step"] for record in incidents if _NAMES_A_NAN.match(record["text"])}
+    exact = {r["step"] for r in incidents if r.get("finding", {}).get("kind") == "non_finite"}
     losses = loss_names(scalars, "train", "")
     exact |= {o.step for name in losses for o in found.get(name, []) if o.earliest == o.step}
     found = {name: [_sharpened(o, exact) for o in onsets] for name, onsets in found.items()}

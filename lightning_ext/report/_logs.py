@@ -16,14 +16,15 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_ext._migrations import VERSIONS, upgrade_text_record
 from lightning_ext._utils.errors import InputError
-from lightning_ext.writers import FORMAT_VERSION, METRICS_FILE, RESTARTS_FILE, SUMMARIES_FILE, parse
+from lightning_ext.writers import METRICS_FILE, RESTARTS_FILE, SUMMARIES_FILE, parse
 
 CSV_FILE = "metrics.csv"
 
 _JSON_BYTES = 2**16  # few enough records at once that the garbage collector seldom walks over them
 _CSV_BYTES = 2**21
-_RECORD_START = b'{"format_version":%d,"step":' % FORMAT_VERSION
+_KNOWN = rb'\{"format_version":[1-%d],"step":' % VERSIONS["log"]  # how a record starts
 
 _Block = tuple[tuple[str, ...], NDArray[np.float64]]
 """Names, and rows of a line's number, its step and a value for each name."""
@@ -36,8 +37,7 @@ _HISTOGRAMS_IN_ALL = 10_000
 _HISTOGRAMS_OF_ONE = 80
 # Most of the file is histograms that the page has no room for. Their start says enough to choose.
 _HISTOGRAM_WITH_NO_NAN = re.compile(
-    rb'\{"format_version":%d,"step":(\d+),"kind":"histogram","name":("[^"\\]*"),'
-    rb'"nan_count":0,' % FORMAT_VERSION
+    _KNOWN + rb'(\d+),"kind":"histogram","name":("[^"\\]*"),"nan_count":0,'
 )
 
 
@@ -200,7 +200,7 @@ def _chunks(file: BinaryIO, restarts: Restarts) -> Iterator[tuple[list[bytes], f
 def _records(lines: list[bytes], path: Path) -> Iterable[dict[str, Any]]:
     """Parse whole lines of this format in one call, which takes a third of the time."""
     joined = b",".join(lines)
-    if joined.count(_RECORD_START) == len(lines):
+    if len(re.findall(_KNOWN, joined)) == len(lines):
         try:
             return list(json.loads(b"[%s]" % joined))
         except ValueError:
@@ -313,7 +313,7 @@ def read_summaries(
                     if record["nan_count"]:
                         first_bad.setdefault(key, record["step"])
                 elif kind == "text":
-                    texts[name].setdefault(record["text"], record)
+                    texts[name].setdefault(record["text"], upgrade_text_record(record))
                 elif kind == "table":
                     earlier = found.tables.get(name, [])
                     kept = [table for table in earlier[1:] if table["step"] == keep_step]

@@ -26,8 +26,6 @@ _SOURCES = {
     keys.LOSS_FINDINGS: "LossCheck",
     keys.INCIDENTS: "StepGuard",
 }
-# What differs between two incidents that are alike. The quoted line and its number do not.
-_PARTICULARS = re.compile(r"(?m)^  (Batch|Saved): .*\n?|(?<=\s)(?<!line )-?\d[\d.e+-]*")
 
 _MOST_TILES = 12  # for each stage
 _DATA_SETTING = re.compile(r"train_(file|path|dir)|data_?(set|file|path|dir)(_name)?")
@@ -225,19 +223,16 @@ class Reported:
 def reported(run: Run) -> list[Reported]:
     """Return all that has not been withdrawn, earliest first."""
     texts = [(key, record) for key in _SOURCES for record in run.summaries.texts.get(key, [])]
-    notices = [r["text"] for _, r in texts if r["text"].startswith(keys.WITHDRAWN)]
-    gone = {*notices, *(notice.partition("\n")[2] for notice in notices)}
+    withdrawn = {record.get("finding", {}).get("withdraws") for _, record in texts}
     causes: dict[str, Reported] = {}
     for key, record in sorted(texts, key=lambda entry: entry[1]["step"]):
-        if (text := record["text"]) in gone:
+        finding = record.get("finding", {})
+        if "withdraws" in finding or record["text"] in withdrawn:
             continue
-        cause = _PARTICULARS.sub("", f"{text}\n") if key == keys.INCIDENTS else text
-        if cause in causes:
+        if (cause := finding.get("cause", record["text"])) in causes:
             causes[cause].repeats.append(record)
         else:
-            causes[cause] = Reported(
-                _SOURCES[key], record["step"], text.removeprefix("StepGuard: ")
-            )
+            causes[cause] = Reported(_SOURCES[key], record["step"], record["text"])
     return list(causes.values())
 
 

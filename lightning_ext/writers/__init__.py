@@ -5,7 +5,6 @@ from lightning_ext.writers import _comet, _files, _mlflow, _tensorboard, _wandb
 from lightning_ext.writers._adapter import LoggerAdapter, is_placeholder as is_placeholder
 from lightning_ext.writers._checkpoint_io import SafeCheckpointIO
 from lightning_ext.writers._files import (
-    FORMAT_VERSION as FORMAT_VERSION,
     METRICS_FILE as METRICS_FILE,
     RESTARTS_FILE as RESTARTS_FILE,
     SETUP_FILE as SETUP_FILE,
@@ -19,6 +18,11 @@ from lightning_ext.writers._setup import (
     group_settings as group_settings,
     write_setup as write_setup,
 )
-from lightning_ext.writers._writer import Writer, write_tables as write_tables, writer_for
+from lightning_ext.writers._writer import (
+    Writer,
+    write_finding as write_finding,
+    write_tables as write_tables,
+    writer_for,
+)
 
 __all__ = ["JSONLogger", "LoggerAdapter", "SafeCheckpointIO", "Writer", "writer_for"]

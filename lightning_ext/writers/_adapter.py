@@ -22,6 +22,12 @@ _ADAPTERS: dict[str, type["LoggerAdapter"]] = {}
 Cell = str | int | float | bool | None
 
 
+class FindingText(str):
+    """A check's message, with the fields that a run's files keep beside it for the report."""
+
+    fields: dict[str, Any]
+
+
 @dataclass
 class Entries:
     """What was written for one step, as host values."""

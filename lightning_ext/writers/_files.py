@@ -16,12 +16,11 @@ from lightning.pytorch import Trainer
 from numpy.typing import NDArray
 
 from lightning_ext._compat.lightning import resumed_step
-from lightning_ext._utils.errors import check_format_version
+from lightning_ext._migrations import check_version, stamp
 from lightning_ext._utils.files import can_append, local_path
 from lightning_ext.stats import Histogram
-from lightning_ext.writers._adapter import Cell, LoggerAdapter
+from lightning_ext.writers._adapter import Cell, FindingText, LoggerAdapter
 
-FORMAT_VERSION = 1
 METRICS_FILE = "metrics.jsonl"
 SUMMARIES_FILE = "summaries.jsonl"
 RESTARTS_FILE = "restarts.jsonl"
@@ -37,7 +36,7 @@ def strict(value: Any) -> Any:
 
 def line(step: int, **fields: Any) -> str:
     """Return one record. Each has its own version, so no line depends on another surviving."""
-    return _encode({"format_version": FORMAT_VERSION, "step": step, **fields}) + "\n"
+    return _encode({**stamp("log"), "step": step, **fields}) + "\n"
 
 
 def histogram_lines(histograms: Mapping[str, Histogram], step: int) -> str:
@@ -88,9 +87,7 @@ def parse(lines: Iterable[bytes], source: object) -> Iterable[dict[str, Any]]:
             record = json.loads(text)
         except ValueError:
             continue
-        version = record.get("format_version") if isinstance(record, dict) else None
-        if version != FORMAT_VERSION:
-            check_format_version(str(source), version, FORMAT_VERSION)
+        check_version("log", record, str(source))
         yield record
 
 
@@ -168,7 +165,8 @@ class FolderAdapter(LoggerAdapter, logger="lightning.pytorch.loggers.csv_logs.CS
         self._append(step, "image", name, file=file)
 
     def text(self, name: str, text: str, step: int) -> None:
-        self._append(step, "text", name, text=text)
+        fields = {"finding": text.fields} if isinstance(text, FindingText) else {}
+        self._append(step, "text", name, text=text, **fields)
 
     def table(
         self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Cell]], step: int

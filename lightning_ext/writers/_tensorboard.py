@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
+from lightning_ext._compat.torch import add_summary
 from lightning_ext.stats import Histogram
 from lightning_ext.writers._adapter import Cell, LoggerAdapter
 from lightning_ext.writers._pictures import open_png
@@ -62,9 +63,8 @@ class TensorBoardAdapter(
         self.logger.experiment.add_text(self._prefixed(name), "\n".join(lines), step)
 
     def _add(self, summary: Any, step: int) -> None:
-        # SummaryWriter has no public call for a summary of many values. Lightning does the same.
         if summary.value:
-            self.logger.experiment._get_file_writer().add_summary(summary, step)
+            add_summary(self.logger.experiment, summary, step)
 
 
 def _markdown_row(row: Sequence[Cell]) -> str:

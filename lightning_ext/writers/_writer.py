@@ -17,6 +17,7 @@ from lightning_ext._utils.errors import InputError
 from lightning_ext.stats import Histogram, statistics_of
 from lightning_ext.writers._adapter import (
     Entries,
+    FindingText,
     LoggerAdapter,
     adapter_class,
     check_name,
@@ -59,6 +60,16 @@ def write_tables(trainer: Trainer, tables: Mapping[str, Any], step: int, *, cost
     if tables and loggers and trainer.is_global_zero:
         entries = Entries(tables={name: to_table(name, *table) for name, table in tables.items()})
         writer._send(entries, step, loggers)
+
+
+def write_finding(trainer: Trainer, name: str, message: str, step: int, **fields: Any) -> None:
+    """Write a check's message as text. The run's files also get what it says, as ``fields``."""
+    text = FindingText(encodable(message))
+    text.fields = {k: encodable(v) if isinstance(v, str) else v for k, v in fields.items()}
+    writer = writer_for(trainer)
+    if writer._wanted(name):
+        with writer._entries(step) as entries:
+            entries.texts.append((name, text))
 
 
 class Writer:

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 from lightning_ext import SequenceClassifier, SequenceRegressor, __version__
 from lightning_ext.cli import _commands, main
 from lightning_ext.cli._fit import default_epochs
-from lightning_ext.cli._help import COMMANDS, TRAINER_COMMANDS
+from lightning_ext.cli._help import PAGES, TRAINER_COMMANDS
 from lightning_ext.data import TextClassificationData
 from tests.support.models import labelled_texts, write_csv
 from tests.support.trainers import run_python
@@ -52,7 +52,7 @@ def flattened(config, start="--"):
 
 
 def test_help_and_version_import_neither_torch_nor_lightning():
-    calls = [["--help"], ["--version"], ["fti"], [], *([name, "--help"] for name in COMMANDS)]
+    calls = [["--help"], ["--version"], ["fti"], [], *([name, "--help"] for name in PAGES)]
     done = run_python(
         "-c",
         "import contextlib, sys\nfrom lightning_ext.cli import main\n"
@@ -61,17 +61,17 @@ def test_help_and_version_import_neither_torch_nor_lightning():
     )
     assert done.returncode == 0, done.stderr
     assert f"lightning-ext {__version__}\n" in done.stdout
-    assert all(f"usage: lightning-ext {name} " in done.stdout for name in COMMANDS)
+    assert all(f"usage: lightning-ext {name} " in done.stdout for name in PAGES)
 
 
 @pytest.mark.parametrize("command", TRAINER_COMMANDS)
 def test_the_parser_takes_every_flag_shown_and_has_every_default_shown(command, capsys):
     Path("settings.yaml").write_text("seed_everything: 1")
     shown = entries(printed(capsys, command, "--help"))
-    options = COMMANDS[command].options
-    assert shown.keys() == options.keys()
+    values = dict(re.findall(r"^  (--\S+) (\w+)", PAGES[command], re.MULTILINE))
+    assert shown.keys() == values.keys()
     assert len(shown) < 25
-    given = [f"{f}={EXAMPLES.get(f) or EXAMPLES.get(options[f].value, 'x')}" for f in shown]
+    given = [f"{f}={EXAMPLES.get(f) or EXAMPLES.get(values[f], 'x')}" for f in shown]
     printed(capsys, command, *given, "--print_config")
 
     real = flattened(yaml.safe_load(printed(capsys, command, "--print_config")))

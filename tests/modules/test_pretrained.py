@@ -13,7 +13,7 @@ from lightning_ext import (
     default_callbacks,
 )
 from lightning_ext.cli import main
-from lightning_ext.cli._pretrained import spelled_out
+from lightning_ext.cli._parser import spelled_out
 from lightning_ext.encoders import PretrainedEncoder
 from lightning_ext.modules.sequence import _inference
 from tests.support.models import labelled_texts, save_tiny_bert, write_csv

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_ext._compat.torch import plain_attributes
 from lightning_ext._utils.state import STANDARD_LIBRARY, is_installed
 
 _PLAIN = (list, tuple, dict)
@@ -91,8 +92,8 @@ def _plainly_kept(
     modules: dict[str, nn.Module],
 ) -> Iterator[tuple[str, str, nn.Module | nn.Parameter]]:
     for prefix, module in modules.items():
-        for name, value in vars(module).items():
-            if name not in ("_modules", "_parameters", "_buffers") and isinstance(value, _PLAIN):
+        for name, value in plain_attributes(module).items():
+            if isinstance(value, _PLAIN):
                 attribute = f"{prefix}.{name}".lstrip(".")
                 yield from ((attribute, *found) for found in _parts(attribute, value, depth=3))
 

@@ -28,14 +28,15 @@ from lightning_ext._compat.lightning import (
 )
 from lightning_ext._compat.namespaces import Callback
 from lightning_ext._compat.torch import registries
+from lightning_ext._migrations import check_version, stamp
 from lightning_ext._training.ranks import gather_for
 from lightning_ext._utils import keys
 from lightning_ext._utils.arguments import overrides
 from lightning_ext._utils.batches import KnowsSources
-from lightning_ext._utils.errors import InputError, check_choice, check_count, check_format_version
+from lightning_ext._utils.errors import InputError, check_choice, check_count
 from lightning_ext._utils.files import local_path
 from lightning_ext._utils.redaction import redact
-from lightning_ext._utils.state import RandomState, Snapshot, finite_buffers
+from lightning_ext._utils.state import Snapshot, finite_buffers
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation, counts_nothing
 from lightning_ext.callbacks._selection import is_new_run
 from lightning_ext.callbacks._tracing._rerun import attached_copy, rerunning
@@ -48,14 +49,14 @@ from lightning_ext.callbacks.step_guard._incident import (
     describe_incident,
     investigate,
     overflows_only,
+    shared_cause,
     too_many_skips,
 )
 from lightning_ext.callbacks.step_guard._window import FiniteWeights, GuardedWindow, Reading, Tally
-from lightning_ext.writers import run_folder, writer_for
+from lightning_ext.writers import run_folder, write_finding, writer_for
 
 Action = Literal["skip", "warn", "stop", "raise"]
 
-_FORMAT_VERSION = 1
 _MOST_WARNINGS, _MOST_INCIDENTS = 10, 1000
 _MOST_STEPS_UNREAD = 1000
 
@@ -71,6 +72,7 @@ class GuardedFit:
     Attributes:
         window: The open one, if any.
         incident: What went wrong in the window that has just closed.
+        cause: What that incident has in common with any other that is like it.
         came_with_batch: Whether that incident's NaN or inf was in its batch already.
         was_applied: Whether that window has changed the weights.
     """
@@ -80,13 +82,13 @@ class GuardedFit:
         self._model = model = trainer.lightning_module
         self.window: GuardedWindow | None = None
         self.incident: Incident | None = None
+        self.cause = ""
         self.came_with_batch, self.was_applied = False, True
         self._fault: Fault | None = None
         self._stepped: list[Optimizer] = []  # in this window
         self._steps_in_last_window: int | None = None
         self._before_clipping: dict[Optimizer, Tensor] = {}
         self._reruns = 0
-        self._random = RandomState.now(trainer.strategy.root_device)
         self._list_buffers()
         self.hooks = ExitStack()
         self.hooks.enter_context(gate_steps(trainer, self._admits))
@@ -108,13 +110,10 @@ class GuardedFit:
 
     def start_batch(self, batch: Any, index: int) -> None:
         if self.window is None:
-            self.window = GuardedWindow(
-                self._trainer, self._buffers, self._finite_buffers, self._random
-            )
+            self.window = GuardedWindow(self._trainer, self._buffers, self._finite_buffers)
             self.incident, self._fault, self._stepped, self.was_applied = None, None, [], True
             mark_skipped(self._trainer, False)
         self.window.add_batch(batch, index)
-        self._random = self.window.random
 
     def end_batch(self) -> bool:
         """Return whether that has closed the window."""
@@ -211,6 +210,7 @@ class GuardedFit:
             )
             incident = self._with_file(incident, window, str(ranks[0][1]))
         self.incident = next(filter(None, gather(incident)))
+        self.cause = shared_cause(fault, found, skipped=self._skips)
         self.came_with_batch = bool(found.fields)
         self._tally.saved += self.incident.path is not None
 
@@ -315,11 +315,10 @@ class StepGuard(Callback):
             return rerun.run(batch, micro.index, micro.random).loss
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": _FORMAT_VERSION, **self._tally.state()}
+        return stamp("checkpoint") | self._tally.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        found = state_dict.get("format_version")
-        check_format_version("The state of StepGuard", found, _FORMAT_VERSION)
+        check_version("checkpoint", state_dict, "The state of StepGuard")
         self._tally.load(state_dict)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -406,7 +405,8 @@ class StepGuard(Callback):
         """Every rank comes here with the same incident."""
         if len(self.incidents) < _MOST_INCIDENTS:
             self.incidents.append(incident)
-            writer_for(trainer).text(keys.INCIDENTS, incident.message)
+            fields = {"kind": incident.kind, "cause": run.cause, "rows": incident.rows}
+            write_finding(trainer, keys.INCIDENTS, incident.message, incident.step, **fields)
         if run.action == "raise":
             raise StepGuardError(incident.message)
         if len(self.incidents) <= _MOST_WARNINGS or run.action == "stop":
@@ -420,7 +420,7 @@ class StepGuard(Callback):
         )
         if in_a_row == self.max_skips_in_a_row and run.action == "skip":
             message = too_many_skips(in_a_row, self._all_came_with_batches)
-            writer_for(trainer).text(keys.INCIDENTS, f"StepGuard: {message}")
+            write_finding(trainer, keys.INCIDENTS, message, incident.step, kind="too_many_skips")
             _warn(trainer, message)
         if run.action == "stop" or in_a_row >= self.max_skips_in_a_row:
             trainer.should_stop = self.stopped = True

@@ -191,6 +191,14 @@ def _evidence(fault: Fault, found: Clues) -> str:
     return "no small set of rows causes it"
 
 
+def shared_cause(fault: Fault, found: Clues, *, skipped: bool) -> str:
+    """Return what the report groups incidents by: all but their step, rows and size."""
+    site = found.cause.site if found.cause else None
+    place = site and (site.operation, site.module, site.file, site.line)
+    kind = fault.measure, fault.typical is None, skipped, bool(found.rows)
+    return repr((*kind, place, found.fields))
+
+
 def too_many_skips(count: int, from_batches: bool) -> str:
     """Say why the fit stops."""
     if from_batches:

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_ext._utils.errors import InputError, check_format_version
+from lightning_ext._migrations import check_version, stamp
+from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.files import read_file, write_file
 from lightning_ext._utils.state import RandomState
 from lightning_ext.callbacks._tracing._rerun import MicroBatch
 from lightning_ext.callbacks.step_guard._incident import Incident
 
-_FORMAT_VERSION = 1
 _MOST_BYTES = 2**26
 _TYPE = "__type__"
 
@@ -34,7 +34,7 @@ class _Attributes(dict[Any, Any]):
 def save(micro: MicroBatch, incident: Incident, precision: str, stem: str) -> str | None:
     """Write ``<stem>.pt`` and the note ``<stem>.txt``. Return why the batch was not, if so."""
     content = {
-        "format_version": _FORMAT_VERSION,
+        **stamp("batch"),
         "batch_idx": micro.index,
         "rows": incident.rows,
         "message": incident.message,
@@ -59,10 +59,9 @@ def load(path: object) -> tuple[MicroBatch, str]:
         raise InputError(f"{path} does not exist. Pass an incident's path.")
     try:
         content = torch.load(io.BytesIO(data), "cpu", weights_only=True)
-        version = content.get("format_version")
     except Exception as error:  # torch raises whatever its unpickler runs into
         raise InputError(f"{path} is damaged, or is not a batch that StepGuard saved.") from error
-    check_format_version(str(path), version, _FORMAT_VERSION)
+    check_version("batch", content, str(path))
     batch, random = _rebuilt(content["batch"]), RandomState(*content["random"])
     return MicroBatch(content["batch_idx"], batch, random), content["precision"]
 

@@ -48,7 +48,6 @@ class GuardedWindow:
 
     Attributes:
         batches: Copies, as a step may change its batch and a loader may refill it.
-        random: The state before the latest of them.
     """
 
     def __init__(
@@ -56,11 +55,9 @@ class GuardedWindow:
         trainer: Trainer,
         buffers: Snapshot,
         finite: Callable[[], list[Tensor]],
-        random: RandomState,
     ) -> None:
         self.batches: list[MicroBatch] = []
         self._trainer, self._device = trainer, trainer.strategy.root_device
-        self.random = random
         self._bytes, self._finite_buffers = 0, finite
         self._unjudged: list[Tensor] = []
         self._snapshots = [buffers]
@@ -70,8 +67,7 @@ class GuardedWindow:
         """Take a micro-batch that is about to run."""
         kept, size = copy_within(batch, _MOST_BYTES_KEPT - self._bytes)
         self._bytes += size
-        self.random = RandomState.now(self._device, like=self.random)
-        self.batches.append(MicroBatch(index, kept, self.random))
+        self.batches.append(MicroBatch(index, kept, RandomState.now(self._device)))
         del self.batches[1:-_MOST_BATCHES_KEPT]
 
     def add_loss(self, loss: Tensor) -> None:

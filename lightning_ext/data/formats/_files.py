@@ -3,43 +3,40 @@
 import codecs
 import gzip
 import io
+import lzma
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
+
+import chardet
+import fsspec.compression
 
 from lightning_ext._utils.errors import InputError
 from lightning_ext.data._messages import MAX_RECORD_LENGTH, MAX_UNPACKED_BYTES, inform, listed
 
 _CHUNK = 2**20
-_MARKS = {  # UTF-32 comes first, because its mark begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _FOREIGN = {
     b"\xd0\xcf\x11\xe0": "an old (.xls) or password-protected workbook",
     b"%PDF-": "a PDF",
     b"{\\rtf": "a rich text document",
-    b"\xfd7zXZ": "packed with xz",
     b"\x28\xb5\x2f\xfd": "packed with Zstandard",
 }
-_OTHER_CODE_PAGES = [
-    *(f"cp{page}" for page in (850, 874, 932, 949, 950, 1250, 1251, 1253, 1254, 1255, 1256, 1257)),
-    *("euc_jp", "gb18030", "koi8_r", "mac_roman"),
+
+_PACKED = {b"\x1f\x8b": "gzip", b"BZh91AY&SY": "bz2", b"\xfd7zXZ": "xz"}
+_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
+# What Windows and Excel write. With rarer ones to choose from, chardet misreads more Western text.
+_ENCODINGS = [
+    *(f"utf-{form}" for form in ("8", "8-sig", "16", "16-le", "16-be", "32", "32-le", "32-be")),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
+    *("big5", "gb18030", "mac-roman"),
 ]
+_LEAST_CONFIDENCE = 0.01  # a line or two of Western text gets 0.03
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")  # rare in text, and a tenth of a binary file
-# What other code pages look like when read as Windows-1252: whole words of accented letters, a
-# symbol inside a word, or an accented capital after a small letter.
-_NOT_WESTERN = re.compile(
-    r"[\xc0-\xff]{4,}|[^\x00-\x7f]{6,}|(?<=[a-z])[\xc0-\xd6\xd8-\xde\u0160\u0178\u017d]"
-    r"|(?<=[a-z])[\xa1-\xac\xaf\xb1-\xb3\xb6\xb8\xb9\xbc-\xbf\u0192\u02c6\u201a\u2020\u2021](?=[a-z])"
-)
 
 
 def check_exists(path: Path) -> None:
@@ -51,32 +48,38 @@ def check_exists(path: Path) -> None:
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file, or the one file inside a gzip or zip file, for reading and seeking."""
+    """Open a file, or the one file that is packed in it, for reading and seeking."""
     check_exists(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder, but a file was expected. Name a file in it.")
     try:
-        with ExitStack() as stack:
-            stream: IO[bytes] = stack.enter_context(path.open("rb"))
-            if not stream.seekable():
+        with path.open("rb") as file:
+            if not file.seekable():
                 raise InputError(f"{path} is a pipe, but is read more than once. Save it first.")
-            if peek(stream, 2) == b"\x1f\x8b":
-                stream = cast(IO[bytes], stack.enter_context(gzip.open(stream)))
-                _check_unpacked_size(stream, path)
-            elif peek(stream, 4) == b"PK\x03\x04":
-                archive = stack.enter_context(zipfile.ZipFile(stream))
-                names = [n for n in archive.namelist() if not re.match(r"__MACOSX/|.*/$", n)]
-                if len(names) == 1 and not names[0].endswith(".npy"):
-                    if archive.getinfo(names[0]).flag_bits & 1:
-                        raise InputError(f"{path} is protected by a password. Unpack it first.")
-                    stream = stack.enter_context(archive.open(names[0]))
+            compression, options = _compression(file, path)
+            with fsspec.compression.compr[compression](file, mode="rb", **options) as stream:
+                if compression:
                     _check_unpacked_size(stream, path)
-            stream.seek(0)
-            yield stream
-    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
+                stream.seek(0)
+                yield stream
+    except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged or cut short ({error}). Save it again.") from error
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
+
+
+def _compression(file: IO[bytes], path: Path) -> tuple[str | None, dict[str, str]]:
+    """Go by the content, as names often lie. A workbook or an ``.npz`` file stays packed."""
+    start = peek(file, 16)
+    if not start.startswith(b"PK\x03\x04"):
+        return next((name for magic, name in _PACKED.items() if start.startswith(magic)), None), {}
+    members = zipfile.ZipFile(file).infolist()
+    members = [m for m in members if not re.match(r"__MACOSX/|.*/$", m.filename)]
+    if len(members) != 1 or members[0].filename.endswith(".npy"):
+        return None, {}
+    if members[0].flag_bits & 1:
+        raise InputError(f"{path} is protected by a password. Unpack it first.")
+    return "zip", {"filename": members[0].filename}
 
 
 def peek(stream: IO[bytes], size: int) -> bytes:
@@ -102,18 +105,18 @@ def decode(stream: IO[bytes], name: str, encoding: str | None) -> io.TextIOWrapp
     for magic, what in _FOREIGN.items():
         if start.startswith(magic):
             raise InputError(f"{name} is {what}. Save it as CSV, xlsx, JSON Lines or Parquet.")
-    marked = next((codec for mark, codec in _MARKS.items() if start.startswith(mark)), None)
-    codec = marked or encoding or _unmarked_unicode(start)
+    given = None if start.startswith(_MARKS) else encoding
+    codec = given or "utf-8"
+    fault = _first_fault(stream, codec)  # a chunk at a time, so a UTF-8 file is never in memory
+    if not given and (fault or b"\0" in start):
+        codec = _detected(peek(stream, -1), name, fault)
+        fault = _first_fault(stream, codec)
     opening = start.decode(codec, "replace").rstrip("\0")
     if len(_CONTROL.findall(opening)) > 2 + len(opening) / 20:
         raise InputError(
             f"{name} is not {codec} text, nor another format that can be read. Save it as CSV, "
             "xlsx, JSON Lines or Parquet."
         )
-    fault = _first_fault(stream, codec)
-    if fault and not (marked or encoding) and codec == "utf-8":
-        codec = _legacy_encoding(stream, name, fault)
-        fault = _first_fault(stream, codec)
     if fault:
         raise InputError(
             f"{name}, line {fault}: this is not {codec} text. Save the file as UTF-8, or set "
@@ -123,15 +126,28 @@ def decode(stream: IO[bytes], name: str, encoding: str | None) -> io.TextIOWrapp
     return io.TextIOWrapper(stream, "utf-8-sig" if codec == "utf-8" else codec, newline="")
 
 
-def _unmarked_unicode(start: bytes) -> str:
-    """Tell UTF-16 from UTF-8 by the zero beside each ASCII character."""
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    codec = "utf-16-le" if odd > even else "utf-16-be"
-    line_ends = sum(map(start.decode(codec, "replace").count, "\r\n"))
-    lopsided = max(even, odd) > max(2 * min(even, odd), 2)
-    # Text in an Asian script has few zeros, but its line ends show the encoding.
-    wide = max(even, odd) > len(start) / 4 or line_ends > sum(map(start.count, b"\r\n")) / 4
-    return codec if lopsided and wide else "utf-8"
+def _detected(data: bytes, name: str, fault: int | None) -> str:
+    """Return the encoding that chardet is sure enough of, or else UTF-8, which is then refused."""
+    found = chardet.detect(
+        data, max_bytes=len(data), prefer_superset=True, include_encodings=_ENCODINGS
+    )
+    is_sure = found["encoding"] and found["confidence"] >= _LEAST_CONFIDENCE
+    codec = codecs.lookup(str(found["encoding"])).name if is_sure else "utf-8"
+    if codec.startswith("utf") or not fault:
+        return codec if codec.startswith("utf") else "utf-8"
+    lines = list(islice((line for line in io.BytesIO(data) if not line.isascii()), 1000))
+    if sum("\ufffd" not in line.decode("utf-8", "replace") for line in lines) > len(lines) / 10:
+        raise InputError(
+            f"{name} mixes encodings: it holds UTF-8, but line {fault} does not. Retype that line, "
+            f"or set encoding to {codec} to read all of it so."
+        )
+    text = b"".join(lines).decode(codec, "replace")
+    words = list(dict.fromkeys(re.findall(r"\w{0,20}[^\x00-\x7f]\w{0,20}", text)))[:8]
+    inform(
+        f"{name} is not UTF-8, so it is read as {found['encoding']}: {listed(words, most=8)}. "
+        "If those look wrong, set encoding."
+    )
+    return codec
 
 
 def _first_fault(stream: IO[bytes], codec: str) -> int | None:
@@ -149,41 +165,6 @@ def _first_fault(stream: IO[bytes], codec: str) -> int | None:
         if not chunk:
             return None
         line += text.count("\n")
-
-
-def _legacy_encoding(stream: IO[bytes], name: str, fault: int) -> str:
-    """Accept Windows-1252 if the text reads as Western. Other code pages are too alike to guess."""
-    stream.seek(0)
-    sample = b""
-    while len(sample) < 2**16 and (chunk := stream.read(_CHUNK)):
-        if not chunk.isascii():
-            sample += b"\n".join(line for line in chunk.splitlines() if not line.isascii())
-    sample = sample[: 2**16]
-    lines = sample.split(b"\n")
-    as_utf8 = sum("\ufffd" not in line.decode("utf-8", "replace") for line in lines)
-    if as_utf8 > len(lines) / 10:
-        raise InputError(
-            f"{name} mixes encodings: it holds UTF-8, but line {fault} does not. Retype that line, "
-            "or set encoding to cp1252 to read all of it as Windows text."
-        )
-    western = sample.decode("cp1252", "replace")
-    foreign = sum(map(len, _NOT_WESTERN.findall(western))) + 3 * western.count("\ufffd")
-    if foreign <= sum(byte > 127 for byte in sample) / 10:
-        # Turkish or Croatian can pass for Western, and only a reader can tell.
-        words = list(dict.fromkeys(re.findall(r"\w{0,20}[^\x00-\x7f]\w{0,20}", western)))
-        inform(
-            f"{name} is not UTF-8, so it is read as Windows-1252: {listed(words[:8], most=8)}. "
-            "If those look wrong, set encoding."
-        )
-        return "cp1252"
-    import charset_normalizer  # only this message needs it
-
-    guess = charset_normalizer.from_bytes(sample, cp_isolation=_OTHER_CODE_PAGES).best()
-    hint = f" It may be {guess.encoding}." if guess else ""
-    raise InputError(
-        f"{name} is not UTF-8 (see line {fault}), and does not read as Windows-1252.{hint} Save it "
-        "as UTF-8, or set encoding to the one that it has."
-    )
 
 
 def read_lines(text: IO[str], name: str) -> Iterator[str]:

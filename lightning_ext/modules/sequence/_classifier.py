@@ -1,33 +1,31 @@
-"""What the classifiers share: named classes, their weights, and calibrated probabilities."""
+"""The base of the classifiers, and the model that gives a whole sequence one label or several."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast, get_args
 
 import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
-from lightning_ext._utils.arguments import overrides
+from lightning_ext._compat.lightning import attached_trainer
 from lightning_ext._utils.errors import InputError, check_choice
-from lightning_ext.encoders import Pooling
+from lightning_ext.encoders import Lengths, Pooling
 from lightning_ext.losses import MaskedLossBase
 from lightning_ext.modules._metrics import Metrics
-from lightning_ext.modules.sequence._architecture import Blueprint
-from lightning_ext.modules.sequence._model import READERS as READERS, SequenceModel
-from lightning_ext.modules.sequence._pooled import PooledModel, Text
+from lightning_ext.modules.sequence._architecture import Description, default_smoothing
+from lightning_ext.modules.sequence._model import SequenceModel, Text
 from lightning_ext.modules.tasks._classes import Calibration, ClassTask
 from lightning_ext.modules.tasks._multiclass import Multiclass
 from lightning_ext.modules.tasks._multilabel import Multilabel
-from lightning_ext.text import DataSpec, DescribesData, TaskName
+from lightning_ext.text import DataSpec, DescribesData
 
 _VERY_UNEVEN = 10  # times as many rows as a typical other class
 _SAMPLED_POSITIONS = 200_000
 
 _TASKS = {"multiclass": Multiclass, "multilabel": Multilabel}
-_DEFAULT_SMOOTHING = 0.1  # chosen on validation folds
 
 
 class Classifier(SequenceModel):
@@ -51,12 +49,12 @@ class Classifier(SequenceModel):
         dropout: Dropout before the head.
         class_weights: A list in the order of ``labels``, a dictionary by label with 1 as the
             default, or ``"balanced"``, which favors rare classes or, multi-label, rare positives.
-        label_smoothing: The share of each target to spread over all classes. By default it is on
-            only for a multi-class `SequenceClassifier` with the default encoder.
+        label_smoothing: The share of each target to spread over all classes. By default 0.1
+            for a multi-class `SequenceClassifier` with a `CNNEncoder`, and otherwise 0.
         loss: A masked loss, instead of the one that the previous two arguments describe.
         metrics: torchmetrics to log beside accuracy and macro F1.
-        learning_rate: The peak of the default schedule. By default 0.001, but higher for the
-            default text networks and on a frozen encoder. Your own optimizer keeps its default.
+        learning_rate: The peak of the default schedule. By default 0.001, but higher for a
+            `CNNEncoder` on texts and on a frozen encoder. Your own optimizer keeps its default.
         optimizer: Creates the optimizer from the parameters. It turns the default schedule off.
         lr_scheduler: Creates a scheduler from the optimizer, instead of the default schedule.
         lr_scheduler_interval: When that is stepped.
@@ -75,7 +73,6 @@ class Classifier(SequenceModel):
     """
 
     _task: ClassTask = Multiclass()
-    _default_smoothing = 0.0
 
     def __init__(
         self,
@@ -110,15 +107,12 @@ class Classifier(SequenceModel):
                 "dictionary by label."
             )
         self._task = replace(self._task, calibration=Calibration(enabled=calibrate))
-        self._is_unweighted = loss is None and class_weights is None
-        self._smoothing = self._default_smoothing if label_smoothing is None else label_smoothing
-        # Weights that wait for the labels, or for their counts.
-        self._later_weights = class_weights if isinstance(class_weights, str | Mapping) else None
-        listed: Any = class_weights if self._later_weights is None else None
-        make_loss = self._task.stated_loss if label_smoothing else self._task.default_loss
+        self._has_own_loss, self._given_smoothing = loss is not None, label_smoothing
+        self._class_weights, self._is_balanced = class_weights, isinstance(class_weights, str)
+        self._loss_is_for: object = None  # the weights and the smoothing, once they are known
         super().__init__(
             encoder,
-            loss or make_loss(listed, self._smoothing),
+            loss or self._task.default_loss(None, label_smoothing or 0.0),
             num_classes,
             DataSpec(None if labels is None else tuple(map(str, labels))),
             vocab_size=vocab_size,
@@ -148,37 +142,36 @@ class Classifier(SequenceModel):
 
     def configure_optimizers(self) -> Any:
         configured = super().configure_optimizers()
-        self._weigh_classes()
-        if self._later_weights is not None:
+        self._make_loss()
+        if self._is_balanced and not self._description.class_counts:
             raise InputError(
                 "class_weights='balanced' counts the classes of a DataModule such as "
                 "TextClassificationData. With a loader of your own, give a weight for each class."
             )
         return configured
 
-    def _data_task(self) -> TaskName | None:
-        # What a direct subclass makes of its targets is its own affair.
-        return None if self._task.name == "multiclass" else self._task.name
-
     def _current_task(self) -> Any:
         return replace(self._task, labels=tuple(self.labels))  # which a subclass may rename
 
-    def _stored_blueprint(self) -> Blueprint:
-        return replace(self._blueprint, calibration=self._task.calibration.stored())
+    def _current_description(self) -> Description:
+        return replace(self._description, calibration=self._task.calibration.stored())
 
-    def _adopt(self, blueprint: Blueprint, *, weights_follow: bool = False) -> None:
-        super()._adopt(blueprint, weights_follow=weights_follow)
-        if weights_follow:
-            self._task.calibration.restore(blueprint.calibration)
-        self._weigh_classes()
+    def _restore(self, text: str | bytes) -> None:
+        super()._restore(text)
+        self._task.calibration.restore(self._description.calibration)
 
-    def _study(self, data: DescribesData) -> None:
-        super()._study(data)
-        if self._later_weights == "balanced":
-            counts = tuple(map(tuple, self._count_classes(data, None).tolist()))
-            self._blueprint = replace(self._blueprint, class_counts=counts)
-            self._weigh_classes()
-        elif self._is_unweighted and self.data_spec.task == "multiclass":
+    def _take(self, description: Description, vectors: Mapping[int, Any] | None = None) -> None:
+        super()._take(description, vectors)
+        self._make_loss()
+
+    def _count_training_rows(self, data: DescribesData) -> None:
+        super()._count_training_rows(data)
+        if self._is_balanced and not self._description.class_counts:
+            counts = self._count_classes(data, None).tolist()
+            self._description = replace(self._description, class_counts=counts)
+            self._make_loss()
+        is_unweighted = not self._has_own_loss and self._class_weights is None
+        if is_unweighted and self._layout == "pooled" and self._task.exclusive:
             _warn_if_uneven(self._count_classes(data, _SAMPLED_POSITIONS)[0], self._task.labels)
 
     def _count_classes(self, data: DescribesData, most: int | None) -> Tensor:
@@ -187,25 +180,39 @@ class Classifier(SequenceModel):
             counts += self._task.count(target)
         return counts
 
-    def _weigh_classes(self) -> None:
-        """Make the loss, if its weights have waited for what is now known."""
-        weights, task, known = self._later_weights, self._task, self._blueprint
-        if weights == "balanced" and known.class_counts:
-            loss = task.balanced_loss(torch.tensor(known.class_counts), self._smoothing)
-        elif isinstance(weights, Mapping) and task.labels:
-            by_label = {str(label): weight for label, weight in weights.items()}
-            if unknown := [label for label in by_label if label not in task.labels]:
-                if known.spec.labels is None and self._trainer is None:
-                    return  # a DataModule may still name the classes
-                raise InputError(
-                    f"class_weights names {unknown[0]!r}, but the classes are "
-                    f"{', '.join(task.labels[:20])}."
-                )
-            listed = [float(by_label.get(label, 1)) for label in task.labels]
-            loss = task.default_loss(listed, self._smoothing)
-        else:
+    def _make_loss(self) -> None:
+        """Make the default loss anew if more is known of its weights or its smoothing."""
+        architecture, counts = self._description.architecture, self._description.class_counts
+        smoothing = self._given_smoothing
+        if smoothing is None and architecture is not None:
+            smoothing = architecture.default_smoothing
+        elif smoothing is None:
+            smoothing = default_smoothing(self._request, self.encoder)
+        weights = counts if self._is_balanced else self._listed_weights()
+        if self._has_own_loss or self._loss_is_for == (weights, smoothing):
             return
-        self.loss, self._later_weights = loss.to(self.device), None
+        if self._is_balanced and counts:
+            loss = self._task.balanced_loss(torch.tensor(counts), smoothing)
+        else:
+            loss = self._task.default_loss(cast(Any, weights) or None, smoothing)
+        self._task.check_outputs(loss)
+        self.loss, self._loss_is_for = loss.to(self.device), (weights, smoothing)
+
+    def _listed_weights(self) -> list[float] | None:
+        """Return the weights in the order of the labels, unless those are still to be named."""
+        weights, labels = self._class_weights, self._task.labels
+        if not isinstance(weights, Mapping):
+            return (
+                None if weights is None else torch.as_tensor(weights, dtype=torch.float64).tolist()
+            )
+        by_label = {str(label): weight for label, weight in weights.items()}
+        if not (unknown := [label for label in by_label if label not in labels]):
+            return [float(by_label.get(label, 1)) for label in labels]
+        if not labels or (self._description.spec.labels is None and attached_trainer(self) is None):
+            return None  # a DataModule may still name the classes
+        raise InputError(
+            f"class_weights names {unknown[0]!r}, but the classes are {', '.join(labels[:20])}."
+        )
 
 
 def _warn_if_uneven(counts: Tensor, labels: Sequence[str]) -> None:
@@ -244,7 +251,7 @@ class Prediction:
     labels: list[str] = field(default_factory=list, compare=False)
 
 
-class SequenceClassifier(PooledModel, Classifier):
+class SequenceClassifier(Classifier):
     """Predicts one class, or several labels, for a text, a pair of texts or a feature sequence.
 
     It is an embedding, an encoder, pooling and a linear head. Batches are
@@ -257,7 +264,7 @@ class SequenceClassifier(PooledModel, Classifier):
         task: ``"multiclass"`` takes a class index for each example, also for two classes.
             ``"multilabel"`` takes a 0 or 1 for each label, with NaN or a mask where it is unknown.
         ngrams: Average the logits with those of a linear model of word and character n-grams. By
-            default it is on for token ids with the default encoder, except for pairs of texts.
+            default it is on for token ids with a `CNNEncoder`, except for pairs of texts.
         **kwargs: Sizes, dropout, class weights, optimizer and the rest: see `Classifier`.
 
     Example:
@@ -266,6 +273,8 @@ class SequenceClassifier(PooledModel, Classifier):
         >>> model(torch.tensor([[5, 8, 2], [7, 0, 0]]), torch.tensor([3, 1])).shape
         torch.Size([2, 3])
     """
+
+    _layout = "pooled"
 
     def __init__(
         self,
@@ -276,19 +285,20 @@ class SequenceClassifier(PooledModel, Classifier):
         ngrams: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        self._choose_parts(encoder, pooling, ngrams)
+        check_choice("pooling", pooling, (*get_args(Pooling), None))
         check_choice("task", task, _TASKS)
         self.task, self._task = task, _TASKS[task]()
-        if task == "multiclass" and encoder is None:
-            self._default_smoothing = _DEFAULT_SMOOTHING
+        self._pooling, self._wants_ngrams = pooling, ngrams
         super().__init__(encoder, **kwargs)
+
+    def forward(self, inputs: Tensor, lengths: Lengths) -> Tensor:
+        """Return logits, ``[batch, num_classes]``. The arguments are `encode`'s."""
+        return self._pooled_output(inputs, lengths)
 
     @property
     def thresholds(self) -> dict[str, float]:
         """With ``task="multilabel"``, the probability above which each label is predicted."""
-        task = self._current_task()
-        is_multilabel = isinstance(task, Multilabel)
-        return dict(zip(task.labels, task.thresholds, strict=True)) if is_multilabel else {}
+        return dict(zip(self.labels, self._task.thresholds, strict=False))
 
     def classify(self, texts: Iterable[Text], batch_size: int = 64) -> list[Prediction]:
         """Return a prediction for each text, or for each pair ``(first, second)``, in order."""
@@ -297,9 +307,6 @@ class SequenceClassifier(PooledModel, Classifier):
             probabilities = task.probabilities(logits).tolist()
             values = dict(zip(task.labels, probabilities, strict=True))
             label = task.labels[int(logits.argmax())]
-            given = task.given(probabilities) if isinstance(task, Multilabel) else [label]
+            given = task.given(probabilities, label)
             predictions.append(Prediction(label, values[label], values, given))
         return predictions
-
-    def _may_read_batches_otherwise(self) -> bool:
-        return overrides(self, SequenceClassifier, *READERS)

@@ -1,25 +1,36 @@
-"""What the sequence models share: embedding, encoder and head, and how they come to be built."""
+"""What the sequence models share: the layers, how they come to be built, and how they run."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lightning_ext._compat.lightning import attached_trainer, datamodule_of
+from lightning_ext._compat.torch import version_of
 from lightning_ext._utils.arguments import overrides
 from lightning_ext._utils.devices import derived, host_copies
 from lightning_ext._utils.errors import InputError, check_fraction
 from lightning_ext._utils.masks import length_mask
 from lightning_ext.encoders import (
+    SPELLING_WIDTH,
     CNNEncoder,
     Lengths,
+    NGramScores,
+    PairComparison,
+    Pooler,
+    Pooling,
     PretrainedEncoder,
+    RNNEncoder,
+    SpelledEmbedding,
     Standardise,
+    TfIdfScores,
     TokenEmbedding,
+    Transitions,
     as_lengths,
     build_encoder,
     built_width,
@@ -28,46 +39,55 @@ from lightning_ext.encoders import (
 )
 from lightning_ext.losses import MaskedLossBase
 from lightning_ext.modules._batches import padded_sequences
+from lightning_ext.modules._checkpoint import SECTION, section_of
 from lightning_ext.modules._module import MaskedLossModule
-from lightning_ext.modules._optimizers import warm_up_and_decay
-from lightning_ext.modules.sequence._architecture import Blueprint, Sizes, settle
-from lightning_ext.modules.sequence._inference import RowCache
+from lightning_ext.modules._objective import ScoredTerms, Terms
+from lightning_ext.modules._optimizers import set_aside, table_group, warm_up_and_decay
+from lightning_ext.modules.sequence._architecture import (
+    Architecture,
+    Description,
+    Layout,
+    Request,
+    Sizes,
+    cnn_arguments,
+    is_tuned,
+    merged,
+    network_share,
+    resolve,
+)
+from lightning_ext.modules.sequence._inference import RowCache, logits_by_row
 from lightning_ext.modules.tasks._base import NamedTask
-from lightning_ext.text import (
-    DataSpec,
-    DescribesData,
-    KeepsDataSpec,
-    TaskName,
-    Tokenizer,
-    read_word_vectors,
-)
+from lightning_ext.text import DataSpec, DescribesData, KeepsDataSpec, Tokenizer, read_word_vectors
 
-READERS = (
-    "forward",
-    "encode",
-    "forward_batch",
-    "objective_terms",
-    "training_loss",
-    "training_step",
-)
-"""The methods whose overrides may give a batch's values another meaning."""
+Text = str | tuple[str, str]
 
-_EMBEDDING_DIM = 128
+_SAMPLED_TOKENS = 1_000_000  # from which the linear model's features are chosen
+_TUNED_RATE = 2e-3  # chosen together with the default text network's width
 _RATE_ON_FROZEN = 0.01  # at which ten epochs matched logistic regression on MiniLM's features
+_MEMBERS = "_lightning_ext_members"
 
 
-class SequenceModel(MaskedLossModule, KeepsDataSpec):
+@KeepsDataSpec.register
+class SequenceModel(MaskedLossModule):
     """Embedding, encoder and linear head, built as soon as the sizes are known.
 
     It is the base of `Classifier`, which describes the arguments, and of `SequenceRegressor`.
     ``num_outputs`` and ``outputs`` are what the caller has said of the targets.
+
+    A model that is given its sizes is built at once. Its architecture becomes final when it meets
+    its data or a checkpoint, so that it ends as it would have without them.
     """
 
     embedding: nn.Module | None
     head: nn.Linear | None
+    pairs: PairComparison | None
+    ngrams: NGramScores | TfIdfScores | None
+    transitions: Transitions | None
     _task: NamedTask
+    _layout: Layout = "plain"
+    _pooling: Pooling | None = None
+    _wants_ngrams: bool | None = None
     _takes_sequences = True
-    _format_version = 2
     _size_argument = "num_classes"
 
     def __init__(
@@ -93,7 +113,7 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
         super().__init__(loss, **kwargs)
         check_fraction("token_dropout", token_dropout)
         check_fraction("dropout", dropout)
-        self._has_default_encoder = encoder is None
+        has_default_encoder = encoder is None
         encoder = CNNEncoder() if encoder is None else encoder
         if not isinstance(encoder, nn.Module) or not hasattr(encoder, "build"):
             raise InputError(
@@ -121,30 +141,32 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
             vocab_size = encoder._vocab_size
             if encoder._tokenizer_definition is not None:
                 tokenizer = Tokenizer(encoder._tokenizer_definition, encoder.max_length)
-                tokenizer = tokenizer.for_words() if self._task.name == "tagging" else tokenizer
-        self._given = self._blueprint = Blueprint(
+                tokenizer = tokenizer.for_words() if self._task.per_position else tokenizer
+        self._request = Request(
+            self._layout,
+            self._task.exclusive,
             Sizes(num_outputs, vocab_size, input_size, embedding_dim),
             replace(outputs, tokenizer=tokenizer),
+            has_default_encoder,
+            self._pooling,
+            self._wants_ngrams,
         )
-        self._adopt(settle(self._given))
+        self._description, self._is_final = Description(None, self._request.spec), False
+        self._take_spec(self._request.spec)
 
     @property
     def data_spec(self) -> DataSpec:
         """The tokenizer and label names, which a DataModule must encode with."""
-        return replace(self._blueprint.spec, task=self._data_task())
+        # What a direct subclass of the base makes of its targets is its own affair.
+        task = None if self._layout == "plain" else self._task.name
+        return replace(self._description.spec, task=task)
 
-    def configure_model(self) -> None:
-        """Take what is not known yet from the DataModule, and build. It can be called again."""
-        self._after_configure_model()
-
-    def configure_optimizers(self) -> Any:
+    @property
+    def _architecture(self) -> Architecture:
         self._check_built()
-        configured = super().configure_optimizers()
-        trainer = attached_trainer(self)
-        if self._make_optimizer or self._make_scheduler or trainer is None:
-            return configured
-        schedule = {"scheduler": warm_up_and_decay(configured, trainer), "interval": "step"}
-        return {"optimizer": configured, "lr_scheduler": schedule}
+        return cast(Architecture, self._description.architecture)
+
+    # Running
 
     def encode(self, inputs: Tensor, lengths: Lengths) -> Tensor:
         """Return the encoder's features, ``[batch, time, width]``.
@@ -156,7 +178,7 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
         """
         self._check_built()
         lengths = as_lengths(lengths)
-        check_inputs(inputs, lengths, self._blueprint.sizes)
+        check_inputs(inputs, lengths, self._architecture)
         if inputs.shape[1] == 0:
             inputs = F.pad(inputs, (0, 0) * (inputs.ndim - 2) + (0, 1))
         features = self._features(inputs, lengths)
@@ -168,18 +190,64 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
         return features
 
     def _features(self, inputs: Tensor, lengths: Tensor) -> Tensor:
-        if self.embedding is not None:
-            return self.encoder(self._embed(inputs, lengths), lengths)  # type: ignore[no-any-return]
-        if self._cache.serves(self):
+        if self.embedding is None and self._cache.serves(self):
             return self._cache.run(self._pretrained_features, self.encoder, inputs, lengths)
-        return self._pretrained_features(inputs, lengths)
+        if self.embedding is None:
+            return self._pretrained_features(inputs, lengths)
+        vectors = self.embedding(inputs, lengths)
+        if isinstance(self.embedding, SpelledEmbedding):  # its encoder reads words, not tokens
+            words = self.embedding.words(inputs, lengths)
+            return words.spread(self.encoder(words.first(vectors), words.lengths))
+        if self._architecture.pairs and self.pairs is not None:
+            vectors = self.pairs.mark(vectors, inputs, lengths)
+        return self.encoder(vectors, lengths)  # type: ignore[no-any-return]
 
     def _pretrained_features(self, ids: Tensor, lengths: Tensor) -> Tensor:
         segments = () if self._separator is None else (in_second(ids, self._separator),)
         return self.encoder(ids, lengths, *segments)  # type: ignore[no-any-return]
 
-    def _embed(self, inputs: Tensor, lengths: Tensor) -> Tensor:
-        return self.embedding(inputs, lengths)  # type: ignore[misc, no-any-return]
+    def _pooled_output(
+        self, inputs: Tensor, lengths: Lengths, finish: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> Tensor:
+        """Return the average of the network's outputs and the linear model's, after ``finish``."""
+        lengths = as_lengths(lengths)
+        network = self._check_built()(self.dropout(self._pooled(inputs, lengths)))
+        if self.ngrams is None:
+            return finish(network)
+        linear, share = self.ngrams(inputs, lengths), self._architecture.network_share
+        output = finish(share * network + (1 - share) * linear)
+        if self.training and output.requires_grad:
+            setattr(output, _MEMBERS, (version_of(output), finish(network), finish(linear)))
+        return output
+
+    def _pooled(self, inputs: Tensor, lengths: Tensor) -> Tensor:
+        """Return one vector for each row. Of a frozen encoder that is all that need be kept."""
+        if isinstance(inputs, Tensor) and inputs.ndim == 2 and inputs.shape[1] == 0:
+            inputs = F.pad(inputs, (0, 1))
+        is_fixed = self._cache.serves(self) and self.pool.kind != "attention"
+        if is_fixed and not overrides(self, SequenceModel, "encode"):
+            check_inputs(inputs, lengths, self._architecture)
+            return self._cache.run(self._pool_pretrained, self.encoder, inputs, lengths)
+        features = self.encode(inputs, lengths)
+        if self.pairs is None:
+            return self.pool(features, lengths)  # type: ignore[no-any-return]
+        return self.pairs(features, inputs, lengths, self.pool)  # type: ignore[no-any-return]
+
+    def _pool_pretrained(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        return self.pool(self._pretrained_features(ids, lengths), lengths)  # type: ignore[no-any-return]
+
+    def _training_terms(self, output: Any, target: Any, mask: Any) -> Terms:
+        """Give each model in an average its own loss: trained as one, each leans on the other.
+
+        An output that an override has changed is no such average, and is trained as it is.
+        """
+        version, *members = getattr(output, _MEMBERS, (None,))
+        if not members or version != version_of(output):
+            return self._score(output, target, mask)
+        network, linear = (cast(ScoredTerms, self._score(own, target, mask)) for own in members)
+        terms = ScoredTerms(torch.stack([network.total, linear.total]).mean(), network.count)
+        terms.source, terms.origin = (output, target, mask), network.origin
+        return terms
 
     def padding_mask(self, batch: Any) -> Tensor | None:
         if isinstance(batch, Mapping):
@@ -189,139 +257,159 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
             return None
         return derived(length_mask, sequences[1], sequences[0])
 
-    def get_extra_state(self) -> Tensor:
-        """Keep the sizes, tokenizer and labels with the weights, as JSON in a tensor of bytes.
+    def _outputs_for(self, texts: Iterable[Text], batch_size: int) -> list[Tensor]:
+        """Return ``forward``'s output for each text or pair, on the CPU."""
+        if isinstance(texts, str):
+            raise InputError("texts is one string, but must be a list of them: pass [text].")
+        listed = list(texts)
+        for index, text in enumerate(listed):
+            if not isinstance(text, str | tuple | list):
+                raise InputError(f"texts[{index}] is {text!r}, but must be a string.")
+        return logits_by_row(self, self._tokenizer().encode(listed), batch_size)
 
-        So whatever carries weights builds the model too: ``ddp_spawn`` returns nothing else.
-        """
-        stored = self._stored_blueprint().to_json()
-        return torch.frombuffer(bytearray(stored.encode()), dtype=torch.uint8)
+    # Building
 
-    def set_extra_state(self, state: Tensor) -> None:
-        self._adopt_trained(state.cpu().numpy().tobytes())
-
-    def _data_task(self) -> TaskName | None:
-        return self._task.name
-
-    def _stored_blueprint(self) -> Blueprint:
-        return self._blueprint
-
-    def _before_save(self, checkpoint: dict[str, Any]) -> None:
-        super()._before_save(checkpoint)
-        weights = checkpoint.get("state_dict", {})
-        if "_extra_state" in weights and not self._has_own_extra_state():
-            # A callback that averages weights has put in its copy's, which was never calibrated.
-            weights["_extra_state"] = self.get_extra_state()
-
-    def _has_own_extra_state(self) -> bool:
-        return overrides(self, SequenceModel, "get_extra_state", "set_extra_state")
-
-    def _run_state(self) -> dict[str, Any]:
-        if not self._has_own_extra_state():
-            return super()._run_state()
-        return super()._run_state() | {"blueprint": self._stored_blueprint().to_json()}
-
-    def _restore_run_state(self, section: dict[str, Any]) -> None:
-        super()._restore_run_state(section)
-        if "blueprint" in section:
-            self._adopt_trained(section["blueprint"])
+    def configure_model(self) -> None:
+        """Take what is not known yet from the DataModule, and build. It can be called again."""
+        self._after_configure_model()
 
     def _after_configure_model(self) -> None:
-        trainer = attached_trainer(self)
-        data = trainer and datamodule_of(trainer)
-        if trainer is None or not isinstance(data, DescribesData) or self._awaits_checkpoint():
+        if (trainer := attached_trainer(self)) is None or self._awaits_checkpoint():
             return
-        if trainer.state.fn == "fit" or self.head is None:
-            self._adopt(settle(self._given, self._blueprint, data.complete_spec(self.data_spec)))
-        if trainer.state.fn == "fit" and self.head is not None:
-            with torch.device("cpu"):  # Lightning has made the accelerator the default device
-                self._study(data)
+        data, is_fit = datamodule_of(trainer), trainer.state.fn == "fit"
+        if isinstance(data, DescribesData) and (is_fit or self.head is None):
+            found = data.complete_spec(self.data_spec)
+            # The data's tokenizer is the model's, perhaps made one of pairs.
+            self._take_spec(
+                merged(DataSpec(tokenizer=found.tokenizer), self._description.spec, found)
+            )
+            self._is_final = self.head is not None
+            if is_fit and self._is_final:
+                with torch.device("cpu"):  # Lightning has made the accelerator the default device
+                    self._count_training_rows(data)
+        elif is_fit:
+            self._is_final = self.head is not None
 
-    def _on_detach(self) -> None:
-        self._cache.clear()
-
-    def _study(self, data: DescribesData) -> None:
-        """Take from the training rows what is counted and not trained. It may be called again."""
-
-    def _adopt_trained(self, stored: str | bytes) -> None:
-        blueprint = settle(self._given, Blueprint.from_json(stored))
-        if isinstance(self.encoder, PretrainedEncoder) and (tokenizer := blueprint.spec.tokenizer):
-            # So that it can serve another model, as a downloaded one does.
-            self.encoder._tokenizer_definition = tokenizer.definition
-            self.encoder.max_length = tokenizer.max_length
-        self._adopt(blueprint, weights_follow=True)
-
-    def _adopt(self, blueprint: Blueprint, *, weights_follow: bool = False) -> None:
-        """Take on what has been settled, and build if the layers are missing or do not fit it."""
-        before, self._blueprint, spec = self._blueprint, blueprint, blueprint.spec
-        self._task = replace(self._task, labels=blueprint.labels, tokenizer=spec.tokenizer)
-        self._task.check_outputs(self.loss)
-        path = None if weights_follow else self._word_vectors
-        self._separator = None if spec.tokenizer is None else spec.tokenizer.separator
-        waiting = self._awaits_checkpoint() or (path is not None and spec.tokenizer is None)
-        outdated = self.head is None or blueprint.sizes != before.sizes
-        outdated |= before.spec.tokenizer is None and self._separator is not None
-        if outdated and blueprint.sizes.complete and not waiting:
-            self._build(path)
-        is_new = spec.feature_mean != before.spec.feature_mean and not weights_follow
-        if is_new and isinstance(self.embedding, Standardise):
+    def _take_spec(self, spec: DataSpec) -> None:
+        """Take on a tokenizer, labels and statistics, and build what they make possible."""
+        before, architecture, vectors = self._description.spec, self._description.architecture, None
+        if architecture is None:
+            self._request = replace(self._request, encoder_width=built_width(self.encoder))
+        waits = self._word_vectors is not None or isinstance(self.encoder, PretrainedEncoder)
+        if self._is_final or (waits and spec.tokenizer is None):
+            (architecture or self._request).sizes.fitted_to(spec)
+        else:
+            architecture = resolve(self._request, self.encoder, spec)
+            if architecture and self._word_vectors is not None and spec.tokenizer is not None:
+                vectors = read_word_vectors(self._word_vectors, spec.tokenizer)
+                architecture = replace(architecture, embedding_dim=self._width_of(vectors))
+        self._take(replace(self._description, architecture=architecture, spec=spec), vectors)
+        if spec.feature_mean != before.feature_mean and isinstance(self.embedding, Standardise):
             self.embedding.set_statistics(spec.feature_mean or (), spec.feature_std or ())
 
-    def _build(self, word_vectors: str | os.PathLike[str] | None) -> None:
-        sizes, vectors = self._blueprint.sizes, None
-        if sizes.revision is None:
-            newer = self._takes_revision_2() and self.data_spec.tokenizer is not None
-            sizes = replace(sizes, revision=2 if newer else 1)
-            self._blueprint = replace(self._blueprint, sizes=sizes)
-        assert sizes.num_classes is not None
-        width = sizes.input_size or sizes.embedding_dim or built_width(self.encoder)
-        width = width or self._default_width()
-        if word_vectors is not None:
-            vectors = read_word_vectors(word_vectors, self._tokenizer())
-            width = len(next(iter(vectors.values())))
-            if sizes.embedding_dim not in (None, width):
-                raise InputError(
-                    f"embedding_dim is {sizes.embedding_dim}, but the vectors in {word_vectors} "
-                    f"have {width} values. Leave embedding_dim out."
-                )
-        if sizes.input_size:
-            self.embedding = Standardise(width)
-        elif sizes.vocab_size and not isinstance(self.encoder, PretrainedEncoder):
-            self._blueprint = replace(self._blueprint, sizes=replace(sizes, embedding_dim=width))
-            self.embedding = self._make_embedding(sizes.vocab_size, width)
-            self.embedding.requires_grad_(not self._freeze_embedding)
-            if vectors is not None:
-                self.embedding.load_vectors(vectors)
-        self._build_encoder(width)
-        self._build_head(self.encoder.output_size, sizes.num_classes)
+    def _width_of(self, vectors: Mapping[int, NDArray[Any]]) -> int:
+        width, given = len(next(iter(vectors.values()))), self._request.sizes.embedding_dim
+        if given not in (None, width):
+            raise InputError(
+                f"embedding_dim is {given}, but the vectors in {self._word_vectors} have {width} "
+                "values. Leave embedding_dim out."
+            )
+        return width
+
+    def _take(self, description: Description, vectors: Mapping[int, Any] | None = None) -> None:
+        """Become what is described. Layers that fit it already stay as they are."""
+        old, new, spec = self._description.architecture, description.architecture, description.spec
+        self._description = description
+        self._separator = None if spec.tokenizer is None else spec.tokenizer.separator
+        size = (new or self._request).sizes.fitted_to(spec).num_classes
+        labels = spec.labels or tuple(map(str, range(size or 0)))
+        self._task = self._task.for_data(labels, spec)
+        self._task.check_outputs(self.loss)
+        if new is None:
+            return
+        keeps_network = old is not None and new.has_network_of(old)
+        linear = old and (old.ngrams, old.num_features)
+        if keeps_network and linear == (new.ngrams, new.num_features):
+            return
+        if not keeps_network:
+            self._build_network(new, vectors, is_first=old is None)
+        if self._layout == "pooled":
+            self.ngrams = self._linear_model(new)
         self.to(self.device).train(self.training)
 
-    def _takes_revision_2(self) -> bool:
-        return self._has_default_encoder
+    def _build_network(
+        self, new: Architecture, vectors: Mapping[int, Any] | None, *, is_first: bool
+    ) -> None:
+        tokens, width = new.vocab_size or 0, new.input_size or new.embedding_dim or 0
+        if new.embedding == "features":
+            self.embedding = Standardise(width)
+        elif new.embedding is not None:
+            if new.embedding == "spelled":
+                spellings = self._tokenizer().spellings()
+                spellings += [""] * (tokens - len(spellings))
+                self.embedding = SpelledEmbedding(spellings, width, self._token_dropout)
+                width += SPELLING_WIDTH
+            else:
+                self.embedding = TokenEmbedding(tokens, width, self._token_dropout)
+            self.embedding.weight.requires_grad_(not self._freeze_embedding)
+            if vectors is not None:
+                self.embedding.load_vectors(vectors)
 
-    def _default_width(self) -> int:
-        return _EMBEDDING_DIM
+        if self._request.has_default_encoder and new.cnn not in (None, cnn_arguments(self.encoder)):
+            self.encoder = CNNEncoder(**new.cnn or {})
+        keep = is_first or bool(self._request.encoder_width) or built_width(self.encoder) == width
+        self.encoder = build_encoder(self.encoder, width, keep=keep)
 
-    def _make_embedding(self, vocab_size: int, width: int) -> TokenEmbedding:
-        return TokenEmbedding(vocab_size, width, self._token_dropout)
+        features = self.encoder.output_size
+        if new.pooling is not None:
+            both_ways = isinstance(self.encoder, RNNEncoder) and self.encoder.bidirectional
+            self.pool, self.pairs = Pooler(new.pooling, features, bidirectional=both_ways), None
+            if new.pairs and self._separator is not None:
+                self.pairs = PairComparison(self._separator, width, features)
+        self.head = nn.Linear(features, new.num_outputs)
+        if self._layout == "tagger":
+            allowed = self._task.allowed_transitions() if new.transitions else None
+            self.transitions = None if allowed is None else Transitions(allowed)
 
-    def _build_encoder(self, width: int) -> None:
-        self.encoder = build_encoder(self.encoder, width, keep=self.head is None)
+    def _linear_model(self, new: Architecture) -> NGramScores | TfIdfScores | None:
+        tokens, outputs = new.vocab_size or 0, new.num_outputs
+        if new.ngrams == "tfidf":
+            features, softmax = new.num_features or 1, self._task.exclusive
+            return TfIdfScores(tokens, features, outputs, self._separator, softmax)
+        return NGramScores(tokens, outputs) if new.ngrams else None
 
-    def _build_head(self, width: int, num_classes: int) -> None:
-        self.head = nn.Linear(width, num_classes)
+    def _count_training_rows(self, data: DescribesData) -> None:
+        """Take from the training rows what is counted and not trained. It may be called again."""
+        architecture = self._architecture
+        if architecture.ngrams != "tfidf" or architecture.num_features is not None:
+            return
+        rows = data._training_rows(_SAMPLED_TOKENS)
+        if not (batches := [(*inputs, self._task.as_columns(target)) for *inputs, target in rows]):
+            return
+        empty = cast(TfIdfScores, self.ngrams)
+        fitted = empty.fitted(self._tokenizer().spellings(), batches).to(empty.weight)
+        self.ngrams = fitted.requires_grad_(empty.weight.requires_grad).train(self.training)
+        architecture = replace(architecture, num_features=len(fitted.weight))
+        from_scratch = architecture.tuned and self._word_vectors is None
+        if from_scratch and self._task.exclusive and not architecture.pairs:
+            tokens = sum(int(lengths.sum()) for _, lengths, _ in batches)
+            share = network_share(tokens, architecture.num_outputs)
+            architecture = replace(architecture, network_share=share)
+        self._description = replace(self._description, architecture=architecture)
 
     def _awaits_checkpoint(self) -> bool:
         """Say whether the encoder is a pretrained one's empty shell, which must not be trained."""
-        return isinstance(self.encoder, PretrainedEncoder) and self.data_spec.tokenizer is None
+        return (
+            isinstance(self.encoder, PretrainedEncoder) and self._description.spec.tokenizer is None
+        )
 
     def _tokenizer(self) -> Tokenizer:
-        if self.data_spec.tokenizer is None:
+        if self._description.spec.tokenizer is None:
             raise InputError(
                 f"This {type(self).__name__} has no tokenizer, because it was not trained with a "
                 "DataModule of text. Call it with inputs and lengths instead."
             )
-        return self.data_spec.tokenizer
+        return self._description.spec.tokenizer
 
     def _check_built(self) -> nn.Linear:
         if self._awaits_checkpoint():
@@ -337,22 +425,92 @@ class SequenceModel(MaskedLossModule, KeepsDataSpec):
             )
         return self.head
 
-    def _may_read_batches_otherwise(self) -> bool:
-        return True  # its forward is the subclass's
+    # Optimizing
+
+    def configure_optimizers(self) -> Any:
+        self._check_built()
+        configured = super().configure_optimizers()
+        trainer = attached_trainer(self)
+        if self._make_optimizer or self._make_scheduler or trainer is None:
+            return configured
+        schedule = {"scheduler": warm_up_and_decay(configured, trainer), "interval": "step"}
+        return {"optimizer": configured, "lr_scheduler": schedule}
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
-        if not isinstance(self.encoder, PretrainedEncoder):
-            return super()._parameter_groups()
-        pretrained = self.encoder._pretrained_parameters()
-        known = set(pretrained)
-        new = [parameter for parameter in self.parameters() if parameter not in known]
-        head: dict[str, Any] = {"params": new}
-        if self.encoder._is_frozen and self.learning_rate is None and not self._make_optimizer:
-            head["lr"] = _RATE_ON_FROZEN
-        return [head, {"params": pretrained, "lr": self.encoder.learning_rate}]
+        architecture, groups = self._architecture, super()._parameter_groups()
+        has_defaults = self._make_optimizer is None
+        if isinstance(self.encoder, PretrainedEncoder):
+            pretrained = self.encoder._pretrained_parameters()
+            groups = set_aside(groups, {"params": pretrained, "lr": self.encoder.learning_rate})
+            if has_defaults and self.learning_rate is None and self.encoder._is_frozen:
+                groups[0]["lr"] = _RATE_ON_FROZEN
+        if not has_defaults or not (architecture.tuned or architecture.ngrams):
+            return groups
+        tables = [] if self.ngrams is None else list(self.ngrams.parameters())
+        if self.embedding is not None and self._word_vectors is None:
+            tables += self.embedding.parameters()
+        rows = table_group(tables, self.learning_rate, attached_trainer(self))
+        if architecture.tuned or architecture.ngrams == "tfidf":
+            members = 1 if self.ngrams is None else 2  # the loss is the mean of theirs
+            rows["eps"] *= self._task.steepness / members
+        if architecture.tuned and self.learning_rate is None:
+            groups[0]["lr"] = _TUNED_RATE
+        return set_aside(groups, rows)
+
+    def _has_tuned_network(self) -> bool:
+        """Say whether this is the default text network, or will be if it is given texts."""
+        architecture = self._description.architecture
+        return architecture.tuned if architecture else is_tuned(self._request, self.encoder)
+
+    def _on_detach(self) -> None:
+        self._cache.clear()
+
+    # Checkpoints
+
+    def get_extra_state(self) -> Tensor:
+        """Keep the architecture, tokenizer and labels with the weights, as JSON in a byte tensor.
+
+        So whatever carries weights builds the model too: ``ddp_spawn`` returns nothing else.
+        """
+        return _as_tensor(self._current_description().to_json())
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._restore(state.cpu().numpy().tobytes())
+
+    def _current_description(self) -> Description:
+        return self._description
+
+    def _restore(self, text: str | bytes) -> None:
+        stored = Description.from_json(text, self._request, self.encoder)
+        if isinstance(self.encoder, PretrainedEncoder) and (tokenizer := stored.spec.tokenizer):
+            # So that it can serve another model, as a downloaded one does.
+            self.encoder._tokenizer_definition = tokenizer.definition
+            self.encoder.max_length = tokenizer.max_length
+        self._is_final |= stored.architecture is not None
+        self._take(
+            replace(stored, architecture=stored.architecture or self._description.architecture)
+        )
+
+    def _before_save(self, checkpoint: dict[str, Any]) -> None:
+        super()._before_save(checkpoint)
+        text, state = self._current_description().to_json(), self.get_extra_state()
+        if not isinstance(state, Tensor) or not torch.equal(state.cpu(), _as_tensor(text)):
+            checkpoint[SECTION]["description"] = text  # the extra state is a subclass's own
+        elif "_extra_state" in checkpoint.get("state_dict", {}):
+            # A callback that averages weights has put in its copy's, which was never calibrated.
+            checkpoint["state_dict"]["_extra_state"] = state
+
+    def _before_load(self, checkpoint: dict[str, Any]) -> None:
+        super()._before_load(checkpoint)
+        if (text := section_of(checkpoint).get("description")) is not None:
+            self._restore(text)
 
 
-def check_inputs(inputs: Tensor, lengths: Tensor, sizes: Sizes) -> None:
+def _as_tensor(text: str) -> Tensor:
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
+def check_inputs(inputs: Tensor, lengths: Tensor, sizes: Architecture) -> None:
     """Refuse what a model of these sizes cannot read. It never syncs with a device."""
     width = sizes.input_size
     expected = f"floats of shape [batch, time, {width}]" if width else "ids of shape [batch, time]"

@@ -1,24 +1,22 @@
 """One number, or several, for a whole sequence."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
-from lightning_ext._utils.arguments import overrides
-from lightning_ext._utils.errors import InputError
+from lightning_ext._compat.torch import KeepsDtype
+from lightning_ext._utils.errors import InputError, check_choice
 from lightning_ext.encoders import Lengths, Pooling
 from lightning_ext.losses import MaskedHuberLoss, MaskedLossBase, at_least_float32
-from lightning_ext.modules.sequence._architecture import Blueprint
-from lightning_ext.modules.sequence._model import READERS
-from lightning_ext.modules.sequence._pooled import PooledModel, Text
+from lightning_ext.modules.sequence._architecture import Description
+from lightning_ext.modules.sequence._model import SequenceModel, Text
 from lightning_ext.modules.tasks._regression import Regression
 from lightning_ext.text import DataSpec
 
 
-class SequenceRegressor(PooledModel):
+class SequenceRegressor(SequenceModel):
     """Predicts one or more numbers for a text, a pair of texts or a feature sequence.
 
     It has the layers of `SequenceClassifier`. Targets are ``[batch, columns]``, with NaN where
@@ -45,6 +43,7 @@ class SequenceRegressor(PooledModel):
     """
 
     _task: Regression = Regression()
+    _layout = "pooled"
     _size_argument = "columns"
 
     def __init__(
@@ -62,7 +61,8 @@ class SequenceRegressor(PooledModel):
     ) -> None:
         if isinstance(columns, str):
             raise InputError(f"columns is one string, but must be a list: pass [{columns!r}].")
-        self._choose_parts(encoder, pooling, ngrams)
+        check_choice("pooling", pooling, (*get_args(Pooling), None))
+        self._pooling, self._wants_ngrams = pooling, ngrams
         outputs = DataSpec(
             None if columns is None else tuple(map(str, columns)),
             target_mean=None if target_mean is None else tuple(map(float, target_mean)),
@@ -79,35 +79,25 @@ class SequenceRegressor(PooledModel):
 
     def forward(self, inputs: Tensor, lengths: Lengths) -> Tensor:
         """Return estimates, ``[batch, columns]``. The arguments are `encode`'s."""
-        return self.scale.to_units(super().forward(inputs, lengths))
+        return self._pooled_output(inputs, lengths, self.scale.to_units)
 
     def objective_terms(self, output: Any, target: Any, mask: Any) -> Any:
         """Return the loss of standardized outputs and targets."""
-        return self.loss.terms(self.scale.to_standard(output), self.scale.to_standard(target), mask)
+        return super().objective_terms(
+            self.scale.to_standard(output), self.scale.to_standard(target), mask
+        )
 
     def estimate(self, texts: Iterable[Text], batch_size: int = 64) -> list[dict[str, float]]:
         """Return the numbers for each text, or for each pair ``(first, second)``, by column."""
         rows = self._outputs_for(texts, batch_size)
         return [dict(zip(self.columns, row.tolist(), strict=True)) for row in rows]
 
-    def _adopt(self, blueprint: Blueprint, *, weights_follow: bool = False) -> None:
-        super()._adopt(blueprint, weights_follow=weights_follow)
-        spec, size = blueprint.spec, len(blueprint.labels)
-        mean, std = spec.target_mean or (0.0,) * size, spec.target_std or (1.0,) * size
-        if size and not size == len(mean) == len(std):
-            raise InputError(
-                f"target_mean and target_std hold {len(mean)} and {len(std)} numbers, but there "
-                f"are {size} columns: {', '.join(blueprint.labels[:20])}."
-            )
-        spreads = tuple(value or 1.0 for value in std)  # a constant column is only centred
-        self._task = replace(self._task, spreads=spreads)
-        self.scale = _TargetScale(mean, spreads).to(self.device)
-
-    def _may_read_batches_otherwise(self) -> bool:
-        return overrides(self, SequenceRegressor, *READERS)
+    def _take(self, description: Description, vectors: Mapping[int, Any] | None = None) -> None:
+        super()._take(description, vectors)
+        self.scale = _TargetScale(self._task.means, self._task.spreads).to(self.device)
 
 
-class _TargetScale(nn.Module):
+class _TargetScale(KeepsDtype):
     """Keeps float32 under half precision, whose three digits would not even hold a year."""
 
     values: Tensor
@@ -116,10 +106,6 @@ class _TargetScale(nn.Module):
         super().__init__()
         # The checkpoint has them beside the columns' names.
         self.register_buffer("values", torch.tensor([mean, std]).float(), persistent=False)
-
-    def _apply(self, fn: Any, recurse: bool = True) -> "_TargetScale":
-        self.values = self.values.to(fn(self.values).device)
-        return self
 
     def to_units(self, standard: Tensor) -> Tensor:
         return standard.to(at_least_float32(standard.dtype)) * self.values[1] + self.values[0]

@@ -4,28 +4,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_ext._compat.lightning import attached_trainer
-from lightning_ext._utils.arguments import overrides
 from lightning_ext._utils.errors import InputError
 from lightning_ext.encoders import (
-    CNNEncoder,
-    ContextEncoder,
     Lengths,
     SpelledEmbedding,
-    TokenEmbedding,
-    Transitions,
     as_lengths,
     clear_padding,
 )
-from lightning_ext.modules._optimizers import table_group
+from lightning_ext.modules._optimizers import set_aside, table_group
 from lightning_ext.modules.sequence._classifier import Classifier
 from lightning_ext.modules.sequence._inference import logits_by_row
-from lightning_ext.modules.sequence._model import READERS
 from lightning_ext.modules.tasks._tagging import Tagged, Tagging
-from lightning_ext.text import OUTSIDE, may_follow, parse_tags, word_spans
+from lightning_ext.text import word_spans
 
 # For the default tagger, chosen on the validation files of MIT Restaurant and WNUT 2017.
 _LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 0.3
@@ -61,7 +54,7 @@ class TokenClassifier(Classifier):
     Batches are ``((inputs, lengths), targets)``, with targets of shape ``[batch, time]``. The loss
     and the metrics ignore the padding, whatever its targets are, and targets of -100.
 
-    With the default encoder and a DataModule of text, it also uses each word's affixes and shape.
+    With a `CNNEncoder` and a DataModule of text, it also uses each word's affixes and shape.
     Tags such as ``B-place`` are also scored as entities, which `entities` finds in raw text.
 
     Example:
@@ -71,8 +64,8 @@ class TokenClassifier(Classifier):
         torch.Size([2, 2, 3])
     """
 
-    transitions: Transitions | None
     _task: Tagging = Tagging()
+    _layout = "tagger"
 
     def forward(self, inputs: Tensor, lengths: Lengths) -> Tensor:
         """Return logits, ``[batch, time, num_classes]``. The arguments are `encode`'s."""
@@ -137,53 +130,12 @@ class TokenClassifier(Classifier):
 
     def _tag(self, sentences: Sequence[Sequence[str]], batch_size: int) -> Iterator[Tagged]:
         self._tokenizer()
-        task = self._current_task()
+        task: Tagging = self._current_task()
         rows, tokens = task.encode(sentences)
         # A row that is still cut is one huge word, which has its tag on its first token.
         outputs = logits_by_row(self, replace(tokens, cut=[]), batch_size)
         decoded = [task.decode(logits[None], with_inputs=True)[0] for logits in outputs]
         return task.tag(decoded, rows, tokens)
-
-    def _current_task(self) -> Tagging:
-        task: Tagging = super()._current_task()
-        return replace(task, scheme=self.data_spec.tag_scheme)
-
-    def _may_read_batches_otherwise(self) -> bool:
-        return overrides(self, TokenClassifier, *READERS)
-
-    def _features(self, inputs: Tensor, lengths: Tensor) -> Tensor:
-        if not isinstance(self.embedding, SpelledEmbedding):
-            return super()._features(inputs, lengths)
-        words = self.embedding.words(inputs, lengths)
-        vectors = words.first(self.embedding(inputs, lengths))
-        return words.spread(self.encoder(vectors, words.lengths))
-
-    def _make_embedding(self, vocab_size: int, width: int) -> TokenEmbedding:
-        if self._blueprint.sizes.revision == 1:
-            return super()._make_embedding(vocab_size, width)
-        spellings = self._tokenizer().spellings()
-        unused = [""] * (vocab_size - len(spellings))
-        return SpelledEmbedding(spellings + unused, width, self._token_dropout)
-
-    def _build_encoder(self, width: int) -> None:
-        if isinstance(self.embedding, SpelledEmbedding):
-            for table in self.embedding.affixes, self.embedding.shapes:
-                table.requires_grad_()  # freeze_embedding is about the tokens' own vectors
-            if type(self.encoder) is CNNEncoder and not self.encoder._arguments:  # the base's
-                self.encoder = ContextEncoder(dropout=self.dropout.p)
-            width = self.embedding.output_size
-        elif self._has_default_encoder and isinstance(self.encoder, ContextEncoder):
-            self.encoder = CNNEncoder()  # weights of the first revision replace those just built
-        super()._build_encoder(width)
-
-    def _build_head(self, width: int, num_classes: int) -> None:
-        super()._build_head(width, num_classes)
-        self.transitions = None
-        scheme, tags = self.data_spec.tag_scheme, parse_tags(self._blueprint.labels)
-        if isinstance(self.embedding, SpelledEmbedding) and tags:
-            states = [*tags, OUTSIDE]
-            allowed = [[not scheme or may_follow(scheme, a, b) for b in states] for a in states]
-            self.transitions = Transitions(torch.tensor(allowed))
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         if not isinstance(self.embedding, SpelledEmbedding) or self._make_optimizer is not None:
@@ -192,10 +144,9 @@ class TokenClassifier(Classifier):
         tables: list[Any] = [self.embedding.affixes, self.embedding.shapes]
         if self._word_vectors is None:
             tables.append(self.embedding.weight)
-        known = set(tables)
-        layers = [parameter for parameter in self.parameters() if parameter not in known]
         # Against a classifier's: a mean over words gives a rare row a smaller gradient, and a
         # vector that is not forgotten soon lets a word's context go unlearned.
         rows = table_group(tables, rate / 3, attached_trainer(self))
         rows |= {"eps": rows["eps"] / 3, "weight_decay": 8 * rows["weight_decay"]}
-        return [{"params": layers, "lr": rate, "weight_decay": _WEIGHT_DECAY}, rows]
+        layers = {"params": list(self.parameters()), "lr": rate, "weight_decay": _WEIGHT_DECAY}
+        return set_aside([layers], rows)

@@ -3,10 +3,10 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,16 +19,30 @@ from lightning_ext.modules._batches import Parts, padded_sequences
 from lightning_ext.modules._evaluation import Evaluation, Table as Table
 from lightning_ext.modules._metrics import MetricSet, Warn
 from lightning_ext.stats import Gather
-from lightning_ext.text import TaskName, Tokenizer
+from lightning_ext.text import DataSpec, TaskName, Tokenizer
 
 _OVERALL, _IN_A_GROUP, _MOST_GROUPS = 25, 3, 200
 _LONGEST_INPUT = 300
 
 
+TopK = int | Literal["all"] | None
+
+Named = TypeVar("Named", bound="NamedTask")
+
+
 class Task:
-    """Targets that only the loss understands. Other tasks know more about theirs."""
+    """Targets that only the loss understands. Other tasks know more about theirs.
+
+    Attributes:
+        per_position: Whether there is an answer for each position, and not for each row.
+        exclusive: Whether the outputs are classes of which each answer is just one.
+        ranks_labels: Whether a row's labels can be listed by their probability.
+    """
 
     name: ClassVar[TaskName | None] = None
+    per_position: ClassVar[bool] = False
+    exclusive: ClassVar[bool] = False
+    ranks_labels: ClassVar[bool] = False
 
     def monitor(self) -> tuple[str, Literal["min", "max"]]:
         """Return the key that says which checkpoint is best, and which way is better."""
@@ -58,6 +72,19 @@ class Task:
         width = max(map(len, decoded), default=0)
         return [f"output_{column}" for column in range(width)], decoded
 
+    @property
+    def num_estimates(self) -> int:
+        """How many of that table's last columns are named as the targets are."""
+        return 0
+
+    def ranking_columns(self, top_k: TopK) -> list[str]:
+        """Return the names of the cells that `ranking` gives."""
+        return []
+
+    def ranking(self, output: Tensor, top_k: TopK) -> list[list[Any]]:
+        """Return each row's probabilities, or its likeliest labels, each followed by its own."""
+        return [[]] * len(output)
+
 
 @dataclass(frozen=True)
 class NamedTask(Task):
@@ -66,10 +93,25 @@ class NamedTask(Task):
     Attributes:
         labels: Those names, once they are known.
         tokenizer: For a model of text.
+        spreads: For numbers, each one's standard deviation, by which errors are compared.
     """
 
     labels: tuple[str, ...] = ()
     tokenizer: Tokenizer | None = None
+    spreads: tuple[float, ...] = ()
+
+    def for_data(self: Named, labels: tuple[str, ...], spec: DataSpec) -> Named:
+        """Return the task of a model with these labels, for data that is described so."""
+        return replace(self, labels=labels, tokenizer=spec.tokenizer)
+
+    @property
+    def thresholds(self) -> tuple[float, ...]:
+        """For labels that are independent, the probability above which each is given."""
+        return ()
+
+    def allowed_transitions(self) -> Tensor | None:
+        """Return which answer may follow which, as `Transitions` takes it, if any may not."""
+        return None
 
     @property
     def steepness(self) -> float:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from lightning_ext._utils import keys
 from lightning_ext._utils.errors import InputError
 from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedLossBase
 from lightning_ext.modules._evaluation import Table
-from lightning_ext.modules.tasks._base import NamedTask
+from lightning_ext.modules.tasks._base import NamedTask, TopK
 from lightning_ext.stats import Gather
 
 MISTAKE_COLUMNS = ("input", "label", "predicted", "probability")
@@ -64,15 +64,12 @@ class ClassTask(NamedTask, ABC):
         calibration: Shared by all copies of a model's task.
     """
 
+    ranks_labels: ClassVar[bool] = True
     calibration: Calibration = field(default_factory=Calibration)
 
     @abstractmethod
     def default_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
         """Return the loss for a model that is given none."""
-
-    def stated_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
-        """Return the loss for a model that is given its smoothing too."""
-        return self.default_loss(weight, smoothing)
 
     @abstractmethod
     def balanced_loss(self, counts: Tensor, smoothing: float) -> MaskedLossBase:
@@ -85,6 +82,28 @@ class ClassTask(NamedTask, ABC):
     @abstractmethod
     def probabilities(self, logits: Tensor) -> Tensor:
         """Return each class's calibrated probability."""
+
+    def given(self, probabilities: Sequence[float], likeliest: str) -> list[str]:
+        """Return a row's answer as a list of labels."""
+        return [likeliest]
+
+    def ranking_columns(self, top_k: TopK) -> list[str]:
+        if top_k == "all":
+            return [f"probability_{label}" for label in self.labels]
+        places = range(1, min(top_k or 0, len(self.labels)) + 1)
+        return [f"top_{place}_{part}" for place in places for part in ("label", "probability")]
+
+    def ranking(self, output: Tensor, top_k: TopK) -> list[list[Any]]:
+        if not self.ranking_columns(top_k):
+            return super().ranking(output, top_k)
+        probabilities = self.probabilities(output.float()).cpu()
+        if top_k == "all":
+            return [[round(value, 6) for value in row] for row in probabilities.tolist()]
+        ordered = probabilities.sort(descending=True, stable=True)  # ties fall as for `label`
+        return [
+            [cell for p, at in zip(*row, strict=True) for cell in (self.labels[at], round(p, 6))]
+            for row in zip(*(part[:, :top_k].tolist() for part in ordered), strict=True)
+        ]
 
     def check_outputs(self, loss: MaskedLossBase) -> None:
         if not self.labels or not isinstance(loss, MaskedCrossEntropyLoss):

@@ -49,19 +49,11 @@ class Multiclass(ClassTask):
     """Targets are class indices ``[batch]``, or probabilities ``[batch, classes]``."""
 
     name: ClassVar[TaskName] = "multiclass"
+    exclusive = True
 
     def default_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
         loss = _WeighedByLabel if weight is not None and smoothing else MaskedCrossEntropyLoss
         return loss(weight, label_smoothing=smoothing)
-
-    def stated_loss(self, weight: Sequence[float] | None, smoothing: float) -> MaskedLossBase:
-        """Return torch's, unless it is lowest when the lightest class is taken for the heaviest."""
-        loss = MaskedCrossEntropyLoss(weight, label_smoothing=smoothing)
-        if loss.weight is None or not loss.weight.any():
-            return loss
-        used, spread = loss.weight[loss.weight > 0], smoothing / len(loss.weight)
-        is_sound = (1 - smoothing + spread) * used.min() > spread * used.max()
-        return loss if is_sound else self.default_loss(weight, smoothing)
 
     def balanced_loss(self, counts: Tensor, smoothing: float) -> MaskedLossBase:
         present, known = counts

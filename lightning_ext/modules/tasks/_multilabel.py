@@ -8,13 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.functional.classification import binary_auroc
 
 from lightning_ext._utils import keys
 from lightning_ext._utils.errors import InputError
 from lightning_ext.losses import MaskedBCEWithLogitsLoss, MaskedLossBase
 from lightning_ext.modules._evaluation import Breakdown, Evaluation, Table
 from lightning_ext.modules._metrics import MetricInputs, MetricSet, Warn
-from lightning_ext.modules.tasks._base import TaskEvaluation, constant
+from lightning_ext.modules.tasks._base import TaskEvaluation, TopK, constant
 from lightning_ext.modules.tasks._classes import (
     FEWEST_ROWS,
     MISTAKE_COLUMNS,
@@ -58,7 +59,7 @@ class Multilabel(ClassTask):
         """For each label, the probability above which it is given."""
         return self.calibration.thresholds or (0.5,) * len(self.labels)
 
-    def given(self, probabilities: Sequence[float]) -> list[str]:
+    def given(self, probabilities: Sequence[float], likeliest: str = "") -> list[str]:
         """Return the labels that are over their thresholds."""
         rows = zip(self.labels, probabilities, self.thresholds, strict=True)
         return [label for label, probability, threshold in rows if probability > threshold]
@@ -70,15 +71,16 @@ class Multilabel(ClassTask):
         return _MultilabelEvaluation(self, loss, metric_set)
 
     def prediction_table(self, decoded: list[Any], inputs: Sequence[Any] | None) -> Table:
-        """Return the logits, as for any module, then the text, its labels and each probability."""
-        logit_columns, _ = super().prediction_table(decoded, inputs)
+        """Return the text, its labels and each label's probability."""
         columns, texts = self.input_table(inputs, len(decoded))
         probabilities = self.probabilities(torch.tensor(decoded)).tolist()
-        named = [f"probability_{label}" for label in self.labels]
-        return [*logit_columns, *columns, "labels", *named], [
-            (*logits, *text, self.given(own), *(round(value, 6) for value in own))
-            for logits, text, own in zip(decoded, texts, probabilities, strict=False)
+        return [*columns, "labels", *super().ranking_columns("all")], [
+            (*text, self.given(own), *(round(value, 6) for value in own))
+            for text, own in zip(texts, probabilities, strict=False)
         ]
+
+    def ranking_columns(self, top_k: TopK) -> list[str]:
+        return [] if top_k == "all" else super().ranking_columns(top_k)  # which it has anyway
 
 
 class _MultilabelEvaluation(TaskEvaluation):
@@ -199,15 +201,11 @@ class _MultilabelEvaluation(TaskEvaluation):
         return torch.from_numpy(np.array(counts).T)
 
 
-def auroc(scores: NDArray[np.float32], present: NDArray[np.bool_]) -> float:
-    """Return how often a positive row outscores a negative one, or NaN if either kind is missing.
-
-    Example:
-        >>> auroc(np.array([0.1, 0.4, 0.4, 0.8]), np.array([False, False, True, True]))
-        0.875
-    """
-    negatives, positives = np.sort(scores[~present]), scores[present]
-    if not len(negatives) or not len(positives) or np.isnan(scores).any():
+def auroc(logits: NDArray[np.float32], present: NDArray[np.bool_]) -> float:
+    """Return the area under the ROC curve, or NaN if no row is positive, or none is negative."""
+    if present.all() or not present.any() or np.isnan(logits).any():
         return np.nan
-    below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
-    return float(below.mean() / (2 * len(negatives)))
+    # As ranks from 0 to 1: torchmetrics would put logits through a sigmoid, which saturates.
+    values, ranks = np.unique(logits, return_inverse=True)
+    scores, labels = torch.from_numpy(ranks / len(values)), torch.from_numpy(present).long()
+    return float(binary_auroc(scores, labels, validate_args=False))

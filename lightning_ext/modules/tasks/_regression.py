@@ -1,7 +1,7 @@
 """One number for each row, or several."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from lightning_ext.modules._evaluation import Breakdown, Evaluation, Table
 from lightning_ext.modules._metrics import MetricInputs, MetricSet, Warn
 from lightning_ext.modules.tasks._base import NamedTask, TaskEvaluation, constant
 from lightning_ext.stats import Gather
+from lightning_ext.text import DataSpec
 
 _SCORES = (keys.MAE, keys.PEARSON, constant(keys.MAE))
 
@@ -28,11 +29,26 @@ class Regression(NamedTask):
     """Targets are floats ``[batch, columns]``, with NaN or a mask where one is missing.
 
     Attributes:
-        spreads: Each column's standard deviation, by which mistakes in them are compared.
+        means: Each column's, over the training rows.
     """
 
     name = "regression"
-    spreads: tuple[float, ...] | None = None
+    means: tuple[float, ...] = ()
+
+    def for_data(self, labels: tuple[str, ...], spec: DataSpec) -> "Regression":
+        size = len(labels)
+        mean, std = spec.target_mean or (0.0,) * size, spec.target_std or (1.0,) * size
+        if size and not size == len(mean) == len(std):
+            raise InputError(
+                f"target_mean and target_std hold {len(mean)} and {len(std)} numbers, but there "
+                f"are {size} columns: {', '.join(labels[:20])}."
+            )
+        spreads = tuple(value or 1.0 for value in std)  # a constant column is only centered
+        return replace(super().for_data(labels, spec), means=mean, spreads=spreads)
+
+    @property
+    def num_estimates(self) -> int:
+        return len(self.labels)
 
     @property
     def steepness(self) -> float:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -30,11 +30,13 @@ from lightning_ext.modules.tasks._multiclass import (
 from lightning_ext.stats import Gather
 from lightning_ext.text import (
     OUTSIDE,
+    DataSpec,
     EncodedTexts,
     Passage,
     Span,
     Tag,
     encode_passages,
+    may_follow,
     parse_tags,
     spans,
     tags_of,
@@ -141,7 +143,19 @@ class Tagging(Multiclass):
     """
 
     name = "tagging"
+    per_position, ranks_labels = True, False
     scheme: str | None = None
+
+    def for_data(self, labels: tuple[str, ...], spec: DataSpec) -> "Tagging":
+        return replace(super().for_data(labels, spec), scheme=spec.tag_scheme)
+
+    def allowed_transitions(self) -> Tensor | None:
+        if not (tags := parse_tags(self.labels)):
+            return None
+        states, scheme = [*tags, OUTSIDE], self.scheme
+        return torch.tensor(
+            [[not scheme or may_follow(scheme, a, b) for b in states] for a in states]
+        )
 
     @cached_property
     def decoder(self) -> TagDecoder | None:
