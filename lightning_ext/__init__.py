@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     )
     from lightning_ext.writers import JSONLogger, SafeCheckpointIO, writer_for
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _PACKAGE_OF = {
     "ExactAccumulation": "callbacks",

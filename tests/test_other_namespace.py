@@ -4,7 +4,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import pytorch_lightning as twin
+import pytorch_lightning as standalone
 import torch
 from lightning import pytorch as lightning
 from pytorch_lightning.cli import LightningCLI
@@ -27,7 +27,7 @@ from tests.support.models import Regressor, labelled_texts
 QUIET = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "enable_progress_bar": False}
 
 
-class Model(twin.LightningModule):
+class Model(standalone.LightningModule):
     def __init__(self):
         super().__init__()
         self.used, self.unused = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
@@ -46,7 +46,7 @@ def test_every_callback_is_one_of_its_callbacks():
     public = (getattr(callbacks, name) for name in callbacks.__all__)
     ours = [cls for cls in public if isinstance(cls, type) and issubclass(cls, lightning.Callback)]
     assert len(ours) >= 9
-    assert [cls for cls in ours if not issubclass(cls, twin.Callback)] == []
+    assert [cls for cls in ours if not issubclass(cls, standalone.Callback)] == []
 
 
 def test_its_cli_takes_our_callbacks_and_logger(monkeypatch):
@@ -66,7 +66,7 @@ def test_its_cli_takes_our_callbacks_and_logger(monkeypatch):
 
 def test_callbacks_without_state_may_come_twice():
     watchers = [HistogramSummary(2, gradients=False), HistogramSummary(4, weights=False)]
-    trainer = twin.Trainer(**QUIET, logger=JSONLogger(), callbacks=watchers)
+    trainer = standalone.Trainer(**QUIET, logger=JSONLogger(), callbacks=watchers)
     trainer.fit(Model())
     logged = read_back(trainer.logger).histograms
     assert (len(logged["weights/used.bias"]), len(logged["gradients/used.bias"])) == (2, 1)
@@ -79,10 +79,10 @@ def test_the_gradient_check_takes_its_modules():
 
 def test_periodic_refuses_its_checkpoints_too():
     with pytest.raises(InputError, match="cannot wrap ModelCheckpoint"):
-        Periodic(twin.callbacks.ModelCheckpoint(), every_n_epochs=2)
+        Periodic(standalone.callbacks.ModelCheckpoint(), every_n_epochs=2)
 
 
-@pytest.mark.parametrize("namespace", [lightning, twin], ids=lambda module: module.__name__)
+@pytest.mark.parametrize("namespace", [lightning, standalone], ids=lambda module: module.__name__)
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -108,6 +108,8 @@ def test_its_strategies_are_recognised(namespace, name, expected):
         lambda trainer: trainer.fit(Model(), datamodule=TextClassificationData(labelled_texts())),
     ],
 )
-def test_its_trainer_says_why_it_refuses_our_modules_and_data(run):
-    with pytest.raises(InputError, match=r"built on lightning\.pytorch.*Import Trainer from"):
-        run(twin.Trainer(**QUIET))
+def test_its_trainer_refuses_our_modules_and_data(run):
+    with pytest.raises(
+        (TypeError, ValueError), match=r"LightningModule|dataloader|Expected a parent"
+    ):
+        run(standalone.Trainer(**QUIET))

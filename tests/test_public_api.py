@@ -1,6 +1,5 @@
-"""The public names are a promise. After adding one, run this module to extend the list."""
+"""The public names are a promise. After changing one, run this module to renew the list."""
 
-import ast
 import inspect
 import re
 import sys
@@ -60,45 +59,8 @@ def public_api():
     return "\n".join(lines) + "\n"
 
 
-def extends(new, old):
-    """Say whether every call that the line ``old`` allows means the same with the line ``new``."""
-    if new == old or "(" not in new or new.partition("(")[0] != old.partition("(")[0]:
-        return new == old
-    (new_order, new_defaults), (old_order, old_defaults) = map(parameters_of, (new, old))
-    added = [default for name, default in new_defaults.items() if name not in old_defaults]
-    kept = all(k in new_defaults and v in (None, new_defaults[k]) for k, v in old_defaults.items())
-    return kept and new_order[: len(old_order)] == old_order and None not in added
-
-
-def parameters_of(line):
-    """Return the positional names, and each name's default as text, or ``None``."""
-    listed = ast.parse(f"def f({line.partition('(')[2] or ')'}: ...").body[0].args
-    padded = [None] * (len(listed.args) - len(listed.defaults)) + listed.defaults
-    pairs = zip(listed.args + listed.kwonlyargs, padded + listed.kw_defaults, strict=True)
-    defaults = {name.arg: default and ast.unparse(default) for name, default in pairs}
-    starred = {name.arg: "*" for name in (listed.vararg, listed.kwarg) if name}
-    return [name.arg for name in listed.args], defaults | starred
-
-
 def test_the_public_names_and_signatures_are_the_listed_ones():
-    current, listed = public_api().splitlines(), SNAPSHOT.read_text().splitlines()
-    assert [line for line in current if line not in listed] == []
-    assert [old for old in listed if not any(extends(new, old) for new in current)] == []
-
-
-@pytest.mark.parametrize(
-    ("new", "allowed"),
-    [
-        ("f(a, b=1, d=3, *, e=4, c=2)", True),
-        ("f(a, d=3, b=1, *, c=2)", False),
-        ("f(a, b=1, *, c=2, d)", False),
-        ("f(a, b=1, *, c=5)", False),
-        ("f(a, b=1)", False),
-        ("g(a, b=1, *, c=2)", False),
-    ],
-)
-def test_a_signature_may_only_gain_optional_arguments(new, allowed):
-    assert extends(new, "f(a, b=1, *, c=2)") == allowed
+    assert public_api().splitlines() == SNAPSHOT.read_text().splitlines()
 
 
 def test_every_file_is_private_but_for_the_packages():
@@ -137,7 +99,4 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch):
 
 
 if __name__ == "__main__":
-    # A released signature stays beside the one that extends it.
-    lines = dict.fromkeys(SNAPSHOT.read_text().splitlines() + public_api().splitlines())
-    in_order = sorted(lines, key=lambda line: (line.count(".") > 1, line.partition("(")[0]))
-    SNAPSHOT.write_text("\n".join(in_order) + "\n")
+    SNAPSHOT.write_text(public_api())

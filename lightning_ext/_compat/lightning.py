@@ -22,6 +22,7 @@ _PRIVATE_NAMES = {
     "callbacks.Callback": "_generate_state_key",
     "callbacks.ModelCheckpoint": "_every_n_train_steps _train_time_interval "
     "_save_last_checkpoint _save_topk_checkpoint",
+    "cli.LightningCLI": "_parser",
     "core.mixins.hparams_mixin": "_given_hyperparameters",
     "loops._EvaluationLoop": "_combined_loader",
     "loops._FitLoop": "_combined_loader _combined_loader_states_to_load _data_fetcher _data_source "

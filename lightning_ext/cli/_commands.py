@@ -158,7 +158,7 @@ class _Commands(LightningCLI):
         )
         try:
             if asks_for_all(args):
-                print(full_help(own, rest))
+                print(full_help(command, own, rest))
                 sys.exit(0)
             super().parse_arguments(parser, args)
         except ArgumentError as error:

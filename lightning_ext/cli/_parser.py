@@ -1,14 +1,14 @@
 """The parser: short forms that it takes, its list of every option, and why it refuses one."""
 
-import argparse
 import json
 import os
 import pkgutil
 import re
+import textwrap
 from argparse import ArgumentError
 from collections.abc import Iterator
 from copy import deepcopy
-from difflib import SequenceMatcher
+from difflib import SequenceMatcher, get_close_matches
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,21 @@ from typing import Any
 from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lightning_ext import data, encoders, modules
 from lightning_ext._migrations import upgrade_config
 from lightning_ext._utils.errors import InputError
 from lightning_ext.cli._help import PAGES, TRAINER_COMMANDS
 
 _ENCODER_FLAG = re.compile(r"--model\.(init_args\.)?encoder")
 _PRETRAINED = "lightning_ext.encoders.PretrainedEncoder"
+
+_CLASSES = {"--model": modules.__all__, "--data": data.__all__, "--model.encoder": encoders.__all__}
+
+_DIFFERS_FROM_LIGHTNING = {
+    "ckpt_path": "A checkpoint's path or URL.",
+    "trainer.logger": "Loggers to add to JSONLogger and TensorBoard. false keeps JSONLogger alone.",
+    "trainer.callbacks": "Add one with += CLASS. It replaces the default callback of its class.",
+}
 _ALIKE = 0.7  # difflib's ratio, below which a suggestion misleads more often than it helps
 _ELSEWHERE_CALLED = {"lr": "learning_rate", "epochs": "max_epochs", "seed": "seed_everything"}
 _ELSEWHERE_CALLED |= {"checkpoint": "ckpt_path", "gpus": "devices"}
@@ -69,17 +78,28 @@ def _is_a_model(name: str) -> bool:
     return not all(map(str.isidentifier, name.split("."))) or name.split(".")[-1].islower()
 
 
-def full_help(parser: ArgumentParser, arguments: list[str]) -> str:
-    """Return the parser's own help, with the options of each class that the arguments choose."""
+def full_help(command: str, parser: ArgumentParser, arguments: list[str]) -> str:
+    """Return every flag with its default, also those of each class that the arguments choose."""
     rest = [word for word in arguments if word not in ("-h", "--help", "--help=all", "all")]
-    pages = [parser.format_help()]
-    for name, value in _settings(parser.parse_args(rest)):
-        if name.endswith(".class_path") and name.count(".") <= 2:
-            group = name.removesuffix(".class_path")
-            own = ArgumentParser(usage=argparse.SUPPRESS, add_help=False)
-            own.add_class_arguments(pkgutil.resolve_name(value), group, fail_untyped=False)
-            pages.append(own.format_help())
-    return "\n".join(pages)
+    values, actions = dict(_settings(parser.parse_args(rest))), list(parser._actions)
+    for name in [
+        name.removesuffix(".class_path") for name in values if name.endswith(".class_path")
+    ]:
+        own, cls = ArgumentParser(), pkgutil.resolve_name(values[f"{name}.class_path"])
+        own.add_class_arguments(cls, name, fail_untyped=False)
+        actions += own._actions
+    lines = [f"usage: lightning-ext {command} [options]\n"]
+    for action in actions:
+        if (name := action.dest) in values:
+            text = _DIFFERS_FROM_LIGHTNING.get(name, action.help or "")
+            words = re.sub(r":\w+:(?=`)|[`~]|Default: .*", "", text, flags=re.S).split()
+            default = values[name]
+            words += [] if default is None else [f"(default: {json.dumps(default, default=str)})"]
+            lines += [
+                f"  --{name}",
+                *(f"      {line}" for line in textwrap.wrap(" ".join(words), 94)),
+            ]
+    return "\n".join(lines)
 
 
 def refusal(
@@ -103,10 +123,20 @@ def _mistyped(command: str, parser: ArgumentParser, arguments: list[str]) -> str
         try:
             accepted = parser.parse_args(arguments[:stop])
         except ArgumentError:
-            flag = re.split("[=+]", arguments[start])[0].replace(".init_args", "")
+            flag, *values = re.split(r"\+?=|\+$", arguments[start], maxsplit=1)
+            flag, value = (
+                flag.replace(".init_args", ""),
+                "".join(values + arguments[start + 1 : stop]),
+            )
             known = {name.removesuffix(".class_path") for name, _ in _settings(accepted)}
-            return _unknown(command, flag[2:], known)
+            return _unknown_class(flag, value) or _unknown(command, flag[2:], known)
     return None
+
+
+def _unknown_class(flag: str, value: str) -> str | None:
+    ours = _CLASSES.get(flag, ())
+    close = [] if value in ours else get_close_matches(value, ours, n=1, cutoff=0.8)
+    return f"{flag} is {value!r}, which is no class. Did you mean {close[0]}?" if close else None
 
 
 def _unknown(command: str, name: str, known: set[str]) -> str | None:

@@ -80,8 +80,13 @@ class BagEncoder(Encoder):
 
 
 def built_width(encoder: nn.Module) -> int | None:
-    """Return the width of the inputs that `build_encoder` made an encoder's layers for, if any."""
+    """Return the width of the inputs that an encoder's layers were made for, if that is known."""
     return vars(encoder).get(_BUILT_FOR) if _shapes(encoder) else None
+
+
+def note_built_width(encoder: nn.Module, width: int) -> None:
+    """Say what `built_width` is to return."""
+    vars(encoder)[_BUILT_FOR] = width
 
 
 def build_encoder(encoder: Any, width: int, *, keep: bool = True) -> Any:
@@ -108,7 +113,7 @@ def build_encoder(encoder: Any, width: int, *, keep: bool = True) -> Any:
                 "embedding_dim or input_size that they were trained with.",
                 stacklevel=2,
             )
-    vars(encoder)[_BUILT_FOR] = width
+    note_built_width(encoder, width)
     return encoder
 
 

@@ -7,7 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_ext._utils.errors import InputError, check_count, check_fraction
-from lightning_ext.encoders._base import Encoder, Lengths, as_lengths, clear_padding
+from lightning_ext.encoders._base import (
+    Encoder,
+    Lengths,
+    as_lengths,
+    clear_padding,
+    note_built_width,
+)
 
 
 class CNNEncoder(Encoder):
@@ -49,6 +55,7 @@ class CNNEncoder(Encoder):
         self.output_size = num_filters * len(kernel_sizes)
 
     def build(self, input_size: int) -> None:
+        note_built_width(self, input_size)
         sizes = [input_size] + [self.output_size] * (self.num_layers - 1)
         self.layers = nn.ModuleList(
             _Convolutions(size, self.num_filters, self.kernel_sizes) for size in sizes

@@ -119,13 +119,6 @@ class MaskedLossModule(LightningModule):
     _takes_sequences = False
     _recorded: RecordedArguments
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Record the call, whether or not a subclass calls ``save_hyperparameters``."""
-        made = super().__new__(cls)
-        if not torch.compiler.is_compiling():  # a module cannot take attributes before __init__
-            vars(made)["_recorded"] = record_arguments(cls, name_arguments(cls, args, kwargs))
-        return made
-
     def __init__(
         self,
         loss: Losses | None = None,
@@ -156,6 +149,16 @@ class MaskedLossModule(LightningModule):
         self._accumulation = TermsWindow()
         self._bookkeeping = Bookkeeping(train_metrics)
         self._predicting = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Record the call, whether or not a subclass calls ``save_hyperparameters``."""
+        made = super().__new__(cls)
+        if not torch.compiler.is_compiling():  # a module cannot take attributes before __init__
+            vars(made)["_recorded"] = record_arguments(cls, name_arguments(cls, args, kwargs))
+        return made
+
+    # The class's signature, as LightningCLI and help() read it, stays that of __init__.
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]
 
     # A training step, from the batch to the loss
 

@@ -20,7 +20,8 @@ from lightning_ext._compat.torch import leave_unscaling_to_scaler
 from lightning_ext._utils import keys
 from lightning_ext._utils.errors import InputError, check_choice
 
-_DEFAULT_RATE = 1e-3
+DEFAULT_RATE = 1e-3
+_TABLE_RATE = 0.1
 
 # Not tuned: a tenth is the usual share, and the cap keeps a long run from starting slowly.
 _WARM_UP_SHARE, _MAX_WARM_UP_STEPS = 0.1, 200
@@ -66,14 +67,11 @@ def make_optimizer(
         for p in parameters
     )
     eps = 1e-4 if any(p.dtype == torch.float16 for p in parameters) else 1e-8  # which fp16 loses
-    optimizer = AdamW(groups, lr=_or_default(learning_rate), eps=eps, fused=fused or None)
+    rate = DEFAULT_RATE if learning_rate is None else float(learning_rate)
+    optimizer = AdamW(groups, lr=rate, eps=eps, fused=fused or None)
     # Otherwise callbacks would see scaled gradients, and Lightning would refuse to clip them.
     leave_unscaling_to_scaler(optimizer)
     return optimizer
-
-
-def _or_default(learning_rate: float | None) -> float:
-    return _DEFAULT_RATE if learning_rate is None else float(learning_rate)
 
 
 def _from_factory(
@@ -119,19 +117,18 @@ def set_aside(groups: list[dict[str, Any]], group: dict[str, Any]) -> list[dict[
     return [first | {"params": [p for p in first["params"] if p not in moved]}, *others, group]
 
 
-def table_group(
-    tables: list[Parameter], learning_rate: float | None, trainer: Trainer | None
-) -> dict[str, Any]:
+def table_group(tables: list[Parameter], factor: float, trainer: Trainer | None) -> dict[str, Any]:
     """Return AdamW's settings for embedding matrices, which have a row for each token.
 
     Adam gives a row that one example uses as large a step as a common one's, so it overfits to
     that example. With a large epsilon and rate, a rare row's step follows its gradient's size.
-    The values were chosen on validation folds of TREC's training file.
+    The values were chosen on validation folds of TREC's training file. ``factor`` is how many
+    times its default the model's learning rate is.
     """
     steps = max(trainer.estimated_stepping_batches if trainer else 0, 1)
     return {
         "params": tables,
-        "lr": 100 * _or_default(learning_rate),
+        "lr": _TABLE_RATE * factor,
         "eps": 5e-3,
         "weight_decay": min(0.01, 14 / steps),  # so that a longer run forgets no more in all
     }

@@ -6,6 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_ext import HistogramSummary, MovingAverageSummary, ScalarHistory, SummaryCollector
+from lightning_ext._migrations import stamp
 from lightning_ext._utils.errors import InputError
 from tests.callbacks.test_listening import Talkative
 from tests.callbacks.toys import Regressor, fit, rows
@@ -56,11 +57,11 @@ def test_state_from_the_first_format_still_opens():
     stored, callbacks = torch.load(FIXTURE, weights_only=True), stateful()
     for callback in callbacks:
         callback.load_state_dict(stored[callback.state_key])
-        assert callback.state_dict() == stored[callback.state_key]
+        assert callback.state_dict() == stored[callback.state_key] | stamp("checkpoint")
     assert [step for step, _ in callbacks[0].history("train/loss_avg")] == list(range(6))
 
 
 @pytest.mark.parametrize("callback", stateful(), ids=lambda callback: type(callback).__name__)
 def test_state_from_a_newer_release_is_refused(callback):
     with pytest.raises(InputError, match="Upgrade"):
-        callback.load_state_dict(callback.state_dict() | {"format_version": 2})
+        callback.load_state_dict(callback.state_dict() | {"format_version": 99})

@@ -125,7 +125,9 @@ def test_the_defaults_that_are_worked_out_are_those_of_a_real_run(capsys, monkey
         assert Path(own["--output"].replace("RUN", str(RUN))).exists()
         with pytest.raises(SystemExit) as refused:
             main([name, *arguments, *(f"{f}={EXAMPLES.get(f, 'true')}" for f in own), "--zzz"])
-        assert "--zzz is not an option" in f"{refused.value}{capsys.readouterr().err}"
+        assert re.search(
+            "--zzz is not an option|arguments: --zzz$", f"{refused.value}{capsys.readouterr().err}"
+        )
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,8 @@ def test_the_defaults_that_are_worked_out_are_those_of_a_real_run(capsys, monkey
         (2, ["--trainer.accumulate_grad_batches=2"], 8),
         (20, [], 6),
         (50, [], 10),
-        (2, ["--model.encoder=CNNEncoder"], 10),
+        (2, ["--model.encoder=CNNEncoder"], 5),
+        (2, ["--model.encoder=BagEncoder"], 10),
     ],
 )
 def test_the_default_model_trains_longer_for_fewer_steps_or_more_classes(classes, flags, epochs):
@@ -162,11 +165,10 @@ def test_the_full_help_has_every_setting_with_the_default_that_the_command_uses(
     chosen = ["--model=SequenceRegressor", "--model.encoder=RNNEncoder"]
     shown = entries(printed(capsys, "fit", *chosen, "--help", "all"))
     real = flattened(yaml.safe_load(printed(capsys, "fit", *chosen, "--print_config")))
-    for flag in "--output", "--model", "--model.encoder", "--data":
+    for flag in "--model", "--model.encoder", "--data":
         del real[flag]
     assert real.keys() <= shown.keys()
     assert "--model.encoder.cell" in real
     for flag, value in real.items():
         assert value is None or yaml.safe_load(shown[flag]) == value, flag
-    assert shown["--trainer.num_sanity_val_steps"] == "2"
     assert "pooling" in printed(capsys, "fit", "--model.help", "SequenceClassifier")

@@ -121,7 +121,8 @@ def test_several_labels_are_a_list_where_the_format_has_lists():
         predict(f"--output={output}", "--top_k=9")
         found = [row["labels"] for row in read(output)]
         assert found == (list(map(", ".join, expected)) if output == "out.csv" else expected)
-        assert {"output_3", "probability_a,b", "top_4_label"} <= set(read(output)[0])
+        assert {"probability_a,b", "top_4_label"} <= set(read(output)[0])
+        assert list(read(output)[0])[:2] == ["text", "labels"]
 
 
 def test_an_estimate_makes_way_for_the_input_column_of_its_name():

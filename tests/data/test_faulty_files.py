@@ -161,16 +161,22 @@ def test_two_delimiters_that_fit_equally_are_not_guessed_between():
     ("encoding", "text"),
     [
         ("cp1251", "Отличный фильм"),
-        ("cp932", "とても良い映画でした"),
+        ("cp932", "とても良い映画でした。また見たいと思います。" * 3),
         ("cp1250", "obsługa była bardzo miła"),
+        ("cp1252", "it\u2019s"),
         ("mac_roman", "le café était très bon"),
     ],
 )
-def test_another_code_page_is_not_misread_as_windows_1252(encoding, text):
+def test_a_code_page_is_read_with_or_without_its_name(encoding, text):
     path = save(f"text,label\n{text},a\n", encoding=encoding)
-    with pytest.raises(InputError, match=r"not UTF-8 \(see line 2\).*set encoding"):
-        read_labelled_texts(path)
-    assert read_labelled_texts(path, encoding=encoding) == [(text, "a")]
+    assert (
+        read_labelled_texts(path) == read_labelled_texts(path, encoding=encoding) == [(text, "a")]
+    )
+
+
+def test_too_little_text_to_tell_its_code_page_is_refused():
+    with pytest.raises(InputError, match=r"line 2: this is not utf-8 text.*set encoding"):
+        read_labelled_texts(save("text,label\nとても良い映画でした,a\n", encoding="cp932"))
 
 
 def test_several_sheets_with_data_need_the_sheet_option():

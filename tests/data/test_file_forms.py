@@ -1,9 +1,11 @@
 """A file saved in any usual way gives the rows that a clean one does."""
 
+import bz2
 import codecs
 import csv
 import json
 import logging
+import lzma
 import unicodedata
 import zipfile
 
@@ -52,6 +54,8 @@ FORMATS = {
     "utf-8 with a mark": lambda rows: save(delimited([HEADER, *rows]), encoding="utf-8-sig"),
     "utf-16": lambda rows: save(delimited([HEADER, *rows], "\t", "\r\n"), "data.txt", "utf-16"),
     "gzip": lambda rows: save(delimited([HEADER, *rows]), "data.csv.gz"),
+    "bzip2": lambda rows: save(bz2.compress(delimited([HEADER, *rows]).encode()), "data.csv.bz2"),
+    "xz": lambda rows: save(lzma.compress(delimited([HEADER, *rows]).encode()), "data.csv.xz"),
     "zip": zipped,
     "json lines": lambda rows: save(json_lines(records(rows)), "data.jsonl"),
     "gzipped json lines": lambda rows: save(json_lines(records(rows)), "data.jsonl.gz"),

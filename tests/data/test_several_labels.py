@@ -166,13 +166,9 @@ def test_thousands_of_labels_are_expanded_a_batch_at_a_time():
     assert peak < 3000 * 3000 / 2
 
 
-def test_the_state_is_of_the_newer_format_only_where_it_needs_to_be():
-    old = TextClassificationData([("a", "x"), ("b", "y")] * 9)
-    new = TextClassificationData(in_columns(), label_column=list(NAMES), val_fraction=0)
-    for data in old, new:
-        data.setup("fit")
-    assert [data.state_dict()["format_version"] for data in (old, new)] == [1, 2]
-    assert "label_separator" not in old.state_dict()["reading"]
+def test_the_label_columns_survive_as_plain_data():
+    data = TextClassificationData(in_columns(), label_column=list(NAMES), val_fraction=0)
+    data.setup("fit")
     restored = TextClassificationData("data.csv", "data.csv")
-    restored.load_state_dict(json.loads(json.dumps(new.state_dict())))
+    restored.load_state_dict(json.loads(json.dumps(data.state_dict())))
     assert table_of(restored, "val") == (NAMES, MATRIX)

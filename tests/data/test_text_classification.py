@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, strategies as st
 from jsonargparse import ArgumentParser
 
+from lightning_ext._migrations import stamp
 from lightning_ext._utils.errors import InputError
 from lightning_ext.data import (
     FeatureSequenceData,
@@ -214,12 +215,12 @@ def test_state_written_by_the_first_release_opens_and_a_newer_one_is_refused():
 
     loader = data.train_dataloader()
     loader.load_state_dict(stored["loader"])
-    assert loader.state_dict() == stored["loader"]
+    assert loader.state_dict() == stored["loader"] | {"window": 1} | stamp("checkpoint")
     for other in TokenClassificationData(), FeatureSequenceData():
         other.load_state_dict(stored[type(other).__name__])
-        assert other.state_dict() == stored[type(other).__name__]
-    with pytest.raises(InputError, match="format version 3"):
-        data.load_state_dict({"format_version": 3})
+        assert other.state_dict() == stored[type(other).__name__] | stamp("checkpoint")
+    with pytest.raises(InputError, match="format version 99"):
+        data.load_state_dict({"format_version": 99})
 
 
 @pytest.mark.parametrize(

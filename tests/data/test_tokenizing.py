@@ -31,9 +31,7 @@ def test_case_is_kept_only_where_it_carries_meaning(texts, kept, caplog):
     with caplog.at_level(logging.INFO, "lightning_ext"):
         assert tokenizer_of(texts).normalise("Co") == ("Co" if kept else "co")
     assert caplog.text.count("Keeping case") == kept
-    assert tokenizer_of(texts, lowercase=kept and "always").normalise("Co") == (
-        "co" if kept else "Co"
-    )
+    assert tokenizer_of(texts, lowercase=kept).normalise("Co") == ("co" if kept else "Co")
 
 
 def test_a_large_files_vocabulary_comes_from_one_sample_of_all_of_it(monkeypatch):

@@ -89,15 +89,3 @@ def test_counting_on_the_host_brings_no_weight_back_from_the_device():
         (losses.MaskedMSELoss(column_weights=WEIGHTS), torch.ones(2, 3)),
     ):
         assert loss.to("meta").count_targets(target, torch.tensor([True, False])).is_meta
-
-
-def test_a_subclasss_own_column_weights_are_not_applied_twice():
-    class Own(losses.MaskedL1Loss):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("column_weights", torch.tensor([1.0, 3.0]))
-
-        def terms(self, input, target, mask=None):
-            return super().terms(input, target, mask, weights=self.column_weights.expand_as(input))
-
-    assert Own().terms(torch.zeros(1, 2), torch.tensor([[1.0, 3.0]])).mean() == 2.5

@@ -90,10 +90,10 @@ def test_what_a_subclass_lacks_or_gets_wrong_is_named():
         Reduces()(torch.ones(2), torch.ones(2, 1))
 
 
-def test_a_module_warns_that_it_does_not_call_an_own_forward():
+def test_a_module_refuses_an_own_forward_that_it_would_not_call():
     class Doubled(losses.MaskedMSELoss):
         def forward(self, *args):
             return 2 * super().forward(*args)
 
-    with pytest.warns(UserWarning, match="Doubled overrides forward.*override elementwise"):
+    with pytest.raises(InputError, match=r"Doubled overrides forward.*override elementwise"):
         Regressor(loss=Doubled())

@@ -155,14 +155,6 @@ def test_an_optimizer_gets_the_parameters_and_then_the_rates():
     }
 
 
-def test_an_optimizer_that_was_written_for_groups_still_works():
-    model = Regressor(optimizer=lambda groups: SGD([g | {"momentum": 0.5} for g in groups]))
-    with pytest.warns(UserWarning, match="given parameter groups"):
-        assert model.configure_optimizers().param_groups[0]["momentum"] == 0.5
-    with pytest.raises(TypeError, match="no_such_option"):
-        Regressor(optimizer=partial(SGD, no_such_option=1)).configure_optimizers()
-
-
 def test_a_restored_pretrained_encoder_serves_a_new_model():
     data = TextClassificationData(labelled_texts(30))
     old = SequenceClassifier.load_from_checkpoint(

@@ -155,14 +155,14 @@ def test_a_missing_cut_foreign_or_newer_checkpoint_is_explained():
     Path("text.ckpt").write_text("text,label")
     torch.save({"state_dict": {}}, "foreign.ckpt")
     torch.save({"path": Path()}, "unsafe.ckpt")
-    torch.save(torch.load(path) | {"lightning_ext": {"format_version": 3}}, "newer.ckpt")
+    torch.save(torch.load(path) | {"lightning_ext": {"format_version": 99}}, "newer.ckpt")
     messages = {
         "missing": "cannot be opened",
         "cut": "cut short",
         "text": "not a checkpoint",
         "foreign": "not a checkpoint of a lightning_ext module",
         "unsafe": "unsafe to load",
-        "newer": "format version 3.*Upgrade",
+        "newer": "format version 99.*Upgrade",
     }
     for name, message in messages.items():
         with pytest.raises(ValueError, match=message):

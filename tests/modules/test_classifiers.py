@@ -147,12 +147,13 @@ def test_the_trained_default_exports_for_one_row_and_any_length():
         torch.testing.assert_close(exported.module()(*row), model(*row))
 
 
-def test_class_weights_and_smoothing_are_torchs():
+def test_a_smoothed_loss_has_the_weight_of_its_label():
     options = {"class_weights": [1.0, 5.0, 0.5], "label_smoothing": 0.2}
     model = SequenceClassifier(vocab_size=10, num_classes=3, **options).eval()
-    target, weight = torch.tensor([1, 2]), torch.tensor(options["class_weights"])
-    expected = F.cross_entropy(model(IDS, TWO), target, weight, label_smoothing=0.2)
-    torch.testing.assert_close(model.training_loss(((IDS, TWO), target)).mean(), expected)
+    target, weight = torch.tensor([1, 2]), torch.tensor([5.0, 0.5])
+    by_row = F.cross_entropy(model(IDS, TWO), target, reduction="none", label_smoothing=0.2)
+    found = model.training_loss(((IDS, TWO), target)).mean()
+    torch.testing.assert_close(found, by_row @ weight / weight.sum())
 
 
 @pytest.mark.parametrize("classes", [1, 4])
@@ -283,9 +284,11 @@ def test_clipping_works_with_the_default_optimizer_under_mixed_precision():
     assert max(norms) == pytest.approx(0.25, rel=1e-3)
 
 
-@pytest.mark.parametrize(("name", "precision"), [("bilstm", "bf16-mixed"), ("cnn", "16-true")])
-def test_half_precision_trains(name, precision):
-    model = SequenceClassifier(ENCODERS[name](), learning_rate=0.01)
+@pytest.mark.parametrize(
+    ("name", "precision", "rate"), [("bilstm", "bf16-mixed", 0.01), ("cnn", "16-true", None)]
+)
+def test_half_precision_trains(name, precision, rate):
+    model = SequenceClassifier(ENCODERS[name](), learning_rate=rate)
     assert accuracy_after(model, precision=precision) > 0.9
 
 

@@ -272,16 +272,13 @@ def test_a_strategy_that_keeps_its_gradients_is_exact_too(cls):
 
 
 class OwnBatches(ThreeLosses):
-    def on_before_batch_transfer(self, batch, dataloader_idx):
-        return [batch]
-
     def forward_batch(self, batch):
         return super().forward_batch(batch[0])
 
 
-class OwnCounts(OwnBatches):
-    def loss_counts(self, batch):
-        return super().loss_counts(batch)
+class Wraps(OwnBatches):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return [batch]
 
 
 class OwnObjective(ThreeLosses):
@@ -291,10 +288,26 @@ class OwnObjective(ThreeLosses):
 
 
 def test_counts_that_cannot_be_known_ahead_are_refused_before_any_update():
-    assert_same(train(OwnBatches, Case(1)), train_plainly(ThreeLosses, Case(1)))
-    assert_same(train(OwnCounts, Case(3)), train_plainly(ThreeLosses, Case(3)))
-    for cls, message in ((OwnBatches, "Override loss_counts"), (OwnObjective, "are not those")):
+    assert_same(train(Wraps, Case(1)), train_plainly(ThreeLosses, Case(1)))
+    assert_same(train(Wraps, Case(3)), train_plainly(ThreeLosses, Case(3)))
+    for cls, batches, message in (
+        (OwnBatches, [[batch] for batch in micro_batches(0)], "Override loss_counts"),
+        (OwnObjective, micro_batches(0), "are not those"),
+    ):
         model, trainer = cls(Case(3)), quiet_trainer(accumulate_grad_batches=3)
         with pytest.raises(InputError, match=message):
-            trainer.fit(model, DataLoader(micro_batches(0), None))
+            trainer.fit(model, DataLoader(batches, None))
         assert torch.equal(flat(model.parameters()), flat(Heads().parameters()))
+
+
+def test_own_counts_make_batches_of_another_form_exact():
+    class Counts(OwnBatches):
+        def loss_counts(self, batch):
+            return super().loss_counts(batch[0])
+
+    weights = []
+    for cls, batches in (ThreeLosses, micro_batches(0)), (Counts, [[b] for b in micro_batches(0)]):
+        model = cls(Case(3))
+        quiet_trainer(accumulate_grad_batches=3).fit(model, DataLoader(batches, None))
+        weights.append(flat(model.parameters()))
+    assert torch.equal(*weights)

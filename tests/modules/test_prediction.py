@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from lightning_ext import InputError, SequenceClassifier, TokenClassifier
 from tests.support.models import ENCODERS, Regressor
@@ -56,55 +56,30 @@ def test_a_classifier_predicts_on_inputs_with_or_without_targets(cls, batch):
     torch.testing.assert_close(predicted(model, batch), model(IDS, LENGTHS))
 
 
-def looks_up(self, batch):
-    return self(batch["x"]), batch["y"], None
+def test_an_own_forward_batch_gets_each_batch_once_and_as_it_is():
+    seen = []
 
+    class Own(Regressor):
+        def forward_batch(self, batch):
+            seen.append(list(batch))
+            return self(batch["x"]), batch.get("y"), None
 
-def derives(self, batch):
-    target = batch.pop("y")[:, 1:].float()
-    return self(batch.pop("x")), target, ~torch.isnan(target) & (target != -100)
-
-
-def unpacks(self, batch):
-    x, target = batch
-    return self(x), target.log(), None
-
-
-def unpacks_a_mask(self, batch):
-    x, target, mask = batch
-    return self(x), target, mask.bool()
-
-
-@pytest.mark.parametrize(
-    ("forward_batch", "batch"),
-    [
-        (looks_up, {"x": X}),
-        (derives, {"x": X}),
-        (unpacks, [X]),
-        (unpacks, X),
-        (unpacks_a_mask, [X]),
-    ],
-)
-def test_an_own_forward_batch_predicts_without_labels_and_runs_once_a_batch(forward_batch, batch):
-    model, calls = type("Own", (Regressor,), {"forward_batch": forward_batch})(), []
-    expected = model(X)
-    model.register_forward_hook(lambda *_: calls.append(1))
-    torch.testing.assert_close(predicted(model, *[batch] * 5), expected.repeat(5, 1))
-    assert len(calls) <= 6
-
-
-def test_a_missing_input_is_not_taken_for_a_missing_label():
-    model = type("Own", (Regressor,), {"forward_batch": looks_up})()
-    for batches in ([{"z": X}], [{"x": X}, {"z": X}]):
-        with pytest.raises(KeyError, match="x"):
-            predicted(model, *batches)
+    model = Own()
+    torch.testing.assert_close(predicted(model, *[{"x": X}] * 5), model(X).repeat(5, 1))
+    assert seen == [["x"]] * 5
+    with pytest.raises(KeyError, match="x"):
+        predicted(model, {"z": X})
 
 
 def few_rows_on_ranks():
     trainer = quiet_trainer(devices=int(os.environ["WORLD_SIZE"]), strategy="ddp")
     torch.manual_seed(0)
     model = Regressor()
-    return [torch.cat(trainer.predict(model, DataLoader(TensorDataset(X[:n])))) for n in (1, 2, 4)]
+    ranks, sets = trainer.distributed_sampler_kwargs, [TensorDataset(X[:n]) for n in (1, 2, 4)]
+    loaders = [
+        DataLoader(rows, sampler=DistributedSampler(rows, shuffle=False, **ranks)) for rows in sets
+    ]
+    return [torch.cat(trainer.predict(model, loader)) for loader in loaders]
 
 
 def test_fewer_rows_than_ranks_give_one_prediction_each(tmp_path):
@@ -113,30 +88,20 @@ def test_fewer_rows_than_ranks_give_one_prediction_each(tmp_path):
         torch.testing.assert_close(found, [expected[rank:n:3] for n in (1, 2, 4)])
 
 
-def test_flat_batches_lack_their_last_part():
-    class Adds(Regressor):
-        def forward_batch(self, batch):
-            x, z, y = batch
-            return self(x + z), y, None
-
-    model = Adds()
-    torch.testing.assert_close(predicted(model, (X, X)), model(2 * X))
-
-
 @pytest.mark.parametrize("rows", [2, 4])
-def test_a_first_row_that_is_taken_for_the_inputs_is_warned_about(rows):
+def test_a_first_row_that_is_taken_for_the_inputs_is_refused(rows):
     class Indexes(Regressor):
         def forward_batch(self, batch):
             return self(batch[0]), batch[1], None
 
-    with pytest.warns(UserWarning, match="predict on TensorDataset"):
+    with pytest.raises(InputError, match="Predict on TensorDataset"):
         predicted(Indexes(), X[:rows])
 
 
-def test_a_forward_that_takes_a_whole_dictionary_still_gets_it():
+def test_a_forward_that_takes_a_whole_dictionary_gets_it():
     class Whole(Regressor):
-        def forward(self, x):
-            return self.net(x["x"])
+        def forward(self, batch):
+            return self.net(batch["x"])
 
     model = Whole()
     torch.testing.assert_close(predicted(model, {"x": X}), model({"x": X}))

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from lightning_ext import MaskedLossModule, SequenceClassifier, StepGuard
 from lightning_ext.cli import main
+from lightning_ext.cli._checkpoints import earlier_settings
 from tests.callbacks.step_guard.models import Fragile
 from tests.released.samples import QUIET, RUN, guarded_fit, outputs_of, states_of, train
 
@@ -85,3 +87,18 @@ def test_a_run_folder_predicts_as_it_did_and_resumes_in_place(folder):
     lines = [json.loads(line) for line in metrics.read_text().splitlines()]
     assert [line["step"] for line in lines if "val/loss" in line["scalars"]] == [6, 13, 20, 27]
     assert Path(RUN, "report.html").exists()
+
+
+@pytest.mark.parametrize(("stored", "meant"), [("always", True), (True, None), (False, False)])
+def test_an_earlier_runs_lowercase_keeps_its_meaning(stored, meant, capsys):
+    data = {
+        "class_path": "lightning_ext.TextClassificationData",
+        "init_args": {"lowercase": stored},
+    }
+    checkpoint = {"lightning_ext_settings": {"format_version": 1, "data": data}}
+    assert earlier_settings(checkpoint, None)["data"]["init_args"].get("lowercase") is meant
+
+    Path("config.yaml").write_text(yaml.safe_dump({"data": data}))
+    with pytest.raises(SystemExit):
+        main(["fit", "--config=config.yaml", "--print_config"])
+    assert yaml.safe_load(capsys.readouterr().out)["data"]["init_args"]["lowercase"] is bool(stored)

@@ -230,8 +230,8 @@ def test_a_folder_of_format_1_still_opens(tmp_path):
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "summaries.jsonl"])
 def test_a_newer_format_is_refused(name, tmp_path):
-    (tmp_path / name).write_text(json.dumps({"format_version": 2}) + "\n")
-    with pytest.raises(InputError, match=f"{name} has format version 2.*Upgrade"):
+    (tmp_path / name).write_text(json.dumps({"format_version": 99}) + "\n")
+    with pytest.raises(InputError, match=f"{name} has format version 99.*Upgrade"):
         write_report(tmp_path)
 
 

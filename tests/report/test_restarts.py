@@ -112,5 +112,5 @@ def test_the_command_notes_a_restart_when_it_resumes_and_not_before():
     assert not (run / "restarts.jsonl").exists()
     main([*fit, "--trainer.max_epochs=2", f"--ckpt_path={run}/checkpoints/last.ckpt"])
     [record] = map(json.loads, (run / "restarts.jsonl").read_text().splitlines())
-    assert (record["format_version"], record["step"]) == (1, 3)
+    assert (record["format_version"], record["step"]) == (2, 3)
     assert read_run(run).scalars["val/loss"].steps.tolist() == [1, 3]

@@ -75,7 +75,7 @@ def test_every_line_is_strict_json():
     first, second = (json.loads(row, parse_constant=pytest.fail) for row in text.splitlines())
     expected = {"a": "NaN", "b": "-Infinity", "c": 3, "d": {"e": "Infinity"}, "step": "text"}
     assert first["scalars"] == {f"p-{name}": value for name, value in expected.items()}
-    assert (first["step"], second["step"], second["format_version"]) == (0, 1, 1)
+    assert (first["step"], second["step"], second["format_version"]) == (0, 1, 2)
 
 
 @pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")

@@ -27,7 +27,7 @@ _FOREIGN = {
     b"\x28\xb5\x2f\xfd": "packed with Zstandard",
 }
 
-_PACKED = {b"\x1f\x8b": "gzip", b"BZh91AY&SY": "bz2", b"\xfd7zXZ": "xz"}
+_PACKED = {rb"\x1f\x8b": "gzip", rb"BZh\d1AY&SY": "bz2", rb"\xfd7zXZ": "xz"}
 _MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 # What Windows and Excel write. With rarer ones to choose from, chardet misreads more Western text.
 _ENCODINGS = [
@@ -72,7 +72,7 @@ def _compression(file: IO[bytes], path: Path) -> tuple[str | None, dict[str, str
     """Go by the content, as names often lie. A workbook or an ``.npz`` file stays packed."""
     start = peek(file, 16)
     if not start.startswith(b"PK\x03\x04"):
-        return next((name for magic, name in _PACKED.items() if start.startswith(magic)), None), {}
+        return next((name for magic, name in _PACKED.items() if re.match(magic, start)), None), {}
     members = zipfile.ZipFile(file).infolist()
     members = [m for m in members if not re.match(r"__MACOSX/|.*/$", m.filename)]
     if len(members) != 1 or members[0].filename.endswith(".npy"):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
@@ -42,7 +42,8 @@ class Classifier(SequenceModel):
         vocab_size: The number of token ids. By default, from the DataModule.
         input_size: For float inputs, the number of features. By default, from the DataModule.
         labels: The class names in order. By default, from the DataModule.
-        embedding_dim: The width of the token embeddings. With word vectors, it is theirs.
+        embedding_dim: The width of the token embeddings: that of the word vectors, or else 128.
+            It is 64 for a `CNNEncoder` whose features are pooled.
         word_vectors: A GloVe, word2vec or fastText text file to initialize the embedding from.
         freeze_embedding: Do not train the embedding matrix.
         token_dropout: The share of tokens to drop in training.
@@ -53,8 +54,9 @@ class Classifier(SequenceModel):
             for a multi-class `SequenceClassifier` with a `CNNEncoder`, and otherwise 0.
         loss: A masked loss, instead of the one that the previous two arguments describe.
         metrics: torchmetrics to log beside accuracy and macro F1.
-        learning_rate: The peak of the default schedule. By default 0.001, but higher for a
-            `CNNEncoder` on texts and on a frozen encoder. Your own optimizer keeps its default.
+        learning_rate: The peak of the default schedule. By default 0.001, but 0.002 for a
+            `CNNEncoder` on texts, 0.003 for one in a tagger, and 0.01 on a frozen encoder. Your
+            own optimizer keeps its default.
         optimizer: Creates the optimizer from the parameters. It turns the default schedule off.
         lr_scheduler: Creates a scheduler from the optimizer, instead of the default schedule.
         lr_scheduler_interval: When that is stepped.
@@ -188,25 +190,25 @@ class Classifier(SequenceModel):
             smoothing = architecture.default_smoothing
         elif smoothing is None:
             smoothing = default_smoothing(self._request, self.encoder)
-        weights = counts if self._is_balanced else self._listed_weights()
+        weights: Any = counts if self._is_balanced else self._listed_weights()
         if self._has_own_loss or self._loss_is_for == (weights, smoothing):
             return
         if self._is_balanced and counts:
             loss = self._task.balanced_loss(torch.tensor(counts), smoothing)
         else:
-            loss = self._task.default_loss(cast(Any, weights) or None, smoothing)
+            loss = self._task.default_loss(None if self._is_balanced else weights, smoothing)
         self._task.check_outputs(loss)
         self.loss, self._loss_is_for = loss.to(self.device), (weights, smoothing)
 
-    def _listed_weights(self) -> list[float] | None:
+    def _listed_weights(self) -> Any:
         """Return the weights in the order of the labels, unless those are still to be named."""
-        weights, labels = self._class_weights, self._task.labels
+        weights: Any = self._class_weights
+        labels = self._task.labels
         if not isinstance(weights, Mapping):
-            return (
-                None if weights is None else torch.as_tensor(weights, dtype=torch.float64).tolist()
-            )
+            return weights.tolist() if hasattr(weights, "tolist") else weights
         by_label = {str(label): weight for label, weight in weights.items()}
-        if not (unknown := [label for label in by_label if label not in labels]):
+        unknown = [label for label in by_label if label not in labels]
+        if labels and not unknown:
             return [float(by_label.get(label, 1)) for label in labels]
         if not labels or (self._description.spec.labels is None and attached_trainer(self) is None):
             return None  # a DataModule may still name the classes

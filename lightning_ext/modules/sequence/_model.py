@@ -42,7 +42,12 @@ from lightning_ext.modules._batches import padded_sequences
 from lightning_ext.modules._checkpoint import SECTION, section_of
 from lightning_ext.modules._module import MaskedLossModule
 from lightning_ext.modules._objective import ScoredTerms, Terms
-from lightning_ext.modules._optimizers import set_aside, table_group, warm_up_and_decay
+from lightning_ext.modules._optimizers import (
+    DEFAULT_RATE,
+    set_aside,
+    table_group,
+    warm_up_and_decay,
+)
 from lightning_ext.modules.sequence._architecture import (
     Architecture,
     Description,
@@ -438,23 +443,23 @@ class SequenceModel(MaskedLossModule):
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         architecture, groups = self._architecture, super()._parameter_groups()
-        has_defaults = self._make_optimizer is None
+        usual = _TUNED_RATE if architecture.tuned else DEFAULT_RATE
         if isinstance(self.encoder, PretrainedEncoder):
             pretrained = self.encoder._pretrained_parameters()
             groups = set_aside(groups, {"params": pretrained, "lr": self.encoder.learning_rate})
-            if has_defaults and self.learning_rate is None and self.encoder._is_frozen:
-                groups[0]["lr"] = _RATE_ON_FROZEN
-        if not has_defaults or not (architecture.tuned or architecture.ngrams):
+            usual = _RATE_ON_FROZEN if self.encoder._is_frozen else usual
+        if self._make_optimizer is not None:
+            return groups
+        rate = groups[0]["lr"] = usual if self.learning_rate is None else self.learning_rate
+        if not (architecture.tuned or architecture.ngrams):
             return groups
         tables = [] if self.ngrams is None else list(self.ngrams.parameters())
         if self.embedding is not None and self._word_vectors is None:
             tables += self.embedding.parameters()
-        rows = table_group(tables, self.learning_rate, attached_trainer(self))
+        rows = table_group(tables, rate / usual, attached_trainer(self))
         if architecture.tuned or architecture.ngrams == "tfidf":
             members = 1 if self.ngrams is None else 2  # the loss is the mean of theirs
             rows["eps"] *= self._task.steepness / members
-        if architecture.tuned and self.learning_rate is None:
-            groups[0]["lr"] = _TUNED_RATE
         return set_aside(groups, rows)
 
     def _has_tuned_network(self) -> bool:

@@ -146,7 +146,7 @@ class TokenClassifier(Classifier):
             tables.append(self.embedding.weight)
         # Against a classifier's: a mean over words gives a rare row a smaller gradient, and a
         # vector that is not forgotten soon lets a word's context go unlearned.
-        rows = table_group(tables, rate / 3, attached_trainer(self))
+        rows = table_group(tables, rate / _LEARNING_RATE, attached_trainer(self))
         rows |= {"eps": rows["eps"] / 3, "weight_decay": 8 * rows["weight_decay"]}
         layers = {"params": list(self.parameters()), "lr": rate, "weight_decay": _WEIGHT_DECAY}
         return set_aside([layers], rows)

@@ -60,7 +60,8 @@ def test_a_finding_whose_parameters_learn_later_is_withdrawn():
     logger = JSONLogger()
     with pytest.warns(UserWarning, match="withdraws a finding"):
         assert not check(loss, options={"logger": logger}, late=nn.Linear(CLASSES, CLASSES))
-    assert Path(logger.log_dir, "summaries.jsonl").read_text().count("never called") == 2
+    lines = Path(logger.log_dir, "summaries.jsonl").read_text().splitlines()
+    assert sum("never called" in line for line in lines) == 2
     assert "never called" not in write_report(logger.log_dir).read_text()
 
 

@@ -1,5 +1,6 @@
 """A loss that fails to fall gives one finding, with the cause that the evidence supports."""
 
+import json
 import math
 from functools import partial
 from pathlib import Path
@@ -123,7 +124,11 @@ def test_a_stall_that_ends_is_withdrawn_from_the_findings_and_the_report():
             Model(MLP(), cross_entropy), parted(110) + classes(90), [check], logger=logger
         )
     assert not found
-    assert Path(logger.log_dir, "summaries.jsonl").read_text().count("The loss stays at") == 2
+    first, second = map(
+        json.loads, Path(logger.log_dir, "summaries.jsonl").read_text().splitlines()
+    )
+    assert first["finding"]["kind"] == "stalled_loss"
+    assert second["finding"] == {"withdraws": first["text"]}
     assert "The loss stays at" not in write_report(logger.log_dir).read_text()
 
 
