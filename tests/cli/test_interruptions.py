@@ -122,7 +122,7 @@ def test_sigterm_saves_the_batch_that_it_came_in_and_says_how_to_resume(batch, c
 
 def test_sigterm_to_one_of_two_ranks_stops_both_with_a_checkpoint():
     Path("armed").touch()
-    done = run_python("-m", "lightning_ext", *terminated_at(3), "--trainer.devices=2", timeout=120)
+    done = run_python("-m", "lightning_ext", *terminated_at(3), "--trainer.devices=2")
     assert done.returncode == 143
     assert "Traceback" not in done.stderr
     assert done.stdout.count(f"--ckpt_path {LAST}") == 1

@@ -66,7 +66,7 @@ def test_fit_scores_the_best_checkpoint_and_chooses_nothing_by_the_test_rows(cap
 
 def test_two_ranks_score_each_test_row_once():
     flags = [*FIT, *PLAIN_LOSS, "--trainer.max_epochs=1", "--trainer.devices=2"]
-    done = run_python("-m", "lightning_ext", *flags, timeout=200)
+    done = run_python("-m", "lightning_ext", *flags)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("test/loss:") == 1
     assert "DistributedSampler" not in done.stderr

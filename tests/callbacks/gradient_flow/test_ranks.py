@@ -85,7 +85,7 @@ def cases():
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return run_on_ranks(cases, 2, tmp_path_factory.mktemp("ranks"), timeout=200)
+    return run_on_ranks(cases, 2, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize(

@@ -157,6 +157,6 @@ def on_two_ranks():
 
 
 def test_two_ranks_have_the_same_findings(tmp_path):
-    first, second = run_on_ranks(on_two_ranks, 2, tmp_path, timeout=200)
+    first, second = run_on_ranks(on_two_ranks, 2, tmp_path)
     assert first == second
     assert [finding.kind for [finding] in first] == ["stalled_loss", "wrong_loss_input"]

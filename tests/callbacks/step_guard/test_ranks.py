@@ -72,7 +72,7 @@ def all_cases():
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return run_on_ranks(all_cases, 2, tmp_path_factory.mktemp("ranks"), timeout=200)
+    return run_on_ranks(all_cases, 2, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("case", CASES)
