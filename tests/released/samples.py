@@ -90,6 +90,8 @@ MORE = {
 }
 RUN = "lightning_logs/version_0"
 QUIET = ["--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false"]
+# These take 4 MB each. "tagger" and "entities-lstm" are stored in the same way.
+TOO_LARGE = {"entities", "entities-sized"}
 
 
 def data_for(name):
@@ -143,6 +145,8 @@ def save_checkpoints(folder, models):
     folder.mkdir(parents=True)
     outputs = {}
     for name, make in models.items():
+        if name in TOO_LARGE:
+            continue
         torch.manual_seed(0)
         model, path = make(), folder / f"{name}.ckpt"
         train(name, model, 1).save_checkpoint(path)
