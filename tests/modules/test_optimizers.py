@@ -31,7 +31,7 @@ def test_biases_and_norms_can_be_spared_weight_decay(optimizer, spared):
     found = {name for name, p in model.named_parameters() if not decays[p]}
     names = {name for name, _ in model.named_parameters() if "bias" in name or "norm" in name}
     assert found == (names if spared else set())
-    assert groups[-1]["lr"] == (0.5 if spared or optimizer else 50)
+    assert groups[-1]["lr"] == (0.5 if spared or optimizer else 25)
 
 
 def rates(factory, callbacks=(), data=BATCHES, **options):

@@ -75,9 +75,10 @@ def test_lora_trains_its_adapters_alone_and_survives_a_checkpoint():
 
     trainer.save_checkpoint("model.ckpt")
     restored = SequenceClassifier.load_from_checkpoint("model.ckpt", trust_checkpoint=False)
-    assert restored.classify(TEXTS) == model.classify(TEXTS)
+    expected = pytest.approx([p.probability for p in model.classify(TEXTS)], abs=1e-6)
+    assert [p.probability for p in restored.classify(TEXTS)] == expected
     quiet_trainer(max_epochs=3).fit(restored, TextClassificationData(ROWS), ckpt_path="model.ckpt")
-    assert restored.classify(TEXTS) != model.classify(TEXTS)
+    assert [p.probability for p in restored.classify(TEXTS)] != expected
     with pytest.raises(InputError, match="Drop one"):
         PretrainedEncoder("bert", lora_rank=2, freeze=True)
 

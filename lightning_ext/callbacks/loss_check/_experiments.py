@@ -373,7 +373,7 @@ def _cause(
         )
     if is_unstable:
         return f"{evidence}, and this run, at {rate:.2g}, is unstable", "high_rate", None
-    if usual.carries_over:
+    if usual.carries_over or rate < _USUAL_RATE / 1000:  # at which no labels could be learned
         return f"{evidence}, but not with this optimizer at {rate:.2g}", "low_rate", None
     return f"{evidence}, but no other one improves, and not at {rate:.2g}", "labels_or_rate", None
 
