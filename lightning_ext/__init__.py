@@ -39,7 +39,7 @@ if TYPE_CHECKING:
         SequenceRegressor,
         TokenClassifier,
     )
-    from lightning_ext.writers import JSONLogger, SafeCheckpointIO, writer_for
+    from lightning_ext.writers import JSONLogger, SafeCheckpointIO, ShareExamples, writer_for
 
 __version__ = "0.3.0"
 
@@ -62,6 +62,7 @@ _PACKAGE_OF = {
     "ScalarPrinter": "callbacks",
     "SequenceClassifier": "modules",
     "SequenceRegressor": "modules",
+    "ShareExamples": "writers",
     "StepGuard": "callbacks",
     "SummaryCollector": "callbacks",
     "TextClassificationData": "data",
@@ -92,6 +93,7 @@ __all__ = [
     "ScalarPrinter",
     "SequenceClassifier",
     "SequenceRegressor",
+    "ShareExamples",
     "StepGuard",
     "SummaryCollector",
     "TextClassificationData",

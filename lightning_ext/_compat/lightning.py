@@ -5,6 +5,7 @@ Every private name of Lightning that this folder uses is listed here, and probed
 
 import inspect
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -195,6 +196,12 @@ def cli_arguments(cls: type) -> dict[str, Any]:
 def datamodule_of(trainer: Trainer) -> object:
     """Return the Trainer's DataModule, or ``None``."""
     return vars(trainer).get("datamodule")
+
+
+def change_logged_arguments(owner: object, change: Callable[[Any], Any]) -> None:
+    """Change what the loggers get of a module's or a DataModule's saved hyperparameters."""
+    if (logged := getattr(owner, "_hparams_initial", None)) is not None:
+        vars(owner)["_hparams_initial"] = change(logged)
 
 
 def logger_prefix(logger: object) -> str | None:

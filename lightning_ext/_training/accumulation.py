@@ -1,12 +1,12 @@
 """Scale each micro-batch's loss so that a window's gradient is that of one large batch."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import LBFGS
 
@@ -21,6 +21,7 @@ from lightning_ext._compat.lightning import (
     swaps_parameters,
 )
 from lightning_ext._compat.look_ahead import can_read_ahead, rest_of_window
+from lightning_ext._compat.loop import batches_if_short
 from lightning_ext._compat.torch import multiply_all
 from lightning_ext._training.ranks import sum_over_ranks
 from lightning_ext._utils import keys
@@ -165,11 +166,11 @@ class TermsWindow(Window):
                 "pass, but these batches are not of a standard form. Override loss_counts(batch), "
                 "or use accumulate_grad_batches=1."
             )
-        elif batch_index(trainer) == 0 and not can_rescale_gradients(trainer):
-            rank_zero_warn(
-                f"{type(trainer.strategy).__name__} does not expose accumulated gradients, and the "
-                "counts are not known from the batches, so each micro-batch has the same weight. "
-                "For exact training, override loss_counts(batch)."
+        elif not can_rescale_gradients(trainer):
+            raise InputError(
+                f"{type(trainer.strategy).__name__} does not expose accumulated gradients, so the "
+                "counts must be known from the batches, which are not of a standard form. Override "
+                "loss_counts(batch), or use accumulate_grad_batches=1."
             )
 
     @staticmethod
@@ -184,9 +185,7 @@ class TermsWindow(Window):
             if closes:
                 self._check_counts(self.counts, trainer)
             return self.counts
-        if self._can_rescale(own, trainer):
-            return self.sums[:, 1] * (size / (position_in_window(trainer) + 1))
-        return sum_over_ranks(own, trainer) * size
+        return self.sums[:, 1] * (size / (position_in_window(trainer) + 1))
 
     def _check_counts(self, counted: Tensor, trainer: Trainer) -> None:
         """Refuse wrong counts. It syncs with the device, so it looks on a few steps only."""
@@ -196,15 +195,12 @@ class TermsWindow(Window):
         is_last = ends_epoch(trainer) or trainer.global_step + 1 == trainer.max_steps
         if (is_first or is_last or is_logging_step(trainer)) and self._miscounted:
             self._miscounted = None
-            message = (
+            raise InputError(
                 "The losses' counts are not those that loss_counts(batch) gave for the batches as "
                 "the loader made them, so accumulation is not exact. If a hook or an override "
                 "changes which targets are masked, override loss_counts too, or use "
                 "accumulate_grad_batches=1. One-hot targets are recognized only if they are floats."
             )
-            if len(counted) > 1:
-                raise InputError(message)
-            rank_zero_warn(message)
 
     def _through_count(self, index: int, terms: LossTerms, trainer: Trainer) -> Tensor:
         """Return the total, with the quotient rule's second part if the count has a gradient.
@@ -235,7 +231,7 @@ class TermsWindow(Window):
 
 
 def check_window(trainer: Trainer) -> None:
-    """Refuse, or warn about, the set-ups in which a window cannot be exact."""
+    """Refuse the set-ups in which a window cannot be exact."""
     size = trainer.accumulate_grad_batches
     if size * trainer.world_size > 1 and any(isinstance(o, LBFGS) for o in trainer.optimizers):
         raise InputError(
@@ -243,11 +239,29 @@ def check_window(trainer: Trainer) -> None:
             "in one batch. Use one device and accumulate_grad_batches=1, or another optimizer."
         )
     if trainer.strategy.handles_gradient_accumulation and trainer.num_training_batches % size > 0:
-        rank_zero_warn(
+        raise InputError(
             f"{type(trainer.strategy).__name__} lets an accumulation window run on into the next "
-            f"epoch. For exact training, make an epoch's batches a multiple of {size}, with "
+            f"epoch, which is not exact. Make an epoch's batches a multiple of {size}, with "
             "limit_train_batches."
         )
+
+
+def check_epoch_was_whole(trainer: Trainer) -> None:
+    """Refuse a loader that has ended before its length, if Lightning was left waiting for more."""
+    if (given := batches_if_short(trainer)) is None:
+        return
+    stated, period = trainer.num_training_batches, trainer.val_check_batch or math.inf
+    validates = trainer.enable_validation and trainer.check_val_every_n_epoch
+    if given % trainer.accumulate_grad_batches:
+        lost = "the epoch's last step"
+    elif validates and sum(trainer.num_val_batches or [1]) and given // period < stated // period:
+        lost = "validation"
+    else:
+        return
+    raise InputError(
+        f"The training loader gave {given} batches, but its length is {stated}, so Lightning would "
+        f"leave out {lost}. Correct the data set's __len__, or remove it."
+    )
 
 
 def _nonzero(divisors: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Collect values from all ranks. Every rank must make the same calls, in the same order."""
 
-import warnings
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +11,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from lightning_ext._compat.lightning import unwrap_batch_sampler
 from lightning_ext._compat.torch import leaves_of, map_tensors
 from lightning_ext._utils.devices import send
+from lightning_ext._utils.errors import InputError
 from lightning_ext.stats import Gather, alone, is_sharded, own_part
 
 T = TypeVar("T")
@@ -78,19 +78,17 @@ def without_repeats(rows: Any, loader: Any, batch_idx: int) -> Any:
     if batches is None:  # each item is a whole batch
         return rows if batch_idx < num_real else map_tensors(lambda t: t[:0], rows)
     if type(unwrap_batch_sampler(batches)).__iter__ is not BatchSampler.__iter__:
-        return _left_in(rows, "the loader's own batch sampler may reorder rows")
+        raise _cannot_find("the loader's own batch sampler may reorder rows")
     keep = num_real - batch_idx * batches.batch_size
     if keep >= batches.batch_size:
         return rows
     if any(t.shape[:1] != (keep + 1,) for t in leaves_of(rows) if isinstance(t, Tensor)):
-        return _left_in(rows, "the first dimension of the output or the target is not the batch")
+        raise _cannot_find("the first dimension of the output or the target is not the batch")
     return map_tensors(lambda t: t[:keep], rows)
 
 
-def _left_in(rows: Any, reason: str) -> Any:
-    warnings.warn(
-        f"The row that the distributed sampler repeats cannot be found, because {reason}. It "
-        "counts twice. For exact results, evaluate on one device.",
-        stacklevel=2,
+def _cannot_find(reason: str) -> InputError:
+    return InputError(
+        f"The distributed sampler repeats a row, which cannot be left out because {reason}. "
+        "Evaluate on one device, or on a number of rows that is a multiple of the devices."
     )
-    return rows

@@ -1,9 +1,9 @@
 """What a resumed run needs, beyond Lightning's checkpoint, to be the uninterrupted run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from lightning.pytorch import Trainer
@@ -16,18 +16,22 @@ from lightning_ext._compat.lightning import (
     can_rescale_gradients,
     closes_window,
     swaps_parameters,
-    training_loaders,
 )
 from lightning_ext._compat.look_ahead import restore_loaders, rewind_loaders
-from lightning_ext._compat.loop import Position, go_on_from, round_counters, unsaved_loop_state
+from lightning_ext._compat.loop import (
+    RESUME_KEY,
+    Position,
+    go_on_from,
+    round_counters,
+    unsaved_loop_state,
+)
 from lightning_ext._compat.namespaces import in_both_namespaces
 from lightning_ext._compat.torch import map_tensors
 from lightning_ext._migrations import check_version, stamp
 from lightning_ext._training.accumulation import Window, optimized
+from lightning_ext._training.order import EpochOrder, check_can_replay, plain_loaders
 from lightning_ext._training.ranks import gather_all
 from lightning_ext._utils.state import RandomState
-
-_KEY = "lightning_ext_resume"
 
 
 class _Validation(NamedTuple):
@@ -45,6 +49,11 @@ class Resumption:
         self._stored: dict[str, Any] = {}
         self._position: Position | None = None  # from loading a checkpoint until the fit starts
         self._validation: _Validation | None = None  # the one that is running, or was interrupted
+        self._order = EpochOrder()
+
+    def setup(self, trainer: Trainer) -> None:
+        """Start to follow the loaders."""
+        self._order.watch(trainer)
 
     def save(self, checkpoint: dict[str, Any], window: Window, trainer: Trainer) -> None:
         """Add to a checkpoint. Every rank must call it."""
@@ -54,8 +63,9 @@ class Resumption:
         own = {
             "random": random.storable(),
             "window": map_tensors(Tensor.cpu, window.state(trainer)) if is_open else None,
+            "order": self._order.state(trainer),
         }
-        checkpoint[_KEY] = {
+        checkpoint[RESUME_KEY] = {
             **stamp("checkpoint"),
             "ranks": gather_all(own) if trainer.world_size > 1 else [own],
             "gradients": _gradients(trainer) if is_open else None,
@@ -69,7 +79,7 @@ class Resumption:
         is_tuners = Path(str(trainer.ckpt_path)).name.startswith((".lr_find", ".scale_batch_size"))
         if trainer.state.fn != "fit" or not checkpoint.get("loops") or is_tuners:
             return
-        self._stored = checkpoint.get(_KEY, {})
+        self._stored = checkpoint.get(RESUME_KEY, {})
         if self._stored:
             check_version("checkpoint", self._stored, "The checkpoint's state for resuming")
         self._position = round_counters(checkpoint, self._stored.get("loop", {}))
@@ -107,9 +117,10 @@ class Resumption:
                 if isinstance(callback, in_both_namespaces(GradientAccumulationScheduler)):
                     callback.on_train_epoch_start(trainer)
             lost += self._restore_window(window, trainer)
-        lost += [*self._lost_batches(position, trainer), *self._restore_random_state(trainer)]
-        lost += self._lost_decisions(position, trainer)
-        go_on_from(position, self._stored.get("loop", {}), trainer)
+        replay = self._restore_order(position, trainer)
+        lost += self._lost_batches(position, trainer, is_replayed=replay is not None)
+        lost += [*self._restore_random_state(trainer), *self._lost_decisions(position, trainer)]
+        go_on_from(position, self._stored.get("loop", {}), trainer, replay)
         self._stored = {}
         if lost:
             rank_zero_warn(
@@ -134,28 +145,33 @@ class Resumption:
             parameters[i].grad = gradient.to(parameters[i], copy=True)
         window.load_state(map_tensors(lambda t: t.to(trainer.strategy.root_device), state), trainer)
 
-    def _lost_batches(self, position: Position, trainer: Trainer) -> Iterator[str]:
-        plain = [each for each in training_loaders(trainer) if not hasattr(each, "load_state_dict")]
-        batches = trainer.num_training_batches
+    def _restore_order(self, position: Position, trainer: Trainer) -> Callable[[], None] | None:
+        """Return what brings plain loaders to their place, if they have one and it was stored."""
+        if not plain_loaders(trainer) or "order" not in self._stored.get("ranks", [{}])[0]:
+            return None
+        state = self._own_state(trainer).get("order")
+        if position.is_inside_epoch and not trainer.is_last_batch:
+            check_can_replay(state, trainer)
+            return partial(self._order.replay, cast(dict[str, Any], state), trainer)
+        if state is not None:
+            self._order.restore_generators(state, trainer)
+        return None
+
+    def _lost_batches(
+        self, position: Position, trainer: Trainer, *, is_replayed: bool
+    ) -> Iterator[str]:
+        plain, batches = plain_loaders(trainer), trainer.num_training_batches
         if position is Position.INSIDE_STEP:
             yield "the checkpoint was saved in the middle of a step"
-        elif position is Position.AFTER_SHORTENED_EPOCH:
-            yield "its last epoch was cut short, and the training loader has no state_dict"
         elif position.is_inside_epoch and not trainer.is_last_batch:
-            if plain:
-                yield (
-                    "the training loader has no state_dict, so it starts the epoch again "
-                    "(torchdata's StatefulDataLoader has one)"
-                )
+            if plain and not is_replayed:
+                yield "the checkpoint lacks the epoch's order, so the training loader starts again"
             elif batches == float("inf"):
                 yield "the training loader has no length, so Lightning had read a batch ahead"
             if (earlier := self._stored.get("batches", batches)) != batches:
                 yield f"an epoch had {earlier} batches, and now has {batches}"
         if any(getattr(each, "persistent_workers", False) for each in plain):
             yield "persistent workers start with a new random state"
-        samplers = [getattr(each, "sampler", None) for each in plain]
-        if any(getattr(each, "generator", None) for each in (*plain, *samplers)):
-            yield "the training loader's own generator is not restored"
 
     def _lost_decisions(self, position: Position, trainer: Trainer) -> Iterator[str]:
         loop = self._stored.get("loop", {})

@@ -76,6 +76,11 @@ def _parameters(method: Any) -> Mapping[str, inspect.Parameter]:
     return dict(list(inspect.signature(method).parameters.items())[1:])
 
 
+def default_of(cls: type, name: str) -> Any:
+    """Return the default of a constructor's argument, or ``None`` if it has none."""
+    return name_arguments(cls, (), {}).get(name)
+
+
 def name_arguments(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return the call ``cls(*args, **kwargs)`` by names alone, with the defaults filled in.
 

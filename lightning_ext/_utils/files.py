@@ -31,13 +31,13 @@ def read_file(location: str) -> bytes | None:
         return None
 
 
-def write_file(location: str, content: bytes, *, private: bool = False) -> None:
-    """Replace what is at a path or a URL. ``private`` is as in `replacing`, and for paths alone."""
+def write_file(location: str, content: bytes) -> None:
+    """Replace what is at a path or a URL."""
     if (path := local_path(location)) is None:
         with fsspec.open(location, "wb", expand=False) as file:
             file.write(content)
         return
-    with replacing(path, private=private) as partial:
+    with replacing(path) as partial:
         partial.write_bytes(content)
 
 
@@ -62,12 +62,10 @@ def can_append(folder: str) -> bool:
 
 
 @contextmanager
-def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
     """Yield a path beside ``path`` to write to, which takes its place if the block succeeds.
 
-    Args:
-        path: A link is followed. A pipe or a device is written to, and not replaced.
-        private: Only the owner may read it.
+    A link is followed. A pipe or a device is written to, and not replaced.
     """
     if path.exists() and not path.is_file() and not path.is_dir():
         yield path
@@ -77,7 +75,7 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
         partial.unlink(missing_ok=True)
-        partial.touch(0o600 if private else 0o666)
+        partial.touch()
         yield partial
         with partial.open("rb+") as file:  # or a power cut could leave the new name on no data
             os.fsync(file.fileno())

@@ -1,22 +1,50 @@
 """Keep secrets out of what gets passed around, and keep a user's text from acting as code."""
 
+import os
 import re
+from argparse import Namespace
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
-_HIDDEN = "(hidden)"
-# A bare "key" or a "pad_token" is no secret, so those two words need another beside them.
-_NAME = (
-    r"(?:(?:api|access|account|private|secret|license|subscription)[_-]?key(?:_id)?"
-    r"|passw(?:or)?d|passphrase|secret|credentials?|authorization|connection_string"
-    r"|(?:(?<![\w-])|(?:access|auth|api|hf|hub|bearer|session|refresh|sas|tracking)[_-]?)token)"
+HIDDEN = "(hidden)"
+
+# Names are matched in snake case, at their end.
+_SURE = (
+    r"(?:pass(?:w(?:or)?d|phrase|code)|(?<![a-z])(?:pwd?|(?:db|user|admin|smtp)_?pass)|secret"
+    r"|credentials?|authorization|connection_string|(?<![a-z])cookie"
+    r"|(?:api|access|account|private|secret|license|subscription|encryption|signing|auth|bearer"
+    r"|session|refresh|sas|tracking|hf|hub|huggingface|openai|anthropic|wandb|comet|mlflow|neptune"
+    r"|aws|azure|gcp|github|gitlab|slack|kaggle)[_-]?(?:key(?:_id)?|token))"
 )
-_SECRET = re.compile(rf"{_NAME}$", re.I)
-_IN_TEXT = [
+_SECRET_NAME = re.compile(rf"{_SURE}s?$|^token$")
+# A key or a token may also be a dictionary's or a tokenizer's. Then the value decides.
+_MAYBE_SECRET_NAME = re.compile(r"(?:^|_)(?:key|token|auth|pass|pat)$")
+_HARMLESS_NAME = re.compile(
+    r"(?:^|_)(?:pad|padding|unk|unknown|bos|eos|sep|cls|mask|start|end|stop|blank|special|label"
+    r"|target|input|output|text|image|feature|sort|group|column|metric|loss|monitor|cache|state"
+    r"|primary|batch|data|id|forward|backward)s?_[a-z]+$"
+)
+_ORDINARY_VALUE = re.compile(r".{0,7}|[<\[].*[>\]]|(?=.{,16}$)([a-z]+\d{0,2}([_./ ]|$))+", re.S)
+
+_IN_TEXT = [  # the first group stays
     re.compile(r"(://)[^/\s]+(?=@)"),  # a login
     re.compile(r"(\w\w:/)[^/\s:]+:[^/\s]+(?=@)"),  # the same, once it was taken for a path
-    re.compile(r"([?&](?:[\w-]*(?:key|sig|signature|token|credential))=)[^&\s'\"]+", re.I),
+    re.compile(
+        r"([?&][\w-]*(?:key|sig|signature|token|credential|secret|pass|passw(?:or)?d|pwd|auth)=)"
+        r"[^&\s'\"]+",
+        re.I,
+    ),
+    re.compile(rf"((?:^|[;\s])[\w.-]*{_SURE}=)[^;\s'\"]+", re.I),  # a connection string, or a flag
+    re.compile(r"(\b(?:Bearer|Basic) )(?=\S*[\d=])[\w.~+/=-]{12,}"),
+    re.compile(r"(hooks\.slack\.com/services/|discord(?:app)?\.com/api/webhooks/)[\w/-]+"),
+    re.compile(r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]+"),
+    re.compile(  # what the big services' keys begin with
+        r"()(?<![\w-])(?:(?:sk-|wandb_v1_|github_pat_|glpat-|xox[abps]-|AIza)[\w-]{20,}"
+        r"|(?:hf|gh[opsu])_[A-Za-z0-9]{20,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+)"
+    ),
 ]
+_NAME = rf"(?:{_SURE}|(?<![\w-])token)"
 _ASSIGNED = re.compile(rf"({_NAME}['\"]?\s*[=:]\s*['\"]?|--[\w.]*{_NAME}\s+)[^\s,'\"}}]+", re.I)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -25,29 +53,72 @@ _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 
 
 def redact(name: object, value: Any) -> Any:
-    """Return a setting as it may be shared. Dictionaries and lists are copied, at any depth.
+    """Return a setting as it may be shared. One that holds no secret is returned itself.
+
+    A secret is known by the name of its setting, or by its form.
 
     Example:
         >>> redact("logger", {"api_key": "abc", "uri": "https://ana:abc@example.com"})
         {'api_key': '(hidden)', 'uri': 'https://(hidden)@example.com'}
+        >>> redact("tokens", {"pad_token": "<pad>", "sort_key": "length"})
+        {'pad_token': '<pad>', 'sort_key': 'length'}
     """
-    if isinstance(value, str | Mapping | list) and value and _SECRET.search(str(name)):
-        return _HIDDEN
-    if isinstance(value, Mapping):
-        return {redact("", key): redact(key, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(redact(name, item) for item in value)
-    for pattern in _IN_TEXT if isinstance(value, str) else ():
-        value = pattern.sub(rf"\1{_HIDDEN}", value)
-    return value
+    if _is_named_secret(name, value):
+        return HIDDEN
+    if isinstance(value, str | os.PathLike):
+        text = original = os.fspath(value)
+        for pattern in _IN_TEXT:
+            text = pattern.sub(rf"\1{HIDDEN}", text)
+        return value if text == original else text
+    if isinstance(value, list | tuple):
+        items = [redact(name, item) for item in value]
+        is_same = all(new is old for new, old in zip(items, value, strict=True))
+        return value if is_same else items if isinstance(value, list) else tuple(items)
+    fields = value
+    if isinstance(value, Namespace) or (is_dataclass(value) and not isinstance(value, type)):
+        fields = getattr(value, "__dict__", None)
+    if not isinstance(fields, Mapping):
+        return value
+    pairs = [(key, item, redact("", key), redact(key, item)) for key, item in fields.items()]
+    is_same = all(key is new_key and item is new for key, item, new_key, new in pairs)
+    return value if is_same else {key: item for _, _, key, item in pairs}
+
+
+def _is_named_secret(name: object, value: object) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", str(name)).lower()
+    if _SECRET_NAME.search(words):
+        if isinstance(value, str | bytes):
+            return bool(value)
+        if isinstance(value, Mapping):  # and not a loss or a metric of that name
+            return words.rstrip("s").endswith(("credential", "secret")) and bool(value)
+        return type(value) is int and words.endswith(("password", "pwd", "passcode"))
+    is_candidate = _MAYBE_SECRET_NAME.search(words) and not _HARMLESS_NAME.search(words)
+    return bool(is_candidate and isinstance(value, str) and not _ORDINARY_VALUE.fullmatch(value))
 
 
 def holds_secret(name: object, value: Any) -> bool:
     """Say whether `redact` would hide anything."""
-    if isinstance(value, Mapping | list | tuple) and not _SECRET.search(str(name)):
-        items = value.items() if isinstance(value, Mapping) else ((name, item) for item in value)
-        return any(holds_secret(*item) for item in items)
-    return isinstance(value, str | Mapping | list | tuple) and redact(name, value) != value
+    return redact(name, value) is not value
+
+
+def redact_text(text: str) -> str:
+    """Return a message without the secrets that it quotes."""
+    return _ASSIGNED.sub(rf"\1{HIDDEN}", redact("", text))
+
+
+def redact_arguments(arguments: list[str]) -> list[str]:
+    """Return a command line without its secrets.
+
+    Example:
+        >>> redact_arguments(["--data.db_pwd", "abc", "--model.acme_key=k3y-0f-m1ne", "--seed=1"])
+        ['--data.db_pwd', '(hidden)', '--model.acme_key=(hidden)', '--seed=1']
+    """
+    shown = []
+    for before, word in zip(["", *arguments], arguments, strict=False):
+        flag, joined, value = word.partition("=") if word.startswith("--") else ("", "", word)
+        name = flag or (before if before.startswith("--") and "=" not in before else "")
+        shown.append(flag + joined + redact_text(redact(name.rpartition(".")[2].strip("-"), value)))
+    return shown
 
 
 def printable(text: str) -> str:
@@ -62,7 +133,7 @@ def printable(text: str) -> str:
 
 def for_terminal(message: object) -> str:
     """Return a message without secrets or control characters."""
-    return printable(_ASSIGNED.sub(rf"\1{_HIDDEN}", redact("", str(message))))
+    return printable(redact_text(str(message)))
 
 
 def inert_cell(cell: object, *, numbers_too: bool = False) -> object:

@@ -15,7 +15,12 @@ from lightning_ext._compat.hooks import Hooked
 from lightning_ext._compat.lightning import callbacks_of, closes_window, is_logging_step
 from lightning_ext._compat.look_ahead import can_read_ahead, watch_fetches
 from lightning_ext._compat.namespaces import Callback
-from lightning_ext._training.accumulation import Throughput, Window, check_window
+from lightning_ext._training.accumulation import (
+    Throughput,
+    Window,
+    check_epoch_was_whole,
+    check_window,
+)
 from lightning_ext._training.resume import Resumption
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.masks import IGNORED
@@ -78,7 +83,9 @@ class ExactAccumulation(Callback):
         if sum(isinstance(other, ExactAccumulation) for other in callbacks_of(trainer)) > 1:
             raise InputError("The Trainer has two ExactAccumulation callbacks. Keep one.")
         self._active = not isinstance(pl_module, Hooked)
-        if not self._active:
+        if self._active:
+            self._resumption.setup(trainer)
+        else:
             rank_zero_warn(
                 f"ExactAccumulation is not needed, and does nothing: {name} is a MaskedLossModule, "
                 "whose training_step is exact already."
@@ -151,6 +158,10 @@ class ExactAccumulation(Callback):
         self._window.counts = None
         if is_logging_step(trainer):
             writer_for(trainer).scalars(self._throughput.read())
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._active:
+            check_epoch_was_whole(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._throughput.pause()

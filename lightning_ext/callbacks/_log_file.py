@@ -14,6 +14,7 @@ from lightning_ext._compat.lightning import is_trial
 from lightning_ext._compat.namespaces import Callback
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.files import local_path, read_file, write_file
+from lightning_ext._utils.redaction import redact_text
 from lightning_ext.writers import run_folder
 
 
@@ -107,6 +108,9 @@ class _Copier(logging.FileHandler):
         self._failed = False
         for logger in self._loggers:
             logger.addHandler(self)
+
+    def format(self, record: logging.LogRecord) -> str:
+        return redact_text(super().format(record))
 
     def emit(self, record: logging.LogRecord) -> None:
         super().emit(record)

@@ -13,24 +13,22 @@ from jsonargparse import ArgumentError, Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_ext._compat.hooks import replaced
 from lightning_ext._compat.lightning import callbacks_of, is_trial, subcommand_parser
 from lightning_ext._utils import keys
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.files import local_path
-from lightning_ext._utils.redaction import for_terminal
+from lightning_ext._utils.redaction import for_terminal, redact, redact_arguments
 from lightning_ext.callbacks import StepGuard
 from lightning_ext.cli._checkpoints import (
     DEFAULT_MODEL,
-    Resumable,
     data_class,
-    data_to_keep,
-    earlier_settings,
+    given_settings,
     peek,
     restore_model,
-    warn_of_dropped,
 )
 from lightning_ext.cli._fit import (
     TRAINER_DEFAULTS,
@@ -45,8 +43,15 @@ from lightning_ext.cli._fit import (
 )
 from lightning_ext.cli._help import TRAINER_COMMANDS, asks_for_all
 from lightning_ext.cli._outcome import print_evaluation, print_outcome
-from lightning_ext.cli._parser import Parser, full_help, refusal, spelled_out
+from lightning_ext.cli._parser import (
+    Parser,
+    check_nothing_is_hidden,
+    full_help,
+    refusal,
+    spelled_out,
+)
 from lightning_ext.cli._predict import PredictionFile
+from lightning_ext.cli._resume import EarlierRun, Resumable, check_folder_is_free, check_will_train
 from lightning_ext.data import (
     FeatureSequenceData,
     SequenceData,
@@ -56,7 +61,6 @@ from lightning_ext.data import (
 from lightning_ext.export import export_onnx
 from lightning_ext.modules import Classifier, MaskedLossModule, TopK, is_run_folder, read_checkpoint
 from lightning_ext.text import KeepsDataSpec
-from lightning_ext.writers import SafeCheckpointIO
 
 _CHECKS_THE_TRAINER = re.compile(
     r"lightning\.\w+\.(accelerators|loops\.fit_loop|utilities\.device_parser|trainer\.setup"
@@ -86,10 +90,11 @@ def run(arguments: list[str]) -> None:
 
 class _Commands(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
-        self._arguments, path = arguments, peek(arguments)
+        self._given, path = given_settings(arguments), peek(arguments)
         self._stored = read_checkpoint(path) if path else {}
-        self._earlier = earlier_settings(self._stored, path) if "fit" in arguments else {}
-        self._data = data_to_keep(self._earlier, arguments, data_class(self._stored, arguments))
+        resumed = (self._stored, path) if "fit" in arguments else ({}, None)
+        self._earlier, self._continues = EarlierRun(*resumed, self._given), False
+        self._defaults = self._earlier.defaults(data_class(self._stored, self._given))
         self._restored: MaskedLossModule | None = None
         self._writer: PredictionFile | None = None
         super().__init__(
@@ -115,11 +120,15 @@ class _Commands(LightningCLI):
         return self.config[self.config.subcommand]
 
     @property
+    def _resumed(self) -> str | None:
+        """The checkpoint, if this command is more of its run."""
+        return str(self._checkpoint) if self._continues else None
+
+    @property
     def _data_arguments(self) -> dict[str, Any]:
         return dict((self._saved_settings.get("data") or {}).get("init_args", {}))
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.set_defaults({"model": DEFAULT_MODEL, "data": self._data})
         parser.add_argument(
             "--default_callbacks",
             type=bool,
@@ -129,8 +138,8 @@ class _Commands(LightningCLI):
         parser.add_argument(
             "--trust_checkpoint",
             type=bool,
-            default=True,
-            help="With false, nothing that --ckpt_path names is imported or downloaded.",
+            default=False,
+            help="Whether what --ckpt_path names may be imported and downloaded.",
         )
         parser.add_argument(
             "--output",
@@ -149,13 +158,16 @@ class _Commands(LightningCLI):
                 type=TopK,
                 help="Add each row's k likeliest labels, or with 'all', every probability.",
             )
+        parser.set_defaults({"model": DEFAULT_MODEL} | self._defaults)
 
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+    def parse_arguments(self, parser: Any, args: Any) -> None:
         command = next((word for word in args if word in TRAINER_COMMANDS), "fit")
         own, rest = (
             subcommand_parser(self, command),
             args[args.index(command) + 1 :] if command in args else [],
         )
+        own.prints = parser.prints = any(word.startswith("--print_config") for word in args)
+        self._earlier.check_all_is_kept()
         try:
             if asks_for_all(args):
                 print(full_help(command, own, rest))
@@ -169,22 +181,36 @@ class _Commands(LightningCLI):
     def before_instantiate_classes(self) -> None:
         settings, command = self._settings, self.config.subcommand
         settings.ckpt_path = self._checkpoint
-        self._saved_settings = yaml.safe_load(self.parser.dump(self.config))[command]
+        check_nothing_is_hidden(settings)
+        self._saved_settings = redact("", yaml.safe_load(self.parser.dump(self.config))[command])
         if command != "fit":
             settings.ckpt_path = None  # the Trainer would miss the callbacks of the fit
         if self._checkpoint is not None:
             self._stored = self._stored or read_checkpoint(self._checkpoint)
             self._restored = restore_model(
-                self._stored, settings.model, trusted=settings.trust_checkpoint
+                self._stored, settings.model, self._given, trusted=settings.trust_checkpoint
             )
             del self._saved_settings["model"]
-            warn_of_dropped(self._earlier, self._saved_settings)
+            self._earlier.check_can_apply(self._saved_settings)
+            self._continues = self._earlier.is_continued_by(self._saved_settings)
             settings.model = Namespace(DEFAULT_MODEL)  # a stand-in, without layers
         elif command != "fit":
             raise InputError(f"{command} needs a trained model. Pass --ckpt_path.")
 
+    def instantiate_classes(self) -> None:
+        """Start the trackers while the command line, which they upload, holds no secret."""
+        shown = redact_arguments(sys.argv)
+        has_secret = shown != sys.argv
+        with replaced(sys, "argv", shown):
+            super().instantiate_classes()
+            for logger in self.trainer.loggers if has_secret else ():
+                if not isinstance(logger, CSVLogger | TensorBoardLogger):
+                    getattr(logger, "experiment", None)
+
     def after_instantiate_classes(self) -> None:
-        self._stored = {}
+        stored, self._stored = self._stored, {}
+        if self.config.subcommand == "fit" and not is_trial(self.trainer):
+            check_will_train(self.trainer, stored, continues=self._continues)
         data, writer = self.datamodule, self._writer
         streams = writer is not None and writer.prepare(self.trainer, self.model, data)
         if isinstance(data, SequenceData) and not streams:
@@ -192,7 +218,8 @@ class _Commands(LightningCLI):
             data.setup(self.config.subcommand)
         if self.config.subcommand != "predict" and not is_trial(self.trainer):
             loggers = self.trainer.loggers
-            _ = loggers[0].version  # claims the folder, before a strategy spawns its processes
+            # Asking for the folder claims it, before a strategy spawns its processes.
+            check_folder_is_free(str(loggers[0].log_dir), self._resumed)
             if self._settings.trainer.logger is not False:
                 self.trainer.loggers = loggers + tensorboard_beside(loggers)
 
@@ -206,8 +233,6 @@ class _Commands(LightningCLI):
         if chooses_epochs:  # again, as only the Trainer knows how many devices it takes
             batches = trainer.num_devices * trainer.num_nodes * trainer.accumulate_grad_batches
             trainer.fit_loop.max_epochs = default_epochs(self.model, self.datamodule, batches)
-        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # and not the user's choice
-            trainer.strategy.checkpoint_io = SafeCheckpointIO()
         return trainer
 
     def _join_model_and_data(self) -> None:
@@ -232,7 +257,7 @@ class _Commands(LightningCLI):
             self._writer = PredictionFile(self._output(), keep, top_k)
             return super().instantiate_trainer(callbacks=[*callbacks, self._writer], logger=False)
         if command == "fit":
-            callbacks = [*callbacks, Resumable(self._saved_settings)]
+            callbacks = [*callbacks, Resumable(self._saved_settings, continues=self._continues)]
             if self._settings.default_callbacks:
                 callbacks = callbacks + callbacks_for_fit(
                     callbacks,
@@ -240,10 +265,9 @@ class _Commands(LightningCLI):
                     epochs=options.max_epochs or 0,
                     checkpointing=options.enable_checkpointing is not False,
                 )
-        resumed = str(self._checkpoint) if command == "fit" and self._checkpoint else None
         return super().instantiate_trainer(
-            callbacks=[*callbacks, RunRecord(self._saved_settings, self._arguments)],
-            logger=with_file_logger(options.logger, options.default_root_dir, resumed),
+            callbacks=[*callbacks, RunRecord(self._saved_settings)],
+            logger=with_file_logger(options.logger, options.default_root_dir, self._resumed),
         )
 
     def _output(self) -> Path:
@@ -320,7 +344,7 @@ def export(arguments: list[str]) -> None:
     parser = Parser(prog="lightning-ext export", exit_on_error=False)
     parser.add_argument("--ckpt_path", type=str)
     parser.add_argument("--output", type=str, default="model")
-    parser.add_argument("--trust_checkpoint", type=bool, default=True)
+    parser.add_argument("--trust_checkpoint", type=bool, default=False)
     parser.add_argument("--model", type=MaskedLossModule, default=DEFAULT_MODEL)
     try:
         options = parser.parse_args(arguments)
@@ -328,7 +352,8 @@ def export(arguments: list[str]) -> None:
         raise refusal("export", parser, arguments, error) from None
     if (path := peek(arguments)) is None:
         raise InputError("export needs a trained model. Pass --ckpt_path.")
-    model = restore_model(read_checkpoint(path), options.model, trusted=options.trust_checkpoint)
+    typed, trusted = given_settings(arguments), options.trust_checkpoint
+    model = restore_model(read_checkpoint(path), options.model, typed, trusted=trusted)
     folder = export_onnx(model, options.output)  # type: ignore[arg-type]  # it refuses the others
     print(for_terminal(f"Export: {folder} (checked against the model)"))
     print('To serve it: pip install onnxruntime "tokenizers<1"')

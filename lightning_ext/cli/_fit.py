@@ -21,10 +21,10 @@ from lightning_ext._compat.lightning import callbacks_of, is_trial
 from lightning_ext._training.ranks import gather_for
 from lightning_ext._utils import keys
 from lightning_ext._utils.files import can_append, local_path, read_file, write_file
-from lightning_ext._utils.redaction import holds_secret, redact
+from lightning_ext._utils.redaction import redact
 from lightning_ext.callbacks import default_callbacks
-from lightning_ext.cli._checkpoints import CONFIG_FILE, Resumable, exists, folder_above, updated
 from lightning_ext.cli._outcome import checkpoints, config_flag, run_folder, say, short, speaks
+from lightning_ext.cli._resume import CONFIG_FILE, Resumable, exists, folder_above
 from lightning_ext.data import SequenceData, TextClassificationData
 from lightning_ext.encoders import PretrainedEncoder
 from lightning_ext.modules import SequenceClassifier, SequenceRegressor, TokenClassifier
@@ -146,29 +146,21 @@ def callbacks_for_fit(
 class RunRecord(Callback):
     """Writes the settings as the run starts, and leaves an interrupted fit ready to resume."""
 
-    def __init__(self, settings: dict[str, Any], arguments: list[str]) -> None:
-        self._settings, self._arguments = settings, arguments
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
 
     def _save(self, trainer: Trainer, pl_module: LightningModule) -> None:
         settings, self._settings = self._settings, {}
         if not settings or not speaks(trainer):
             return
         path = f"{run_folder(trainer)}/{CONFIG_FILE}"
-        if earlier := read_file(path):
-            settings = updated(yaml.safe_load(earlier), settings, self._arguments)
+        if earlier := read_file(path):  # it has the model, and must still repeat the whole run
+            settings = redact("", yaml.safe_load(earlier)) | settings | {"ckpt_path": None}
         else:
             for logger in trainer.loggers:
                 if not isinstance(logger, CSVLogger | TensorBoardLogger):
-                    logger.log_hyperparams(redact("", settings))
-        private = holds_secret("", settings) and local_path(path) is not None
-        text = yaml.safe_dump(settings if private else redact("", settings), sort_keys=False)
-        write_file(path, text.encode(), private=private)
-        if private:
-            warnings.warn(
-                f"{short(path)} holds a key, token or password, so only you can read it. An "
-                "environment variable, such as COMET_API_KEY, is a better place for one.",
-                stacklevel=1,
-            )
+                    logger.log_hyperparams(settings)
+        write_file(path, yaml.safe_dump(settings, sort_keys=False).encode())
 
     on_validation_start = on_test_start = _save
 
@@ -176,14 +168,6 @@ class RunRecord(Callback):
         self._save(trainer, pl_module)
         if speaks(trainer):
             write_setup(trainer, run_folder(trainer), restored=True)
-
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        # A checkpoint callback keeps its folder's URL, and a DataModule may keep its arguments.
-        for name in checkpoint.keys() & {"callbacks", "datamodule_hyper_parameters"}:
-            if holds_secret(name, checkpoint[name]):
-                checkpoint[name] = redact(name, checkpoint[name])
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException

@@ -16,8 +16,8 @@ from lightning_ext._compat.lightning import datamodule_of, is_trial
 from lightning_ext._utils import baselines, keys
 from lightning_ext._utils.files import local_path
 from lightning_ext._utils.redaction import for_terminal
-from lightning_ext.cli._checkpoints import CONFIG_FILE, early_stoppers, is_out_of_patience
 from lightning_ext.cli._report import report_on
+from lightning_ext.cli._resume import CONFIG_FILE, early_stoppers, is_out_of_patience
 from lightning_ext.data import SequenceData
 from lightning_ext.modules import SECTION, read_checkpoint
 from lightning_ext.writers import SUMMARIES_FILE

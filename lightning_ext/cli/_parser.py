@@ -13,13 +13,17 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import yaml
 from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_ext import data, encoders, modules
 from lightning_ext._migrations import upgrade_config
+from lightning_ext._utils.arguments import constructor_parameters
 from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.redaction import HIDDEN, holds_secret, redact
 from lightning_ext.cli._help import PAGES, TRAINER_COMMANDS
+from lightning_ext.modules import LENGTH_ARGUMENTS, RUN_LENGTH
 
 _ENCODER_FLAG = re.compile(r"--model\.(init_args\.)?encoder")
 _PRETRAINED = "lightning_ext.encoders.PretrainedEncoder"
@@ -37,7 +41,13 @@ _ELSEWHERE_CALLED |= {"checkpoint": "ckpt_path", "gpus": "devices"}
 
 
 class Parser(LightningArgumentParser):
-    """Gives a class that is chosen its own defaults, and reads the configuration of any release."""
+    """Gives a class that is chosen its own defaults, and reads the configuration of any release.
+
+    Attributes:
+        prints: Whether what it dumps is for the terminal, and so must hold no secret.
+    """
+
+    prints = False
 
     def get_defaults(self, *args: Any, **kwargs: Any) -> Namespace:
         # jsonargparse fills in the default class's arguments first, and hands them on as if they
@@ -48,8 +58,38 @@ class Parser(LightningArgumentParser):
                 defaults[action.dest] = deepcopy(action.default)
         return defaults
 
+    def validate(self, config: Namespace, *args: Any, **kwargs: Any) -> None:
+        for name, value in list(config.items(branches=True)):
+            if name.endswith("lr_scheduler") and isinstance(value, Namespace):
+                _leave_length_open(value)
+        super().validate(config, *args, **kwargs)
+
+    def dump(self, *args: Any, **kwargs: Any) -> str:
+        text: str = super().dump(*args, **kwargs)
+        if self.prints and holds_secret("", settings := yaml.safe_load(text)):
+            return yaml.safe_dump(redact("", settings), sort_keys=False)
+        return text
+
     def parse_string(self, content: str, *args: Any, **kwargs: Any) -> Any:
         return super().parse_string(upgrade_config(content), *args, **kwargs)
+
+
+def _leave_length_open(scheduler: Namespace) -> None:
+    """Fill in a length that the scheduler needs, for the module to replace with the run's."""
+    parameters = constructor_parameters(pkgutil.resolve_name(scheduler.class_path))
+    for name in parameters.keys() & LENGTH_ARGUMENTS:
+        is_needed = parameters[name].default is parameters[name].empty
+        if is_needed and scheduler.get(f"init_args.{name}") is None:
+            scheduler[f"init_args.{name}"] = RUN_LENGTH
+
+
+def check_nothing_is_hidden(config: Namespace) -> None:
+    """Refuse a setting that still holds the mark that a run's files have in a secret's place."""
+    for name, value in _settings(config):
+        if HIDDEN in str(value):
+            raise InputError(
+                f"--{name} held a secret, which the run's files do not keep. Give it again."
+            )
 
 
 def spelled_out(arguments: list[str]) -> list[str]:
@@ -93,7 +133,7 @@ def full_help(command: str, parser: ArgumentParser, arguments: list[str]) -> str
         if (name := action.dest) in values:
             text = _DIFFERS_FROM_LIGHTNING.get(name, action.help or "")
             words = re.sub(r":\w+:(?=`)|[`~]|Default: .*", "", text, flags=re.S).split()
-            default = values[name]
+            default = redact(name, values[name])
             words += [] if default is None else [f"(default: {json.dumps(default, default=str)})"]
             lines += [
                 f"  --{name}",

@@ -1,7 +1,6 @@
 """What an encoder is, how it is built, and the lengths and padding that all of them take."""
 
 import copy
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -92,8 +91,7 @@ def note_built_width(encoder: nn.Module, width: int) -> None:
 def build_encoder(encoder: Any, width: int, *, keep: bool = True) -> Any:
     """Return the encoder, ready for inputs of this width.
 
-    With ``keep``, layers that it has already stay as they are. If they do not fit the width, the
-    result is a copy with new ones, and any other model that uses the encoder is not harmed.
+    With ``keep``, layers that it has already stay as they are, and must fit the width.
     """
     if keep and built_width(encoder) == width:
         return encoder
@@ -103,16 +101,13 @@ def build_encoder(encoder: Any, width: int, *, keep: bool = True) -> Any:
         trial = copy.copy(encoder)
         set_registries(trial, *map(copy.copy, registries(encoder)))
         trial.build(width)
-        if _put_back_layers(encoder, trial):
-            vars(encoder).update(vars(trial))
-        else:
-            encoder = trial
-            warnings.warn(
-                f"The {type(encoder).__name__} has layers that do not fit inputs of width {width}, "
-                "so this model uses a copy with new weights. To keep them, give it the "
-                "embedding_dim or input_size that they were trained with.",
-                stacklevel=2,
+        if not _put_back_layers(encoder, trial):
+            raise InputError(
+                f"The {type(encoder).__name__} has layers that do not fit inputs of width {width}. "
+                "Give the model the embedding_dim or input_size that they were built for, or a new "
+                "encoder."
             )
+        vars(encoder).update(vars(trial))
     note_built_width(encoder, width)
     return encoder
 

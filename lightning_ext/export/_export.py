@@ -48,8 +48,8 @@ def export_onnx(model: Classifier | SequenceRegressor, folder: str | os.PathLike
 
     It holds ``model.onnx``, ``config.json`` and, for a model of text, ``tokenizer.json``. The graph
     takes ``inputs`` and ``lengths`` of any batch size and length, and gives calibrated
-    probabilities, or a regressor's estimates. The files are checked against the model before they
-    are put in place. It needs the extra ``onnx``.
+    probabilities, or a regressor's estimates. A tagger's also gives its decoded tags. The files
+    are checked against the model before they are put in place. It needs the extra ``onnx``.
 
     Args:
         model: A trained model. It does not change: a copy is exported, in float32 and eval mode.

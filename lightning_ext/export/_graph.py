@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from lightning_ext._compat.torch import tracing_for_onnx
 from lightning_ext._utils.errors import InputError
 from lightning_ext.encoders import RNNEncoder
-from lightning_ext.modules import Classifier, SequenceRegressor
+from lightning_ext.export._tags import add_tags
+from lightning_ext.modules import Classifier, SequenceRegressor, Tagging
 
 Batch = tuple[Tensor, Tensor]
 
@@ -77,6 +78,8 @@ def write_graph(served: Served, path: Path) -> None:
     program.save(path, external_data=size > _MOST_BYTES_INSIDE)
     model = onnx.load(path, load_external_data=False)
     _accept_empty(model.graph, served)
+    if served.per_position and (tokenizer := served.model.data_spec.tokenizer) is not None:
+        add_tags(model.graph, cast(Tagging, served.model._current_task()), tokenizer)
     _drop_unused_weights(model.graph)
     _drop_notes(model.graph)
     onnx.save(model, path)

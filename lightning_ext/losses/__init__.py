@@ -6,7 +6,11 @@ from lightning_ext.losses._binary import (
     masked_binary_cross_entropy_with_logits,
 )
 from lightning_ext.losses._checks import first_outside as first_outside
-from lightning_ext.losses._cross_entropy import MaskedCrossEntropyLoss, masked_cross_entropy
+from lightning_ext.losses._cross_entropy import (
+    MaskedCrossEntropyLoss,
+    masked_cross_entropy,
+    mean_of_possible as mean_of_possible,
+)
 from lightning_ext.losses._ctc import MaskedCTCLoss
 from lightning_ext.losses._linear import masked_linear_cross_entropy
 from lightning_ext.losses._regression import (

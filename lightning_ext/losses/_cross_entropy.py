@@ -40,6 +40,9 @@ def masked_cross_entropy(
     loss = -sum(weight[c] * y[c] * log(p[c]) for each class c)
     ```
 
+    A class whose logit is -inf is ruled out: it takes no part in the sum or the smoothing, unless
+    the target gives it a share.
+
     Args:
         input: Logits, ``[..., classes]``. Unlike in torch, classes are the last dimension.
         target: Class indices ``[...]``, or one-hot rows or probabilities ``[..., classes]``.
@@ -71,6 +74,9 @@ class MaskedCrossEntropyLoss(MaskedLossBase):
     y = (1 - label_smoothing) * one_hot(target) + label_smoothing / classes
     loss = -sum(weight[c] * y[c] * log(p[c]) for each class c)
     ```
+
+    A class whose logit is -inf is ruled out: it takes no part in the sum or the smoothing, unless
+    the target gives it a share.
 
     Args:
         weight: A weight for each class.
@@ -187,17 +193,44 @@ def _cross_entropy(weight: Numbers | None, ignore_index: int, smoothing: float) 
             positions = input.shape[:-1]
             rows = loss(input.flatten(0, -2), target.flatten(0, len(positions) - 1))
             return torch.reshape(rows, positions)
-        return F.cross_entropy(
-            input,
-            target,
-            _class_weights(weight, input),
-            # Probabilities allow no real class here.
-            ignore_index=-1 if target.is_floating_point() else ignore_index,
-            reduction="none",
-            label_smoothing=smoothing,
+        return row_cross_entropy(
+            input, target, _class_weights(weight, input), ignore_index, smoothing
         )
 
     return loss
+
+
+def row_cross_entropy(
+    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
+) -> Tensor:
+    """Return torch's cross-entropy of each row, as if a class with a logit of -inf were not there.
+
+    Torch multiplies that class's share of 0 by an infinite loss, and includes it in the smoothing.
+    """
+    is_soft = target.is_floating_point()
+    if not is_soft and not smoothing:
+        return F.cross_entropy(logits, target, weight, ignore_index=ignore_index, reduction="none")
+    logs = logits.log_softmax(-1)
+    if is_soft:
+        terms = target * logs.where(target.bool() | (logs > -torch.inf), 0)
+        own = -(terms if weight is None else terms * weight).sum(-1)
+    else:
+        own = F.nll_loss(logs, target, weight, ignore_index=ignore_index, reduction="none")
+    if not smoothing:
+        return own
+    spread = -mean_of_possible(logs, weight)
+    return (1 - smoothing) * own + smoothing * (
+        spread if is_soft else spread.where(target != ignore_index, 0)
+    )
+
+
+def mean_of_possible(logs: Tensor, weight: Tensor | None = None) -> Tensor:
+    """Return the mean of each row's weighted log-probabilities, less those that are -inf."""
+    ruled_out = logs.isneginf()
+    kept = logs.masked_fill(ruled_out, 0)
+    return (kept if weight is None else kept * weight).sum(-1) / (
+        logs.shape[-1] - ruled_out.sum(-1)
+    )
 
 
 def _class_weights(weight: Numbers | None, input: Tensor) -> Tensor | None:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.masks import IGNORED
 from lightning_ext.losses._base import in_full
 from lightning_ext.losses._checks import (
     Numbers,
@@ -18,7 +19,7 @@ from lightning_ext.losses._checks import (
     transformed,
     widen,
 )
-from lightning_ext.losses._cross_entropy import check_smoothing, class_shares
+from lightning_ext.losses._cross_entropy import check_smoothing, class_shares, row_cross_entropy
 from lightning_ext.losses._reduction import Reduction, Scores, count, reduce
 from lightning_ext.losses._terms import divide
 
@@ -130,7 +131,7 @@ def _row_losses(
 
     def project(rows: Tensor, matrix: Tensor, bias: "Tensor | None", labels: Tensor) -> Tensor:
         logits = widen(F.linear(rows, matrix, bias))
-        return F.cross_entropy(logits, labels, scale, reduction="none", label_smoothing=smoothing)
+        return row_cross_entropy(logits, labels, scale, IGNORED, smoothing)
 
     if torch.compiler.is_compiling():
         chunks = _COMPILED_CHUNKS

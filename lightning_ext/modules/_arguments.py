@@ -23,7 +23,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric, MetricCollection
 
-from lightning_ext._utils.arguments import FACTORIES, construct, constructor_parameters
+from lightning_ext._utils.arguments import FACTORIES, construct, constructor_parameters, default_of
 from lightning_ext._utils.errors import InputError
 from lightning_ext.encoders import PretrainedEncoder
 from lightning_ext.losses import MaskedLossBase
@@ -37,6 +37,8 @@ _EXPECTED: dict[str, Callable[[type], bool]] = {
     "lr_scheduler": lambda cls: issubclass(cls, LRScheduler),
     "metrics": lambda cls: issubclass(cls, Metric | MetricCollection),
 }
+
+_TO_TRUST = "trust_checkpoint=True (--trust_checkpoint true)"
 
 _DEPENDENCIES = {"lightning", "lightning_ext", "torch", "torchmetrics"}
 _SELF_CONTAINED = ("torchmetrics.classification.", "torchmetrics.regression.")  # others download
@@ -71,7 +73,13 @@ def _make(cls: type, arguments: dict[str, Any]) -> object:
         return np.array(
             values.cpu().numpy() if isinstance(values, Tensor) else values, arguments["dtype"]
         )
-    return partial(cls, **arguments) if issubclass(cls, FACTORIES) else construct(cls, arguments)
+    if not issubclass(cls, FACTORIES):
+        return construct(cls, arguments)
+    if arguments.get("lr") == default_of(
+        cls, "lr"
+    ):  # LightningCLI stores it, though nobody gave it
+        arguments.pop("lr", None)
+    return partial(cls, **arguments)
 
 
 def _rebuild(
@@ -163,7 +171,7 @@ class _TupleLoader(yaml.SafeLoader):
 _TupleLoader.add_constructor("tag:yaml.org,2002:python/tuple", _TupleLoader.construct_tuple)
 
 
-def find_class(path: str, *, trusted: bool = True) -> type:
+def find_class(path: str, *, trusted: bool) -> type:
     """Return the class that a checkpoint names. An untrusted one's must be imported already."""
     module, _, name = str(path).rpartition(".")
     is_ours = module.partition(".")[0] == "lightning_ext"
@@ -190,13 +198,14 @@ def _check_import(module: str, path: str, *, trusted: bool) -> None:
     if "__main__" in module.split("."):
         refusal = "importing a __main__ would run its program"
     elif not trusted:
-        refusal = "it is not trusted"
+        raise InputError(
+            f"The checkpoint needs the class {path}, and importing {module} would run its code. If "
+            f"you trust it, import {module} first, or pass {_TO_TRUST}."
+        )
     elif module.partition(".")[0] not in _DEPENDENCIES:
-        files = list(_locations(module))
-        if run := next((f for file in files for f in file.parents if is_run_folder(f)), None):
+        folders = (folder for file in _locations(module) for folder in file.parents)
+        if run := next(filter(is_run_folder, folders), None):
             refusal = f"that lies inside the run folder {run}"
-        elif files:
-            warnings.warn(f"Importing {module} from {files[-1]} for the checkpoint.", stacklevel=2)
     if refusal:
         raise InputError(
             f"The checkpoint needs the class {path}, but may not import {module}: {refusal}. If "
@@ -236,7 +245,7 @@ def check_fetches_nothing(cls: type, arguments: Mapping[str, Any]) -> None:
     if fetches:
         raise InputError(
             f"The checkpoint is not trusted, and its {cls.__name__} may download what it names. "
-            "Pass that argument yourself, or load it as trusted."
+            f"Pass that argument yourself, or pass {_TO_TRUST}."
         )
 
 

@@ -4,13 +4,14 @@ import contextlib
 import os
 import pickle
 import warnings
+from argparse import Namespace
 from collections import Counter
 from typing import IO, Any, NamedTuple
 
 import fsspec
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningDataModule, LightningModule
 
 from lightning_ext._compat.lightning import cli_arguments
 from lightning_ext._migrations import check_version, stamp, upgrade_section
@@ -23,7 +24,7 @@ from lightning_ext._utils.arguments import (
 )
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.files import check_crc
-from lightning_ext._utils.redaction import holds_secret
+from lightning_ext._utils.redaction import holds_secret, redact
 from lightning_ext.modules._arguments import (
     accepted_by,
     can_rebuild,
@@ -37,6 +38,7 @@ SECTION = "lightning_ext"
 """The key of our part of a checkpoint."""
 
 _ARGUMENTS = LightningModule.CHECKPOINT_HYPER_PARAMS_KEY
+_DATA_ARGUMENTS = LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY
 
 _NOT_FOR_PREDICTION = {"metrics", "optimizer", "lr_scheduler"}
 
@@ -83,6 +85,11 @@ def add_section(
     checkpoint[SECTION] = stamp("checkpoint") | names | state
     for name in checkpoint.keys() & {"optimizer_states", "lr_schedulers"}:
         checkpoint[name] = _without_numpy(checkpoint[name])
+    if "callbacks" in checkpoint:  # a checkpoint callback keeps its folder's URL
+        checkpoint["callbacks"] = redact("", checkpoint["callbacks"])
+    if holds_secret("", data := checkpoint.get(_DATA_ARGUMENTS, {})):
+        named = vars(data) if isinstance(data, Namespace) else data
+        checkpoint[_DATA_ARGUMENTS] = {k: v for k, v in named.items() if not holds_secret(k, v)}
 
 
 def section_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -189,6 +196,7 @@ def _construct(cls: type, checkpoint: dict[str, Any], given: dict[str, Any], tru
         stored = {name: value for name, value in stored.items() if not holds_secret(name, value)}
         own, left_out = model._recorded
         model._recorded = RecordedArguments(own | stored, [n for n in left_out if n not in stored])
+        model._not_restored = tuple(n for n in missing if n in ("optimizer", "lr_scheduler"))
     return model
 
 
@@ -212,7 +220,8 @@ def _check_left_out(names: list[str], defaults: dict[str, Any]) -> None:
         f"or --model.{names[0]} on the command line."
     )
     # An optional key or token is usually looked up in the environment when it is not given.
-    optional = {n for n in names if holds_secret(n, "x") and defaults.get(n, True) in (None, "")}
+    secrets = (name for name in names if holds_secret(name, "any-long-value-0000"))
+    optional = {name for name in secrets if defaults.get(name, True) in (None, "")}
     if not (_NOT_FOR_PREDICTION | optional).issuperset(names):
         raise InputError(message)
     warnings.warn(message + (" Predictions do not need it." if not optional else ""), stacklevel=5)

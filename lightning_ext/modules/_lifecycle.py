@@ -6,22 +6,34 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    ModelPruning,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_ext._compat.hooks import remove_callbacks, was_skipped
 from lightning_ext._compat.lightning import (
     batch_index,
+    callbacks_of,
+    change_logged_arguments,
     closes_window,
     current_step,
+    datamodule_of,
     is_logging_step,
 )
 from lightning_ext._compat.look_ahead import watch_fetches
 from lightning_ext._compat.torch import leaves_of
-from lightning_ext._training.accumulation import Throughput
+from lightning_ext._training.accumulation import Throughput, check_epoch_was_whole
 from lightning_ext._training.ranks import gather_for
 from lightning_ext._training.resume import Resumption
 from lightning_ext._utils import keys
+from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.redaction import redact
 from lightning_ext.losses import LOSS_TERMS_KEY, NAMED_TERMS_KEY, LossTerms, at_least_float32
 from lightning_ext.modules._evaluation import EvaluationLog, Evaluations, is_fitting, losses_by_key
 from lightning_ext.modules._objective import (
@@ -33,12 +45,13 @@ from lightning_ext.modules._objective import (
     weights_at,
 )
 from lightning_ext.modules._optimizers import check_plateau_has_validation, step_on_plateau
-from lightning_ext.writers import writer_for
+from lightning_ext.writers import SafeCheckpointIO, check_checkpoint_folders, writer_for
 
 if TYPE_CHECKING:
     from lightning_ext.modules._module import MaskedLossModule
 
 
+_NEED_LAYERS = (BaseFinetuning, ModelPruning, StochasticWeightAveraging, WeightAveraging)
 _ON_PROGRESS_BAR = (keys.VAL_LOSS, keys.key(keys.VAL, keys.ACCURACY))
 
 
@@ -62,8 +75,9 @@ class Bookkeeping(Callback):
         self._validation_scores: Mapping[str, Any] = {}
         self._step = 0  # of the weights, for scheduled loss weights outside a fit
         self._latest: tuple[int, int] | None = None  # the step and batch that were last added
-        self._unchecked = False  # whether it is still to be seen if the run is exact
-        self._returned: Tensor | None = None  # until then, what the base's step gave
+        self._is_first_step = False  # of this fit
+        self._returned: Tensor | None = None  # by the base's step, if an override might change it
+        self._joined_late = False  # whether the epoch's first batches came before a checkpoint
         self._seen: set[str] = set()
         self._warned: set[str] = set()
 
@@ -114,17 +128,17 @@ class Bookkeeping(Callback):
         trainer = module.trainer
         closed = module._accumulation.sums if closes_window(trainer) else None
         outputs = {"loss": loss} | terms_for_callbacks(result, closed, weights)
-        if self._unchecked and _splits_steps(trainer):
+        if self._checks_step(module):
             self._returned = loss.detach().clone()
         position = current_step(trainer), batch_index(trainer)
         if self._latest == position:
             return outputs  # LBFGS evaluates a step several times
         self._latest, self._step = position, trainer.global_step
         if batch_index(trainer) == 0:
-            self._training.epoch, self._epoch_metrics = None, {}
+            self._training.epoch, self._epoch_metrics, self._joined_late = None, {}, False
         if any(source_of(terms) is None for terms in result.values()):
             self._note_own_training_loss(module, batch, result)
-        if self.train_metrics:
+        if self.train_metrics and not self._joined_late:
             self._epoch_metrics = self._epoch_metrics or self._new_evaluations(module)
             for name, terms in result.items():
                 self._epoch_metrics[name].add_metrics(None, terms)
@@ -134,11 +148,10 @@ class Bookkeeping(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         check_plateau_has_validation(trainer)
-        inside_epoch = self.resumption.start_training(pl_module._accumulation, trainer)
-        if inside_epoch and self.train_metrics:
-            self.warn("This epoch's train_metrics leave out the batches before the checkpoint.")
+        check_checkpoint_folders(trainer)
+        self._joined_late = self.resumption.start_training(pl_module._accumulation, trainer)
         self._training.throughput.restart()
-        self._epoch_metrics, self._latest, self._unchecked = {}, None, True
+        self._epoch_metrics, self._latest, self._is_first_step = {}, None, True
         self.on_train_epoch_start(trainer, pl_module)  # which a run resumed in mid-epoch skips
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -149,18 +162,26 @@ class Bookkeeping(Callback):
         if was_skipped(trainer) and self._latest is not None:
             self._training.drop_window()
         returned, self._returned, self._latest = self._returned, None, None
-        if not self._unchecked or not _splits_steps(trainer):
-            return
-        self._unchecked, size = False, trainer.accumulate_grad_batches
+        is_checked, self._is_first_step = self._checks_step(pl_module), False
         got = outputs.get("loss") if isinstance(outputs, dict) else None  # after Lightning's / size
-        if returned is None or (got is not None and not _same(got * size, returned)):
-            self.warn(
-                f"{type(pl_module).__name__}.training_step returns a loss of its own, so training "
-                "is not exact over accumulation steps and devices. Override objective_terms, "
-                "training_loss or regularizer instead."
+        if not is_checked or (got is None and pl_module.automatic_optimization):
+            return
+        size = trainer.accumulate_grad_batches
+        if got is None or returned is None or not _same(got * size, returned):
+            raise InputError(
+                f"{type(pl_module).__name__}.training_step trains on a loss of its own, which is "
+                "not exact with gradient accumulation or several devices. Override "
+                "objective_terms, training_loss or regularizer instead."
             )
 
+    def _checks_step(self, module: "MaskedLossModule") -> bool:
+        """Say whether to see if an own step gives the base's loss, which syncs with the device."""
+        trainer = module.trainer
+        is_due = self._is_first_step or is_logging_step(trainer) or trainer.is_last_batch
+        return is_due and _splits_steps(trainer) and module._has_own_step()
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        check_epoch_was_whole(trainer)
         sums, self._training.epoch = self._training.epoch, None
         evaluations, self._epoch_metrics, names = self._epoch_metrics, {}, pl_module._loss_names
         if sums is None or (ONLY in names and not sums[0, 1]):
@@ -182,7 +203,8 @@ class Bookkeeping(Callback):
     ) -> None:
         self._seen.add("own training loss")
         self._warn_of_two_objectives(module)
-        if self._returned is not None and len(result) == 1 and _is_one_mean(result, batch):
+        is_split = self._is_first_step and _splits_steps(module.trainer)
+        if is_split and len(result) == 1 and _is_one_mean(result, batch):
             self.warn(
                 f"{type(module).__name__}.training_loss gives a count of 1 for a whole batch, so "
                 "each micro-batch weighs the same. If its total is a sum of means, training is not "
@@ -244,6 +266,16 @@ class Bookkeeping(Callback):
         return scores
 
     # The run as a whole
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        for owner in (pl_module, datamodule_of(trainer)):
+            change_logged_arguments(owner, partial(redact, ""))
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # and not the user's choice
+            trainer.strategy.checkpoint_io = SafeCheckpointIO()
+        if any(isinstance(callback, _NEED_LAYERS) for callback in callbacks_of(trainer)):
+            pl_module.configure_model()  # which Lightning calls only after their own setup
+        if stage == "fit":
+            self.resumption.setup(trainer)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
         self.resumption.load(checkpoint, trainer)

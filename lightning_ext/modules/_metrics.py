@@ -43,12 +43,13 @@ _RANKING = (
 
 AnyMetric = TypeVar("AnyMetric", bound=Metric)
 
-# These measure elements against each other. So pooled columns flatter them, and targets that are
+# These measure elements against each other. Pooled columns would flatter them, and targets that are
 # all equal leave them undefined.
 _COMPARING = (
     regression.R2Score,
     regression.ExplainedVariance,
     regression.RelativeSquaredError,
+    regression.NormalizedRootMeanSquaredError,
     regression.PearsonCorrCoef,
     regression.SpearmanCorrCoef,
     regression.KendallRankCorrCoef,
@@ -175,6 +176,9 @@ class MetricSet:
         self._metrics = {name: fresh_copy(metric).to(device) for name, metric in metrics.items()}
         self._warn = warn
         self._own_get_tables = own_get_tables
+        self._device = device
+        self._num_columns: dict[str, int] = {}  # for the metrics that must not pool them
+        self._columns: dict[str, PerColumn] = {}
 
     def __bool__(self) -> bool:
         return bool(self._metrics)
@@ -191,6 +195,9 @@ class MetricSet:
         """Return the scores over all ranks, one number a name."""
         scores = {}
         for name, metric in self._metrics.items():
+            # A rank that has seen no batch must compute what the others do.
+            if compares_elements(metric) and max(gather_all(self._num_columns.get(name, 1))) > 1:
+                metric = self._by_column(name)
             with _naming(name, metric), warnings.catch_warnings():
                 # Some ranks may have had nothing to add.
                 warnings.filterwarnings("ignore", message=".*called before the ``update``")
@@ -224,15 +231,27 @@ class MetricSet:
             _update_with_labels(name, metric, inputs)
         elif inputs.is_elementwise and any(map(_needs_rows, parts)):
             _update_with_rows(name, metric, inputs)
+        elif compares_elements(metric) and self._has_columns(name, inputs):
+            self._by_column(name).update(*inputs.table)
         else:
-            if inputs.num_columns > 1 and compares_elements(metric):
-                self._warn(
-                    f"The metric {name} pools the last dimension. If that holds columns, their "
-                    "different means alone give a constant answer a good score. To score them "
-                    f"separately, pass PerColumn({type(metric).__name__}())."
-                )
             predictions, target = inputs.flat
             metric.update(predictions, targets_for(metric, target))
+
+    def _has_columns(self, name: str, inputs: MetricInputs) -> bool:
+        if (
+            earlier := self._num_columns.setdefault(name, inputs.num_columns)
+        ) != inputs.num_columns:
+            raise InputError(
+                f"The metric {name} scores each column, but the targets' last dimension was "
+                f"{earlier} and is now {inputs.num_columns}. If that is time, give outputs and "
+                "targets the shape [batch, time, 1], which scores all positions together."
+            )
+        return earlier > 1
+
+    def _by_column(self, name: str) -> "PerColumn":
+        if name not in self._columns:
+            self._columns[name] = PerColumn(self._metrics[name]).to(self._device)
+        return self._columns[name]
 
 
 def _needs_rows(metric: Any) -> bool:

@@ -61,6 +61,8 @@ from lightning_ext.modules._objective import (
 )
 from lightning_ext.modules._optimizers import (
     check_factories,
+    check_optimizers_rate,
+    check_schedulers_rate,
     make_optimizer,
     scheduler_config,
     spare_biases_and_norms,
@@ -89,7 +91,8 @@ class MaskedLossModule(LightningModule):
             Leave it out if you override `objective_terms`.
         metrics: torchmetrics for validation and test, which see only the unmasked elements. With
             several losses, a dictionary from a loss's name to its metrics.
-        learning_rate: By default the optimizer's own, which for the default AdamW is 0.001.
+        learning_rate: By default the optimizer's own, which for the default AdamW is 0.001. It
+            is refused if the optimizer or the scheduler was given another.
         optimizer: Creates the optimizer from the parameters, as ``partial(SGD, lr=0.1)`` does.
         lr_scheduler: Creates a scheduler from the optimizer. ``ReduceLROnPlateau`` is stepped with
             ``val/loss`` after each validation run.
@@ -118,6 +121,7 @@ class MaskedLossModule(LightningModule):
     _task = Task()
     _takes_sequences = False
     _recorded: RecordedArguments
+    _not_restored: tuple[str, ...] = ()  # arguments for training that its checkpoint lacked
 
     def __init__(
         self,
@@ -295,6 +299,15 @@ class MaskedLossModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         groups, trainer = self._parameter_groups(), attached_trainer(self)
+        if self._not_restored and trainer is not None:
+            raise InputError(
+                f"The checkpoint could not store {' and '.join(self._not_restored)}, which a fit "
+                f"needs. Pass it again: load_from_checkpoint(path, {self._not_restored[0]}=...)."
+            )
+        # A rate that the Tuner or a hook has set wins. A resumed run has the checkpoint's.
+        is_open = self.learning_rate == self._first_rate and not (trainer and trainer.ckpt_path)
+        given = self.learning_rate if is_open else None
+        check_optimizers_rate(self._make_optimizer, given)
         optimizer = make_optimizer(self._make_optimizer, groups, self.learning_rate, trainer)
         if not self._decays_all:
             spare_biases_and_norms(optimizer, self)
@@ -303,10 +316,14 @@ class MaskedLossModule(LightningModule):
         config = scheduler_config(
             self._make_scheduler, optimizer, self._scheduler_interval, trainer
         )
+        check_schedulers_rate(config["scheduler"], given)
         return {"optimizer": optimizer, "lr_scheduler": config}
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.parameters())}]
+
+    def _has_own_step(self) -> bool:
+        return overrides(self, MaskedLossModule, "training_step")
 
     def _current_task(self) -> Task:
         return self._task
@@ -340,6 +357,9 @@ class MaskedLossModule(LightningModule):
         if self.learning_rate != self._first_rate and "learning_rate" in self._recorded.stored:
             arguments = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]
             arguments["learning_rate"] = describe(self.learning_rate)  # which the Tuner has set
+            if isinstance(optimizer := arguments.get("optimizer"), dict):
+                others = {k: v for k, v in optimizer.get("init_args", {}).items() if k != "lr"}
+                arguments["optimizer"] = optimizer | {"init_args": others}
 
     def _before_load(self, checkpoint: dict[str, Any]) -> None:
         section = section_of(checkpoint)
@@ -356,7 +376,7 @@ class MaskedLossModule(LightningModule):
         *,
         strict: bool | None = None,
         weights_only: bool | None = True,
-        trust_checkpoint: bool = True,
+        trust_checkpoint: bool = False,
         **kwargs: Any,
     ) -> Model:
         """Restore a model, as the class that was saved if that derives from this one.
@@ -369,22 +389,21 @@ class MaskedLossModule(LightningModule):
                 has it, and otherwise the CPU.
             hparams_file: A YAML or CSV file of constructor arguments, to replace the stored ones.
             strict: Whether the weights' names must match exactly.
-            weights_only: ``False`` also loads what your own code put in, from a file you trust.
-            trust_checkpoint: ``False``, for other people's files, imports and downloads nothing
-                that the file names. Its classes must then be imported already.
+            weights_only: ``False`` also loads what your own code put in. That can run any code,
+                so it trusts the file.
+            trust_checkpoint: Import and download what the file names. Otherwise its classes must
+                be imported already.
             **kwargs: Constructor arguments, which replace the stored ones.
         """
         if map_location is None and not torch.cuda.is_available():
             map_location = "cpu"
         safe = weights_only is not False
-        if not safe and not trust_checkpoint:
-            raise InputError("weights_only=False can run any code, so it needs a trusted file.")
         checkpoint = read_checkpoint(checkpoint_path, map_location, weights_only=safe)
         model: Model = restore(
             cls,
             checkpoint,
             kwargs,
-            trusted=trust_checkpoint,
+            trusted=trust_checkpoint or not safe,
             strict=strict,
             hparams_file=hparams_file,
         )

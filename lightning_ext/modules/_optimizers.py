@@ -4,6 +4,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,15 +14,20 @@ from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationSche
 from torch import Tensor, nn
 from torch.nn import Parameter
 from torch.optim import AdamW, Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from lightning_ext._compat.lightning import batch_index, callbacks_of
 from lightning_ext._compat.torch import leave_unscaling_to_scaler
 from lightning_ext._utils import keys
+from lightning_ext._utils.arguments import default_of
 from lightning_ext._utils.errors import InputError, check_choice
 
 DEFAULT_RATE = 1e-3
 _TABLE_RATE = 0.1
+
+LENGTH_ARGUMENTS = {"total_steps", "T_max", "num_training_steps"}
+RUN_LENGTH = -1
+"""For one of those arguments, where YAML does not allow it to be left out."""
 
 # Not tuned: a tenth is the usual share, and the cap keeps a long run from starting slowly.
 _WARM_UP_SHARE, _MAX_WARM_UP_STEPS = 0.1, 200
@@ -37,6 +43,47 @@ def check_factories(optimizer: object, lr_scheduler: object, interval: str) -> N
     for name, factory in (("optimizer", optimizer), ("lr_scheduler", lr_scheduler)):
         if factory is not None and not callable(factory):
             raise InputError(f"{name} is {factory!r}, but must be a class or a partial of one.")
+
+
+def check_optimizers_rate(factory: Any, learning_rate: float | None) -> None:
+    """Refuse an optimizer that was given another rate than the module was."""
+    maker, given = _call_of(factory)
+    if learning_rate is None or factory is None:
+        return
+    if not isinstance(maker, type):  # a function tells only through what it makes
+        with suppress(Exception):
+            made = factory([Parameter(torch.zeros(1, 1))])
+            maker, given = type(made), made.defaults
+    # LightningCLI fills in the class's default, and so does the class.
+    is_typed = isinstance(factory, partial) and factory.func is maker
+    rate = given.get("lr")
+    if rate is not None and (is_typed or rate != default_of(maker, "lr")):
+        _refuse_other_rate(learning_rate, "the optimizer's lr", [rate])
+
+
+def check_schedulers_rate(scheduler: LRScheduler, learning_rate: float | None) -> None:
+    """Refuse a scheduler that sets rates of its own in place of the module's."""
+    if learning_rate is not None and isinstance(scheduler, OneCycleLR):
+        rates = [group["max_lr"] for group in scheduler.optimizer.param_groups]
+        _refuse_other_rate(learning_rate, "the scheduler's max_lr", rates)
+    if learning_rate is not None and isinstance(scheduler, CyclicLR):
+        rates = [*scheduler.max_lrs, *scheduler.base_lrs]
+        _refuse_other_rate(learning_rate, "the scheduler's max_lr", rates)
+
+
+def _refuse_other_rate(learning_rate: float, name: str, rates: list[Any]) -> None:
+    if not any(math.isclose(learning_rate, rate, rel_tol=1e-6) for rate in rates):
+        raise InputError(
+            f"learning_rate is {learning_rate:g}, but {name} is {rates[0]:g}. Give only one."
+        )
+
+
+def _call_of(factory: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the class or function that a factory calls, and the arguments that it has fixed."""
+    if not isinstance(factory, partial):
+        return factory, {}
+    classes = (c for c in (factory.func, *factory.args) if isinstance(c, type))
+    return next(classes, factory), factory.keywords  # LightningCLI's has it among its arguments
 
 
 def make_optimizer(
@@ -177,10 +224,8 @@ def scheduler_config(
 
 def _missing_length(factory: Any) -> str | None:
     """Return the argument for the run's number of steps, if the factory has one that is not set."""
-    maker, given = factory, set()
-    if isinstance(factory, partial):  # LightningCLI's has the class among its arguments
-        maker = next((c for c in (factory.func, *factory.args) if isinstance(c, type)), factory)
-        given = {name for name, value in factory.keywords.items() if value is not None}
+    maker, fixed = _call_of(factory)
+    given = {name for name, value in fixed.items() if value is not None and value != RUN_LENGTH}
     try:
         parameters = inspect.signature(maker).parameters
     except ValueError:
@@ -188,7 +233,7 @@ def _missing_length(factory: Any) -> str | None:
     is_class = isinstance(maker, type)
     if "steps_per_epoch" in given:  # OneCycleLR's other way
         return None
-    for name in parameters.keys() & {"total_steps", "T_max", "num_training_steps"}:
+    for name in parameters.keys() & LENGTH_ARGUMENTS:
         default = parameters[name].default  # a function may well do without what is optional
         if name not in given and (
             default is inspect.Parameter.empty or (default is None and is_class)

@@ -3,7 +3,10 @@
 # Importing an adapter is what registers it. None of them imports its SDK before it writes.
 from lightning_ext.writers import _comet, _files, _mlflow, _tensorboard, _wandb
 from lightning_ext.writers._adapter import LoggerAdapter, is_placeholder as is_placeholder
-from lightning_ext.writers._checkpoint_io import SafeCheckpointIO
+from lightning_ext.writers._checkpoint_io import (
+    SafeCheckpointIO,
+    check_checkpoint_folders as check_checkpoint_folders,
+)
 from lightning_ext.writers._files import (
     METRICS_FILE as METRICS_FILE,
     RESTARTS_FILE as RESTARTS_FILE,
@@ -19,10 +22,18 @@ from lightning_ext.writers._setup import (
     write_setup as write_setup,
 )
 from lightning_ext.writers._writer import (
+    ShareExamples,
     Writer,
     write_finding as write_finding,
     write_tables as write_tables,
     writer_for,
 )
 
-__all__ = ["JSONLogger", "LoggerAdapter", "SafeCheckpointIO", "Writer", "writer_for"]
+__all__ = [
+    "JSONLogger",
+    "LoggerAdapter",
+    "SafeCheckpointIO",
+    "ShareExamples",
+    "Writer",
+    "writer_for",
+]

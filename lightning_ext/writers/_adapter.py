@@ -60,6 +60,7 @@ class LoggerAdapter:
     """
 
     _tables_are_costly = False
+    _is_local = False  # whether what it writes stays in the run's folder
 
     def __init_subclass__(cls, logger: type | str | None = None) -> None:
         """Serve ``logger``: a class, or its module and name where importing it is not wanted."""

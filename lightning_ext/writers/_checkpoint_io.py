@@ -1,13 +1,16 @@
 """Write checkpoints so that a kill or a full disk loses none, and says so."""
 
 import glob
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import fsspec
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from lightning_ext._compat.lightning import is_trial
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.files import check_crc, local_path, replacing
 
@@ -17,7 +20,7 @@ class SafeCheckpointIO(TorchCheckpointIO):
 
     Lightning's default writes to the temporary folder and copies the result over the old file, and
     ignores a folder that it may not write to. This writes beside the file and renames it, raises
-    if that fails, and verifies the checksums when it loads.
+    if that fails, and verifies the checksums when it loads. A `MaskedLossModule` gets it unasked.
 
     Example:
         >>> from lightning.pytorch import Trainer
@@ -49,3 +52,20 @@ class SafeCheckpointIO(TorchCheckpointIO):
         with fsspec.open(str(path), expand=False) as file:
             check_crc(file, path)
         return super().load_checkpoint(path, *args, **kwargs)
+
+
+def check_checkpoint_folders(trainer: Trainer) -> None:
+    """Refuse a local folder that a checkpoint callback could not write to. Call it on all ranks."""
+    savers: list[Any] = trainer.checkpoint_callbacks
+    active = [s for s in savers if getattr(s, "save_top_k", 0) or getattr(s, "save_last", None)]
+    if not active or is_trial(trainer):
+        return
+    fault = None
+    for folder in filter(None, (local_path(s.dirpath) for s in active if trainer.is_global_zero)):
+        try:
+            nearest = next(place for place in (folder, *folder.parents) if place.exists())
+            tempfile.NamedTemporaryFile(dir=nearest).close()
+        except OSError as error:
+            fault = f"Checkpoints cannot be written to {folder}: {error.strerror or error}."
+    if fault := trainer.strategy.broadcast(fault):
+        raise InputError(f"{fault} Choose another default_root_dir or dirpath.")

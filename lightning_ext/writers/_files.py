@@ -146,6 +146,8 @@ def file_stem(name: str) -> str:
 class FolderAdapter(LoggerAdapter, logger="lightning.pytorch.loggers.csv_logs.CSVLogger"):
     """Keeps scalars in the logger's own file, and all else beside it, where the report reads it."""
 
+    _is_local = True
+
     def __init__(self, logger: Any) -> None:
         super().__init__(logger)
         _ = logger.experiment  # it makes the folder, and would warn if it found ours there first

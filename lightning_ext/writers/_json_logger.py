@@ -16,6 +16,7 @@ from torch import Tensor
 from lightning_ext._compat.lightning import attached_trainer
 from lightning_ext._compat.namespaces import register_in_both_namespaces
 from lightning_ext._utils.files import local_path
+from lightning_ext._utils.redaction import redact
 from lightning_ext.writers._files import METRICS_FILE, LinesFile, line, strict
 from lightning_ext.writers._setup import write_setup
 
@@ -89,7 +90,8 @@ class JSONLogger(CSVLogger):
 
     @rank_zero_only
     def log_hyperparams(self, params: dict[str, Any] | Namespace | None = None) -> None:
-        self._hparams.update(vars(params) if isinstance(params, Namespace) else params or {})
+        named = vars(params) if isinstance(params, Namespace) else params or {}
+        self._hparams.update(redact("", named))
         _ = self.experiment
         save_hparams_to_yaml(f"{self.log_dir}/hparams.yaml", self._hparams)
 

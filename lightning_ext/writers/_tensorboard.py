@@ -18,6 +18,8 @@ class TensorBoardAdapter(
 ):
     """Writes event files through the logger's ``SummaryWriter``."""
 
+    _is_local = True
+
     def __init__(self, logger: Any) -> None:
         super().__init__(logger)
         self._texts: dict[str, tuple[int, str]] = {}

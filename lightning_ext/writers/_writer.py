@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import monotonic
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from lightning_ext import stats
-from lightning_ext._compat.lightning import current_step
+from lightning_ext._compat.lightning import callbacks_of, current_step
+from lightning_ext._utils import keys
 from lightning_ext._utils.errors import InputError
 from lightning_ext.stats import Histogram, statistics_of
 from lightning_ext.writers._adapter import (
@@ -54,12 +55,34 @@ def writer_for(trainer: Trainer) -> "Writer":
 
 
 def write_tables(trainer: Trainer, tables: Mapping[str, Any], step: int, *, costly: bool) -> None:
-    """Write each ``(columns, rows)`` to the loggers for which a table is costly, or to the rest."""
+    """Write each ``(columns, rows)`` to the loggers for which a table is costly, or to the rest.
+
+    A table that quotes the data goes to a logger that uploads only if the user has asked for that.
+    """
+    if not trainer.is_global_zero:
+        return
     writer = writer_for(trainer)
-    loggers = [one for one in writer._loggers() if adapter_class(one)._tables_are_costly == costly]
-    if tables and loggers and trainer.is_global_zero:
-        entries = Entries(tables={name: to_table(name, *table) for name, table in tables.items()})
-        writer._send(entries, step, loggers)
+    shares = any(isinstance(callback, ShareExamples) for callback in callbacks_of(trainer))
+    for logger in writer._loggers():
+        adapter = adapter_class(logger)
+        allowed = {
+            name: to_table(name, *table)
+            for name, table in tables.items()
+            if adapter._tables_are_costly == costly
+            and (adapter._is_local or shares or not keys.EXAMPLES & set(name.split("/")))
+        }
+        if allowed:
+            writer._send(Entries(tables=allowed), step, [logger])
+
+
+class ShareExamples(Callback):
+    """Sends the tables of mistakes, which quote your texts, to every logger.
+
+    Without it they go to files and TensorBoard, but not to W&B, Comet, MLflow or your own adapters.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[ShareExamples()])
+    """
 
 
 def write_finding(trainer: Trainer, name: str, message: str, step: int, **fields: Any) -> None:

@@ -12,7 +12,7 @@ import yaml
 
 from lightning_ext import MaskedLossModule, SequenceClassifier, StepGuard
 from lightning_ext.cli import main
-from lightning_ext.cli._checkpoints import earlier_settings
+from lightning_ext.cli._resume import EarlierRun
 from tests.callbacks.step_guard.models import Fragile
 from tests.released.samples import QUIET, RUN, guarded_fit, outputs_of, states_of, train
 
@@ -100,7 +100,7 @@ def test_an_earlier_runs_lowercase_keeps_its_meaning(stored, meant, capsys):
         "init_args": {"lowercase": stored},
     }
     checkpoint = {"lightning_ext_settings": {"format_version": 1, "data": data}}
-    assert earlier_settings(checkpoint, None)["data"]["init_args"].get("lowercase") is meant
+    assert EarlierRun(checkpoint, None, {}).settings["data"]["init_args"].get("lowercase") is meant
 
     Path("config.yaml").write_text(yaml.safe_dump({"data": data}))
     with pytest.raises(SystemExit):

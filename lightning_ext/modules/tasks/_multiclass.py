@@ -20,6 +20,7 @@ from lightning_ext.losses import (
     MaskedLossBase,
     at_least_float32,
     first_outside,
+    mean_of_possible,
 )
 from lightning_ext.modules._batches import Parts
 from lightning_ext.modules._evaluation import Breakdown, Evaluation, Table
@@ -105,12 +106,13 @@ class _WeighedByLabel(MaskedCrossEntropyLoss):
         assert self.weight is not None
         weight, log_probabilities = self.weight.to(input), input.log_softmax(-1)
         if target.is_floating_point():
-            of_label, of_row = (target * weight * log_probabilities).sum(-1), target @ weight
+            terms = target * weight * log_probabilities.where(target.bool(), 0)
+            of_label, of_row = terms.sum(-1), target @ weight
         else:
             labels = target.where(target != self.ignore_index, 0).unsqueeze(-1)
             of_row = weight[labels].squeeze(-1)
             of_label = of_row * log_probabilities.gather(-1, labels).squeeze(-1)
-        return -of_label.lerp(of_row * log_probabilities.mean(-1), self.label_smoothing)
+        return -of_label.lerp(of_row * mean_of_possible(log_probabilities), self.label_smoothing)
 
 
 def _check_sums(target: Tensor, mask: Tensor | None) -> None:
