@@ -147,11 +147,8 @@ def test_the_recipes_for_an_export_give_the_models_answers(run):
     estimate = pytest.approx(speeds(torch.ones(1, 20, 3), [20]).item(), abs=1e-4)
     assert names["estimates"] == {"value": estimate}
     tokens = tagger.data_spec.tokenizer.encode_words([names["words"]])
-    classes = tagger(torch.tensor(tokens.ids)[None], [len(tokens.ids)])[0].argmax(1)
-    assert len(classes) > len(names["words"])
-    assert names["tags"] == [
-        tagger.labels[classes[at]] for at in tokens.word_positions()[0].values()
-    ]
+    assert len(tokens.ids) > len(names["words"])
+    assert [names["tags"]] == tagger.tag([names["words"]])
     batch = torch.ones(1, 9, dtype=torch.long), torch.tensor([7])
     torch.testing.assert_close(names["program"](*batch), model(*batch))
     table = page.read_text("utf-8").partition("| In `config.json`")[2].partition("\n\n")[0]

@@ -5,6 +5,7 @@ import re
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import is_dataclass
+from functools import lru_cache
 from typing import Any
 
 HIDDEN = "(hidden)"
@@ -44,8 +45,11 @@ _IN_TEXT = [  # the first group stays
         r"|(?:hf|gh[opsu])_[A-Za-z0-9]{20,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+)"
     ),
 ]
-_NAME = rf"(?:{_SURE}|(?<![\w-])token)"
-_ASSIGNED = re.compile(rf"({_NAME}['\"]?\s*[=:]\s*['\"]?|--[\w.]*{_NAME}\s+)[^\s,'\"}}]+", re.I)
+_ASSIGNED = re.compile(  # a name, what joins it to its value, and that value
+    rf"(?<![\w.-])((--)?[\w.-]*(?:{_SURE}|key|token))"
+    r"(['\"]?\s*[=:]\s*['\"]?(?:Bearer |Basic )?|(?(2)\s+|(?!)))([^\s,'\"}]+)",
+    re.I,
+)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _STARTS_A_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
@@ -63,7 +67,7 @@ def redact(name: object, value: Any) -> Any:
         >>> redact("tokens", {"pad_token": "<pad>", "sort_key": "length"})
         {'pad_token': '<pad>', 'sort_key': 'length'}
     """
-    if _is_named_secret(name, value):
+    if isinstance(value, str | bytes | int | Mapping) and _is_named_secret(str(name), value):
         return HIDDEN
     if isinstance(value, str | os.PathLike):
         text = original = os.fspath(value)
@@ -84,16 +88,22 @@ def redact(name: object, value: Any) -> Any:
     return value if is_same else {key: item for _, _, key, item in pairs}
 
 
-def _is_named_secret(name: object, value: object) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", str(name)).lower()
-    if _SECRET_NAME.search(words):
-        if isinstance(value, str | bytes):
-            return bool(value)
-        if isinstance(value, Mapping):  # and not a loss or a metric of that name
-            return words.rstrip("s").endswith(("credential", "secret")) and bool(value)
-        return type(value) is int and words.endswith(("password", "pwd", "passcode"))
-    is_candidate = _MAYBE_SECRET_NAME.search(words) and not _HARMLESS_NAME.search(words)
-    return bool(is_candidate and isinstance(value, str) and not _ORDINARY_VALUE.fullmatch(value))
+def _is_named_secret(name: str, value: object) -> bool:
+    words, is_sure, is_possible = _read_name(name)
+    if isinstance(value, str | bytes):
+        is_odd = isinstance(value, str) and is_possible and not _ORDINARY_VALUE.fullmatch(value)
+        return bool(value) and (is_sure or is_odd)
+    if isinstance(value, Mapping):  # and not a loss or a metric that is named "token"
+        return bool(value) and words.rstrip("s").endswith(("credential", "secret"))
+    return type(value) is int and words.endswith(("password", "pwd", "passcode"))
+
+
+@lru_cache(maxsize=1024)  # a callback's state may hold a long list
+def _read_name(name: str) -> tuple[str, bool, bool]:
+    """Return its last part in snake case, whether that is a secret's, and whether it may be."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", name.rpartition(".")[2].lstrip("-")).lower()
+    is_possible = _MAYBE_SECRET_NAME.search(words) and not _HARMLESS_NAME.search(words)
+    return words, bool(_SECRET_NAME.search(words)), bool(is_possible)
 
 
 def holds_secret(name: object, value: Any) -> bool:
@@ -103,7 +113,11 @@ def holds_secret(name: object, value: Any) -> bool:
 
 def redact_text(text: str) -> str:
     """Return a message without the secrets that it quotes."""
-    return _ASSIGNED.sub(rf"\1{HIDDEN}", redact("", text))
+
+    def hide(found: re.Match[str]) -> str:
+        return found[1] + found[3] + HIDDEN if _is_named_secret(found[1], found[4]) else found[0]
+
+    return _ASSIGNED.sub(hide, redact("", text))
 
 
 def redact_arguments(arguments: list[str]) -> list[str]:
@@ -117,7 +131,7 @@ def redact_arguments(arguments: list[str]) -> list[str]:
     for before, word in zip(["", *arguments], arguments, strict=False):
         flag, joined, value = word.partition("=") if word.startswith("--") else ("", "", word)
         name = flag or (before if before.startswith("--") and "=" not in before else "")
-        shown.append(flag + joined + redact_text(redact(name.rpartition(".")[2].strip("-"), value)))
+        shown.append(flag + joined + redact_text(redact(name, value)))
     return shown
 
 

@@ -87,9 +87,7 @@ def check_nothing_is_hidden(config: Namespace) -> None:
     """Refuse a setting that still holds the mark that a run's files have in a secret's place."""
     for name, value in _settings(config):
         if HIDDEN in str(value):
-            raise InputError(
-                f"--{name} held a secret, which the run's files do not keep. Give it again."
-            )
+            raise InputError(f"A run's files keep no secret, so give this setting again: --{name}")
 
 
 def spelled_out(arguments: list[str]) -> list[str]:

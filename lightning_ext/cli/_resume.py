@@ -73,6 +73,8 @@ class EarlierRun:
         return None
 
     def _callbacks(self, stored: Any) -> list[Any] | None:
+        if not isinstance(stored, list | dict):
+            return self._take("trainer.callbacks", stored)  # type: ignore[no-any-return]
         again = set(map(class_name, self._given.get("trainer.callbacks+", ())))
         kept = [
             self._take(f"trainer.callbacks {name}", callback)

@@ -1,21 +1,34 @@
-"""No secret leaves the machine's own config.yaml, and a checkpoint runs nothing unannounced."""
+"""No secret is written anywhere, no text is uploaded, and a checkpoint runs nothing unasked."""
 
+import logging
 import os
-import stat
 import sys
+import zipfile
+from argparse import Namespace
+from functools import cached_property
 from importlib import invalidate_caches
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 
-from lightning_ext import InputError, SequenceClassifier, TextClassificationData
+from lightning_ext import (
+    InputError,
+    LogFile,
+    SequenceClassifier,
+    ShareExamples,
+    TextClassificationData,
+    default_callbacks,
+)
 from lightning_ext._utils.redaction import for_terminal, redact
 from lightning_ext.cli import main
+from lightning_ext.report import write_report
 from tests.cli.test_commands import BEST, ON_CPU, RUN, fit, new_texts
-from tests.support.models import Regressor, labelled_texts, make_encoder
+from tests.support.backends import BACKENDS, make_logger, read_back
+from tests.support.models import labelled_texts, make_encoder
 from tests.support.trainers import quiet_trainer
 
 SECRET = "s3cr3t"
@@ -41,7 +54,7 @@ class Gated(SequenceClassifier):
         self.hf_token, self.pad_token = hf_token, pad_token
 
 
-def test_a_secret_reaches_nothing_but_a_config_that_only_its_owner_can_read(capsys):
+def test_a_secret_of_the_command_is_in_no_file_or_output_and_must_be_given_again(capsys):
     settings = {
         "api_key": SECRET,
         "uri": f"https://ana:{SECRET}@example.invalid/x?sig={SECRET}",
@@ -50,23 +63,100 @@ def test_a_secret_reaches_nothing_but_a_config_that_only_its_owner_can_read(caps
     logger = {"class_path": f"{__name__}.Remote", "init_args": settings}
     Path("run.yaml").write_text(yaml.safe_dump({"trainer": {"logger": [logger]}}))
     model = [f"--model={__name__}.Gated", f"--model.hf_token={SECRET}", "--model.pad_token=<p>"]
+    for shows in ("--print_config", "--help=all"):
+        with pytest.raises(SystemExit):
+            fit("--config=run.yaml", *model, shows)
     fit("--config=run.yaml", *model)
     printed = "".join(capsys.readouterr())
-    assert "only you can read it" in printed
-    assert "example.invalid" in str(RECEIVED)
+    assert all("example.invalid" in text for text in (str(RECEIVED), printed))
     assert SECRET not in printed + str(RECEIVED)
-    holding = [p for p in RUN.rglob("*") if p.is_file() and SECRET.encode() in p.read_bytes()]
-    assert holding == [RUN / "config.yaml"]
-    assert stat.S_IMODE(holding[0].stat().st_mode) == 0o600
+    assert not holding(SECRET, RUN)
     with pytest.warns(UserWarning, match="could not store the argument hf_token"):
         restored = SequenceClassifier.load_from_checkpoint(BEST)
     assert (restored.hf_token, restored.pad_token) == (None, "<p>")
+    with pytest.raises(SystemExit, match=r"give this setting again: --trainer\.logger\.api_key"):
+        fit(f"--config={RUN}/config.yaml")
+    fit(f"--config={RUN}/config.yaml", "--config=run.yaml", model[1])
 
 
-def test_a_config_without_a_secret_is_an_ordinary_file(capsys):
-    fit()
-    assert "only you" not in capsys.readouterr().err
-    assert (RUN / "config.yaml").stat().st_mode == Path("train.csv").stat().st_mode
+def holding(text, folder):
+    """Return the files that hold a text, also inside an archive."""
+
+    def content(path):
+        if not zipfile.is_zipfile(path):
+            return path.read_bytes()
+        with zipfile.ZipFile(path) as archive:
+            return b"".join(map(archive.read, archive.namelist()))
+
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return [path for path in files if text.encode() in content(path)]
+
+
+PLANTED = {
+    "openai_key": SECRET,
+    "wandbToken": SECRET,
+    "db_pwd": SECRET,
+    "acme_key": f"{SECRET}0of0mine",
+    "login": f"postgresql://ana:{SECRET}@db.invalid/texts",
+    "query": f"postgresql://db.invalid/texts?user=ana&password={SECRET}",
+    "dsn": f"Server=db.invalid;Pwd={SECRET};",
+    "note": f"sk-{SECRET * 4}",
+    "headers": {"Authorization": f"Bearer {SECRET}"},
+    "stores": [{"client_secret": SECRET}],
+    "options": Namespace(password=SECRET),
+}
+HARMLESS = {"sort_key": "harmless_length_0", "eos_token": "<|harmless|>", "max_tokens": 77}
+
+
+class WithServices(SequenceClassifier):
+    def __init__(self, **services):
+        super().__init__(embedding_dim=4)
+        self.save_hyperparameters()
+
+
+class DataWithServices(TextClassificationData):
+    def __init__(self, rows, **services):
+        super().__init__(rows, val_fraction=0.4)
+        self.save_hyperparameters(ignore="rows")
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_no_logger_gets_a_secret_and_no_tracker_a_text_unless_it_is_asked_for(shares):
+    loggers = [make_logger(backend, "logs") for backend in BACKENDS]
+    rows = [(f"zebrafinch {text}", "ab"[i % 2]) for i, (text, _) in enumerate(labelled_texts(60))]
+    callbacks = [*default_callbacks(), LogFile(), ModelCheckpoint("logs/checkpoints")]
+    callbacks += [LambdaCallback(on_train_end=lambda *_: logging.warning("Used %s", PLANTED))]
+    callbacks += [ShareExamples()] if shares else []
+    trainer = quiet_trainer(logger=loggers, callbacks=callbacks, enable_checkpointing=True)
+    services = PLANTED | HARMLESS
+    trainer.fit(WithServices(**services), DataWithServices(rows, **services))
+    write_report(loggers[-1].log_dir)
+    for logger in loggers:
+        assert "val/loss" in read_back(logger).scalars
+
+    assert holding(SECRET, "logs") == []
+    assert all(holding("harmless_length_0", f"logs/{backend}") for backend in BACKENDS)
+    stored = torch.load(trainer.checkpoint_callback.best_model_path)
+    assert stored["hyper_parameters"] == stored["datamodule_hyper_parameters"] == HARMLESS
+    with_texts = {backend for backend in BACKENDS if holding("zebrafinch", f"logs/{backend}")}
+    assert with_texts == (set(BACKENDS) if shares else {"tensorboard", "csv", "json"})
+
+
+class NotesTheCommand(Remote):
+    """As W&B and Comet do when they start, though not with the settings of these tests."""
+
+    @cached_property
+    def experiment(self):
+        return RECEIVED.append(list(sys.argv))
+
+
+def test_a_tracker_does_not_see_a_secret_on_the_command_line(monkeypatch):
+    flags = [f"--model={__name__}.Gated", "--model.hf_token", SECRET]
+    monkeypatch.setattr(sys, "argv", ["lightning-ext", *flags])
+    fit(*flags, f"--trainer.logger={__name__}.NotesTheCommand")
+    assert ["lightning-ext", *flags[:2], "(hidden)"] in RECEIVED
+    assert SECRET not in str(RECEIVED)
+    assert sys.argv[-1] == SECRET  # with which Lightning starts the other ranks
 
 
 @pytest.mark.parametrize(
@@ -85,7 +175,8 @@ def test_an_error_does_not_repeat_a_secret(arguments, capsys):
 
 
 @pytest.mark.parametrize(
-    "name", ["API_KEY", "apiKey", "token", "a.token", "aws_secret_access_key", "client_secret"]
+    "name",
+    ["API_KEY", "apiKey", "token", "a.token", "aws_secret_access_key", "client_secret", "DB_PASS"],
 )
 def test_secrets_are_known_by_their_names(name):
     assert redact("", {name: "x", "pad_token": "x", "sort_key": "x", "max_tokens": "x"}) == {
@@ -94,6 +185,9 @@ def test_secrets_are_known_by_their_names(name):
         "sort_key": "x",
         "max_tokens": "x",
     }
+    ordinary = {"cache_key": "resnet50_v2_final", "answer_key": "sentence1", "first_pass": "greedy"}
+    ordinary |= {"class_weights": {"password": 2.0}, "loss": {"token": {"class_path": "a.B"}}}
+    assert redact("", ordinary) is ordinary
     message = "inputs holds the token id 51, but has no token, so see\n\tthe docs"
     assert for_terminal(message) == message
 
@@ -135,7 +229,7 @@ def gift(monkeypatch):
 )
 def test_a_module_in_a_runs_folder_or_a_main_is_refused(gift, file, class_path, message):
     with pytest.raises(SystemExit, match=message):
-        main(gift(file, class_path))
+        main([*gift(file, class_path), "--trust_checkpoint=true"])
     assert not Path("RAN").exists()
 
 
@@ -143,27 +237,55 @@ def test_the_runs_folder_is_refused_also_from_inside_it(gift, monkeypatch):
     gift(RUN / "notes.py", "notes.Mine")
     monkeypatch.syspath_prepend(RUN.resolve())
     with pytest.raises(InputError, match="inside the run folder"):
-        SequenceClassifier.load_from_checkpoint("gift.ckpt")
+        SequenceClassifier.load_from_checkpoint("gift.ckpt", trust_checkpoint=True)
     assert not Path("RAN").exists()
 
 
-def test_an_own_module_is_named_before_it_is_imported_unless_the_file_is_not_trusted(gift, capsys):
+@pytest.mark.parametrize("leave", ["--trust_checkpoint=true", "--model=planted.Mine"])
+def test_a_module_that_only_the_checkpoint_names_is_imported_only_on_request(gift, leave):
     command = gift("planted.py", "planted.Mine")
     Path("checkpoints").mkdir(), Path("config.yaml").touch()  # as a project may have
-    with pytest.raises(SystemExit, match="may not import planted: it is not trusted"):
-        main([*command, "--trust_checkpoint=false"])
+    for refused in (command, ["export", command[1]], ["fit", command[1]]):
+        with pytest.raises(SystemExit, match=r"importing planted would run.*--trust_checkpoint"):
+            main(refused)
+    with pytest.raises(InputError, match="importing planted would run"):
+        SequenceClassifier.load_from_checkpoint("gift.ckpt")
     assert not Path("RAN").exists()
-    main(command)
-    assert f"Importing planted from {Path.cwd() / 'planted.py'}" in capsys.readouterr().err
-    main([*command, "--trust_checkpoint=false"])  # it is imported by now
+    main([*command, leave])
     assert Path("predictions.csv").exists()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"trainer": {"callbacks": [{"class_path": "planted.Mine"}]}},
+        {"trainer": {"callbacks": '{"class_path": "planted.Mine"}'}},
+        {"trainer": {"logger": "WandbLogger"}},
+        {"trainer": {"strategy": "planted.Mine"}},
+        {"data": {"class_path": "planted.Mine"}},
+        *(
+            {"trainer": {"callbacks": [{"class_path": f"lightning.pytorch.callbacks.{c}"} | a]}}
+            for c, a in [
+                ("LambdaCallback", {"init_args": {"setup": "planted.Mine"}}),
+                ("ModelCheckpoint", {"init_args": {"dirpath": "../elsewhere"}}),
+            ]
+        ),
+    ],
+)
+def test_resuming_takes_no_setting_that_runs_uploads_or_writes_from_a_stranger(gift, settings):
+    gift("planted.py", "lightning_ext.SequenceClassifier")
+    stored = {"format_version": 3, "seed_everything": 0} | settings
+    torch.save(torch.load("gift.ckpt") | {"lightning_ext_settings": stored}, "gift.ckpt")
+    with pytest.raises(SystemExit, match="not taken from a file that is not trusted"):
+        fit("--ckpt_path=gift.ckpt")
+    assert not Path("RAN").exists()
 
 
 def test_an_untrusted_checkpoint_downloads_nothing():
     model, trainer = SequenceClassifier(make_encoder("pretrained")), quiet_trainer()
     trainer.fit(model, TextClassificationData(labelled_texts(30)))
     trainer.save_checkpoint("model.ckpt")
-    restored = SequenceClassifier.load_from_checkpoint("model.ckpt", trust_checkpoint=False)
+    restored = SequenceClassifier.load_from_checkpoint("model.ckpt")
     assert restored.classify(["my fox"]) == model.classify(["my fox"])
     encoder = torch.load("model.ckpt")["hyper_parameters"]["encoder"]
     for arguments in (
@@ -175,9 +297,7 @@ def test_an_untrusted_checkpoint_downloads_nothing():
         checkpoint["hyper_parameters"] |= arguments
         torch.save(checkpoint, "gift.ckpt")
         with pytest.raises(InputError, match=r"not trusted, and its .* may download"):
-            SequenceClassifier.load_from_checkpoint("gift.ckpt", trust_checkpoint=False)
-    with pytest.raises(InputError, match="can run any code"):
-        Regressor.load_from_checkpoint("gift.ckpt", trust_checkpoint=False, weights_only=False)
+            SequenceClassifier.load_from_checkpoint("gift.ckpt")
 
 
 def test_output_replaces_no_input_however_it_is_spelt(monkeypatch):

@@ -1,6 +1,7 @@
 import json
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +17,15 @@ from lightning_ext import (
     SequenceClassifier,
     SequenceRegressor,
     TextClassificationData,
+    TokenClassificationData,
+    TokenClassifier,
 )
 from lightning_ext.cli import main
 from lightning_ext.encoders import BagEncoder, PretrainedEncoder
 from lightning_ext.export import _export, export_onnx
 from lightning_ext.text import Tokenizer
-from tests.support.models import ENCODERS, Regressor, labelled_texts, save_tiny_bert
+from tests.support.entities import SCHEMES, tagged_sentences
+from tests.support.models import ENCODERS, Regressor, labelled_texts, make_encoder, save_tiny_bert
 from tests.support.trainers import ROOT, quiet_trainer
 
 RELEASED = ROOT / "tests/released/fixtures/format_1"
@@ -106,6 +110,55 @@ def test_a_regressor_of_features_gives_estimates_in_the_units_of_its_data():
     np.testing.assert_allclose(run(arrays, dtype=np.float32)[:, 0], expected, rtol=1e-5)
     assert (config()["task"], config()["input_size"]) == ("regression", 2)
     assert not Path("model/tokenizer.json").exists()
+
+
+class Unsure(TokenClassifier):
+    """Gives each token logits of its own, under which many spans compete."""
+
+    def forward(self, inputs, lengths):
+        waves = torch.arange(1.0, len(self.labels) + 1)
+        return 2 * (inputs[..., None] * 12.9 * waves + inputs.cumsum(1)[..., None] * waves**2).sin()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "encoder"),
+    [("BIO", "bag"), ("IOB1", "bag"), ("BIOES", "pretrained"), ("no O", "bag"), ("plain", "bag")],
+)
+def test_a_tagger_gives_the_tags_that_tag_does(scheme, encoder):
+    rows = tagged_sentences(60, scheme if scheme in SCHEMES else "BIO")
+    renamed = {"no O": lambda tag: tag.replace("O", "B-other"), "plain": lambda tag: f"x{tag[2:]}"}
+    rows = [(words, list(map(renamed.get(scheme, str), tags))) for words, tags in rows]
+    model, data = Unsure(make_encoder(encoder)), TokenClassificationData(rows, val_fraction=0.5)
+    trainer = quiet_trainer(limit_train_batches=0)
+    trainer.fit(model, data)
+    model._task = replace(model._task, calibration=replace(model._task.calibration, temperature=2))
+    export_onnx(model, "model")
+
+    sentences = [words for words, _ in tagged_sentences(200, seed=1, most_chunks=12)]
+    sentences += [[], ["", "Ana", " "], ["U.S.", "Zürich's", "unheard-of", "Lima"]]
+    tokenizer = tokenizers.Tokenizer.from_file("model/tokenizer.json")
+    encoded = tokenizer.encode_batch(sentences, is_pretokenized=True)
+    lengths = np.array([len(row.ids) for row in encoded])
+    inputs = np.full((len(encoded), lengths.max()), 1)
+    starts = np.zeros(inputs.shape, bool)
+    firsts = []
+    for at, (row, words) in enumerate(zip(encoded, sentences, strict=True)):
+        firsts.append([span and span[0] for span in map(row.word_to_tokens, range(len(words)))])
+        inputs[at, : len(row.ids)] = row.ids
+        starts[at, [first for first in firsts[-1] if first is not None]] = True
+    session, given = onnxruntime.InferenceSession("model/model.onnx"), {"inputs": inputs}
+    probabilities, tags = session.run(None, given | {"lengths": lengths, "word_starts": starts})
+    named = [
+        [None if first is None else model.labels[row[first]] for first in own]
+        for row, own in zip(tags, firsts, strict=True)
+    ]
+    assert named == model.tag(sentences)
+    assert (tags[~starts] == -1).all()
+    assert (tags != probabilities.argmax(2))[starts].any() == (scheme != "plain")
+    [guessed] = session.run(["tags"], given | {"lengths": lengths})
+    np.testing.assert_array_equal(guessed[:-1], tags[:-1])  # all but the words with punctuation
+    nothing = {"inputs": inputs[:0, :0], "lengths": lengths[:0], "word_starts": starts[:0, :0]}
+    assert session.run(["tags"], nothing)[0].shape == (0, 0)
 
 
 OLD_ATTENTION = pytest.mark.xfail(torch.__version__ < "2.7", reason="torch cannot decompose it")

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -17,10 +18,11 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lightning_ext import (
     ExactAccumulation,
+    InputError,
     MaskedLossModule,
     SequenceClassifier,
     TextClassificationData,
@@ -190,6 +192,9 @@ RUNS = {
         *regression(lr_scheduler=plateau()),
         {"callbacks": [EarlyStopping("val/loss", patience=9)]},
     ),
+    "a shuffled DataLoader": lambda: (*shuffled()[:2], {"accumulate_grad_batches": 2}),
+    "its own generator": lambda: shuffled(generator=torch.Generator().manual_seed(3)),
+    "its workers": lambda: (*shuffled(num_workers=1)[:2], {"limit_train_batches": 3}),
     "a plain module": partial(exact, Plain, accumulate_grad_batches=3, max_epochs=3),
     "a frequency": partial(exact, EveryOtherEpoch, check_val_every_n_epoch=2, max_epochs=5),
 }
@@ -246,20 +251,94 @@ def shuffled(**options):
     return Noisy(), [DataLoader(TensorDataset(x, y), 4, shuffle=True, **options)], {}
 
 
-@pytest.mark.filterwarnings(f"error:.*{DIFFERS}")
+class NotesRows(Noisy):
+    seen = []  # noqa: RUF012
+
+    def forward(self, x):
+        self.seen += x[:, 0].tolist()
+        return super().forward(x)
+
+
+class WithOwnRandomness:
+    def __init__(self):
+        self.random = random.Random(0)
+
+    def __len__(self):
+        return 20
+
+    def __iter__(self):
+        return iter(self.random.sample(range(20), 20))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(regression_batches())
+
+
+def numbered(**options):
+    rows = TensorDataset(torch.arange(20.0)[:, None].expand(20, 3), torch.zeros(20, 2))
+    return NotesRows(), [DataLoader(rows, **{"batch_size": 4} | options)], {}
+
+
+@pytest.mark.filterwarnings(f"ignore:.*{DIFFERS}.*persistent", "error:You're resuming")
+@pytest.mark.parametrize("steps", [2, 7])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_plain_loader_shuffles_after_a_resumed_epoch_as_it_would_have(workers):
-    run = partial(shuffled, num_workers=workers)
-    weights, calls = fit(run)
+def test_a_plain_loader_gives_each_row_once_however_often_it_is_resumed(workers, steps):
+    run = partial(numbered, shuffle=True, num_workers=workers, persistent_workers=bool(workers))
+    NotesRows.seen.clear()
+    fit(run, max_steps=steps)
+    for more in (steps + 1, -1):
+        model, data, _ = run()
+        trainer = quiet_trainer(max_epochs=2, max_steps=more)
+        trainer.fit(model, *data, ckpt_path="end.ckpt")
+        trainer.save_checkpoint("end.ckpt")
+    first, second = NotesRows.seen[:20], NotesRows.seen[20:]
+    assert sorted(first) == sorted(second) == list(range(20))
+    assert first != second
+
+
+@pytest.mark.parametrize(
+    ("run", "resumed", "cause"),
+    [
+        (lambda: (Noisy(), [DataLoader(Stream(), None)], {}), None, "is a stream"),
+        (lambda: numbered(sampler=WithOwnRandomness()), None, "not give the same order again"),
+        (numbered, partial(numbered, batch_size=2), "had 5 batches, and now has 10"),
+    ],
+)
+def test_a_loader_that_would_repeat_rows_resumes_only_between_epochs(run, resumed, cause):
+    _, calls = fit(run)
+    with pytest.raises(InputError, match=f"{cause}.*StatefulDataLoader"):
+        fit(resumed or run, "3.ckpt")
     done = [hook for hook, *_ in calls].index("on_train_epoch_end") + 1
-    torch.testing.assert_close(fit(run, f"{done}.ckpt")[0], weights, rtol=0, atol=0)
+    assert fit(resumed or run, f"{done}.ckpt")[1][-1][:2] == ("on_train_epoch_end", 1)
+
+
+@pytest.mark.parametrize("cls", [Noisy, Plain])
+@pytest.mark.parametrize(
+    ("options", "lost"),
+    [
+        ({"accumulate_grad_batches": 2, "limit_val_batches": 0}, "last step"),
+        ({}, "validation"),
+        ({"limit_val_batches": 0}, None),
+    ],
+)
+def test_a_stream_that_ends_before_its_length_loses_nothing_or_is_refused(cls, options, lost):
+    class Overstated(Stream):
+        def __len__(self):
+            return 20
+
+    loaders = DataLoader(Overstated(), None), DataLoader(Stream(), None)
+    callbacks = [ExactAccumulation(lambda batch: 1)] if cls is Plain else []
+    model, trainer = cls(), quiet_trainer(callbacks=callbacks, **options)
+    model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.raises(InputError, match=f"gave 5 .* is 20.*{lost}") if lost else nullcontext():
+        trainer.fit(model, *loaders)
+        assert trainer.global_step == 5
 
 
 @pytest.mark.parametrize(
     ("run", "changed", "lost"),
     [
-        (shuffled, {}, "has no state_dict"),
-        (partial(shuffled, generator=torch.Generator()), {}, "own generator"),
         (partial(shuffled, num_workers=1, persistent_workers=True), {}, "persistent workers"),
         (RUNS["texts"], {"limit_train_batches": 4}, "had 5 batches, and now has 4"),
         (RUNS["texts in windows"], {"accumulate_grad_batches": 4}, "was 3; its first step lacks"),
