@@ -166,9 +166,9 @@ def manual_step_counter(trainer: Trainer) -> Any:
 
 
 def training_loaders(trainer: Trainer) -> list[Any]:
-    """Return the loaders of the running fit."""
+    """Return the loaders of the running fit, once they are made."""
     combined: Any = trainer.fit_loop._combined_loader
-    return list(combined.flattened)
+    return [] if combined is None else list(combined.flattened)
 
 
 def training_source(trainer: Trainer) -> object:

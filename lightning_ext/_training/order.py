@@ -47,8 +47,12 @@ class EpochOrder:
         """Return this rank's part of a checkpoint."""
         return self._draws | {"generators": _generator_states(trainer), "sizes": _sizes(trainer)}
 
-    def restore_generators(self, state: dict[str, Any], trainer: Trainer) -> None:
-        """Put the loaders' own generators where they were when `state` was called."""
+    def restore_between_epochs(self, state: dict[str, Any], trainer: Trainer) -> None:
+        """Have the next epoch draw what it would have. The first one has its iterator already."""
+        if "first_batch" not in state and "first_iterator" in state:
+            _set_draws(state["first_iterator"], trainer)
+            start_loaders(trainer, with_new_workers=True)
+            self._draws = {"first_iterator": state["first_iterator"]}
         _set_generators(state["generators"], trainer)
 
     def replay(self, state: dict[str, Any], trainer: Trainer) -> None:

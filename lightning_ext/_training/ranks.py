@@ -72,19 +72,20 @@ def without_repeats(rows: Any, loader: Any, batch_idx: int) -> Any:
         return rows
 
     # The sampler deals rows out in turn and appends its repeats, so a rank has one at most: last.
-    num_real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    if num_real >= len(sampler):
+    num_rows = len(sampler.dataset)  # type: ignore[arg-type]
+    if sampler.total_size <= num_rows:
         return rows
+    num_real = len(range(sampler.rank, num_rows, sampler.num_replicas))
     if batches is None:  # each item is a whole batch
         return rows if batch_idx < num_real else map_tensors(lambda t: t[:0], rows)
+    # Every rank refuses these at its first batch, whether or not it has the repeat.
     if type(unwrap_batch_sampler(batches)).__iter__ is not BatchSampler.__iter__:
         raise _cannot_find("the loader's own batch sampler may reorder rows")
-    keep = num_real - batch_idx * batches.batch_size
-    if keep >= batches.batch_size:
-        return rows
-    if any(t.shape[:1] != (keep + 1,) for t in leaves_of(rows) if isinstance(t, Tensor)):
+    start = batch_idx * batches.batch_size
+    size = min(batches.batch_size, len(sampler) - start)
+    if any(t.shape[:1] != (size,) for t in leaves_of(rows) if isinstance(t, Tensor)):
         raise _cannot_find("the first dimension of the output or the target is not the batch")
-    return map_tensors(lambda t: t[:keep], rows)
+    return rows if start + size <= num_real else map_tensors(lambda t: t[:-1], rows)
 
 
 def _cannot_find(reason: str) -> InputError:

@@ -154,7 +154,7 @@ class Resumption:
             check_can_replay(state, trainer)
             return partial(self._order.replay, cast(dict[str, Any], state), trainer)
         if state is not None:
-            self._order.restore_generators(state, trainer)
+            self._order.restore_between_epochs(state, trainer)
         return None
 
     def _lost_batches(

@@ -26,8 +26,8 @@ The version:         lightning-ext --version"""
 
 _CHECKPOINT = """
   --ckpt_path FILE                The trained model: RUN/checkpoints/best.ckpt.
-  --trust_checkpoint BOOL         With false, nothing that it names is imported or downloaded.
-                                  (default: true)"""
+  --trust_checkpoint BOOL         With true, what it names may be imported and downloaded.
+                                  (default: false)"""
 _DEVICES = """
   --data.batch_size N             Rows in a batch, on each device. (default: 32)
   --trainer.accelerator NAME      cpu, gpu or mps. (default: auto)

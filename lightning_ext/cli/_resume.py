@@ -158,7 +158,8 @@ def _by_flag(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     if settings.get("seed_everything") is not None:
         yield "seed_everything", settings["seed_everything"]
     for name, value in (settings.get("data") or {}).get("init_args", {}).items():
-        yield f"data.{name}", value
+        # An earlier release's config.yaml has true for what is now the default.
+        yield f"data.{name}", value is not False if name == "lowercase" else value
 
 
 def _is_same(first: object, second: object) -> bool:

@@ -225,7 +225,8 @@ def scheduler_config(
 def _missing_length(factory: Any) -> str | None:
     """Return the argument for the run's number of steps, if the factory has one that is not set."""
     maker, fixed = _call_of(factory)
-    given = {name for name, value in fixed.items() if value is not None and value != RUN_LENGTH}
+    given = {name for name, value in fixed.items() if value is not None}
+    given -= {name for name in given & LENGTH_ARGUMENTS if fixed[name] == RUN_LENGTH}
     try:
         parameters = inspect.signature(maker).parameters
     except ValueError:

@@ -80,22 +80,22 @@ class Stateful:
     """Resumes where it stopped. Its state is a list that it goes on changing."""
 
     def __init__(self, made):
-        self.made, self.position = made, [0]
+        self.made, self.position, self.resumes = made, [0], False
 
     def __len__(self):
         return len(self.made)
 
     def __iter__(self):
+        self.position[0], self.resumes = self.position[0] if self.resumes else 0, False
         while self.position[0] < len(self.made):
             self.position[0] += 1
             yield self.made[self.position[0] - 1]
-        self.position[0] = 0
 
     def state_dict(self):
         return {"position": self.position}
 
     def load_state_dict(self, state):
-        self.position = state["position"]
+        self.position, self.resumes = state["position"], True
 
 
 LOADERS = {

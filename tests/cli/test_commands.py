@@ -71,6 +71,7 @@ def test_a_subclass_trained_in_python_predicts_in_a_new_process_and_on_two_ranks
     trainer.fit(model, TextClassificationData(labelled_texts()))
     trainer.save_checkpoint("model.ckpt")
     command = ["-m", "lightning_ext", "predict", "--ckpt_path=model.ckpt", ON_CPU]
+    command.append("--model=tests.support.models.OwnClassifier")
     for texts in (TEXTS, TEXTS[:1]):  # more rows than ranks, and fewer
         done = run_python(*command, "--data.predict_file", new_texts(texts), "--trainer.devices=2")
         assert done.returncode == 0, done.stderr
@@ -105,7 +106,7 @@ def test_settings_that_python_could_not_store_come_back_from_the_command_line(ca
     assert complaints(capsys) == []
 
 
-def test_columns_and_the_split_come_back_and_an_ignored_override_is_named(capsys):
+def test_columns_and_the_split_come_back_and_another_model_setting_is_refused(capsys):
     rows = [
         (text, label, f"note {i} is long", "xy"[i % 2])
         for i, (text, label) in enumerate(labelled_texts())
@@ -114,11 +115,11 @@ def test_columns_and_the_split_come_back_and_an_ignored_override_is_named(capsys
     columns = ["--data.text_column=said", "--data.label_column=kind", "--data.split_seed=4"]
     main(["fit", "--data.train_file=odd.csv", *columns, "--model.dropout=0.2", *QUICK])
     capsys.readouterr()
-    overrides = ["--model.dropout=0.2", "--model.pooling=mean"]
-    main(["validate", "--ckpt_path", BEST, "--data.train_file=odd.csv", *overrides, ON_CPU])
-    assert capsys.readouterr().err == (
-        "Warning: Ignoring --model.pooling: the model comes from the checkpoint.\n"
-    )
+    command = ["validate", "--ckpt_path", BEST, "--data.train_file=odd.csv", "--model.dropout=0.2"]
+    with pytest.raises(SystemExit, match=r"was made with another --model\.pooling\. Leave"):
+        main([*command, "--model.pooling=mean", ON_CPU])
+    main([*command, ON_CPU])
+    assert capsys.readouterr().err == ""
     fitted, validated = (
         next(value for name, _, value in logged(folder) if name == "val/loss")
         for folder in (RUN, RUN.with_name("version_1"))

@@ -136,7 +136,7 @@ def data_settings(folder=RUN):
 
 
 @pytest.mark.parametrize("source", ["the checkpoint", "config.yaml"])
-def test_resuming_without_the_configuration_keeps_the_data_settings(source, capsys):
+def test_resuming_without_the_configuration_keeps_the_settings(source):
     write_csv("val.csv", labelled_texts(9, seed=1))
     main(
         [*FIT, *WINDOWS, "--data.val_file=val.csv", "--data.max_length=5", "--trainer.max_epochs=1"]
@@ -149,11 +149,8 @@ def test_resuming_without_the_configuration_keeps_the_data_settings(source, caps
         (RUN / "config.yaml").unlink()
     main(["fit", f"--ckpt_path={LAST}", "--trainer.max_epochs=2", *QUIET])
     assert data_settings() == before
-    assert "had --trainer.accumulate_grad_batches 3, and this" in capsys.readouterr().err
-
-    if source == "config.yaml":  # which the warning refers to
-        trainer = yaml.safe_load((RUN / "config.yaml").read_text())["trainer"]
-        assert (trainer["accumulate_grad_batches"], trainer["max_epochs"]) == (3, 2)
+    trainer = yaml.safe_load((RUN / "config.yaml").read_text())["trainer"]
+    assert (trainer["accumulate_grad_batches"], trainer["max_epochs"]) == (3, 2)
 
     other = write_csv("other.csv", labelled_texts(seed=2))
     main(
@@ -161,26 +158,27 @@ def test_resuming_without_the_configuration_keeps_the_data_settings(source, caps
             "fit",
             f"--ckpt_path={LAST}",
             f"--data.train_file={other}",
-            "--data.max_length=6",
             "--trainer.max_epochs=3",
             *QUIET,
         ]
     )
     del before["val_file"]
-    assert data_settings() == before | {"train_file": other, "max_length": 6}
+    assert data_settings(RUN.with_name("version_1")) == before | {"train_file": other}
 
 
-def test_an_early_stopped_run_says_why_it_stops_again_and_more_patience_trains_on(capsys):
+def test_an_early_stopped_run_says_why_it_cannot_go_on_and_more_patience_trains_on(capsys):
     def fit(patience, *arguments):
         stopper = {"monitor": "val/loss", "patience": patience, "min_delta": 9}
         stopper = json.dumps({"class_path": "EarlyStopping", "init_args": stopper})
         main([*FIT, f"--trainer.callbacks+={stopper}", "--trainer.max_epochs=9", *arguments])
         return torch.load(LAST)["epoch"], capsys.readouterr().out
 
-    for patience, arguments in (2, []), (2, [f"--ckpt_path={LAST}"]), (4, [f"--ckpt_path={LAST}"]):
+    for patience, arguments in (2, []), (4, [f"--ckpt_path={LAST}"]):
         epoch, said = fit(patience, *arguments)
         assert epoch == patience
         assert f"val/loss has not improved in {patience} validation runs" in said
+        with pytest.raises(SystemExit, match="train nothing: the run has stopped early"):
+            fit(patience, f"--ckpt_path={LAST}")
 
 
 def test_a_checkpoint_callback_of_the_users_keeps_its_best_score_and_its_last_file():

@@ -257,6 +257,6 @@ def test_an_untrusted_checkpoint_imports_nothing(monkeypatch):
     torch.save(checkpoint, "gift.ckpt")
     Path("planted.py").write_text("open('RAN', 'w').close()")
     monkeypatch.syspath_prepend(Path.cwd())
-    with pytest.raises(SystemExit, match="it is not trusted"):
+    with pytest.raises(SystemExit, match="importing planted would run its code"):
         main(["export", "--ckpt_path=gift.ckpt", "--trust_checkpoint=false"])
     assert not Path("RAN").exists()

@@ -75,7 +75,9 @@ def test_scores_that_compare_rows_are_averaged_over_the_columns():
     target[::3, 0] = torch.nan
     model = Regressor(metrics={"r2": R2Score(), "r": PearsonCorrCoef()})
     [scores] = quiet_trainer().validate(model, DataLoader(TensorDataset(X, target), 5))
-    columns = [(t[~t.isnan()], o[~t.isnan()]) for t, o in zip(target.T, model(X).detach().T)]  # noqa: B905
+    columns = [
+        (t[~t.isnan()], o[~t.isnan()]) for t, o in zip(target.T, model(X).detach().T, strict=True)
+    ]
     for name, score in {"r2": r2_score, "r": lambda *pair: pearsonr(*pair)[0]}.items():
         expected = [score(*column) for column in columns]
         found = [scores[f"val/{name}/0"], scores[f"val/{name}/1"], scores[f"val/{name}"]]

@@ -1,6 +1,5 @@
 import math
 import os
-import warnings
 from functools import partial
 
 import pytest
@@ -21,12 +20,11 @@ from torchmetrics.classification import BinaryAccuracy, MulticlassAUROC
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from lightning_ext import SequenceClassifier
+from lightning_ext._utils.errors import InputError
 from lightning_ext.data import pad_collate
 from lightning_ext.losses import MaskedBCEWithLogitsLoss
 from tests.support.models import Regressor, sgd
 from tests.support.trainers import quiet_trainer, run_on_ranks
-
-pytestmark = pytest.mark.filterwarnings("ignore:The metric rank pools")
 
 ROWS = 67  # which neither 2 nor 3 divides
 
@@ -83,11 +81,9 @@ def evaluate(ranks=1):
             def __iter__(self):
                 return reversed(list(super().__iter__()))
 
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            loader = DataLoader(rows(), batch_sampler=Backwards(own, 7, drop_last=False))
+        loader = DataLoader(rows(), batch_sampler=Backwards(own, 7, drop_last=False))
+        with pytest.raises(InputError, match="repeats a row, which cannot be left out"):
             by_hand().validate(regressor(), loader, verbose=False)
-        scores["warned"] = any("counts twice" in str(warning.message) for warning in caught)
     return scores
 
 
@@ -99,11 +95,18 @@ def evaluate_on_ranks():
 def regression_scores(data):
     x, target = data.tensors
     known = ~target.isnan()
-    truth, output = target[known], regressor()(x)[known]
+    estimates = regressor()(x)
+    truth, output = target[known], estimates[known]
+    ranks = [
+        spearmanr(t[k], o[k]).statistic
+        for t, o, k in zip(target.T, estimates.T, known.T, strict=True)
+    ]
     return {
         "val/loss": mean_squared_error(truth, output),
         "val/mae": mean_absolute_error(truth, output),
-        "val/rank": spearmanr(truth, output).statistic,
+        "val/rank": sum(ranks) / 2,
+        "val/rank/0": ranks[0],
+        "val/rank/1": ranks[1],
     }
 
 
@@ -133,7 +136,6 @@ def test_scores_and_predictions_depend_on_neither_batch_size_nor_ranks(ranks, tm
         if ranks > 1:
             assert scores["own sampler"] == close(regression_scores(rows()))
             torch.testing.assert_close(scores["own predicted"], predicted)
-            assert scores["warned"] == (rank > 0)
 
 
 def test_several_loaders_are_scored_apart_and_their_losses_pooled():

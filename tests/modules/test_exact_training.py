@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy
@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_ext import LossTerms, MaskedLossModule, ScalarHistory
+from lightning_ext._utils.errors import InputError
 from lightning_ext.losses import MaskedCrossEntropyLoss, MaskedMSELoss
 from tests.support.models import Regressor, sgd
 from tests.support.trainers import SHARDS_ON_CPU, needs_fsdp2, quiet_trainer, run_on_ranks
@@ -202,9 +203,16 @@ def regression_batches(shares, rows=8, scale=1.0):
     ]
 
 
-class PlainMean(Regressor):
+class PlainMean(LightningModule):
+    def __init__(self, optimizer):
+        super().__init__()
+        self.net, self.optimizer = Regressor().net, optimizer
+
     def training_step(self, batch, batch_idx):
-        return self.loss(*self.forward_batch(batch))
+        return MaskedMSELoss()(self.net(batch[0]), *batch[1:])
+
+    def configure_optimizers(self):
+        return self.optimizer(self.parameters())
 
 
 @pytest.mark.parametrize("k", [1, 4])
@@ -276,7 +284,7 @@ def test_a_strategy_that_accumulates_by_itself_needs_the_counts_ahead():
             return super().forward_batch(batch[0])
 
     trainer = quiet_trainer(strategy=Closed(), accumulate_grad_batches=2)
-    with pytest.warns(UserWarning, match="Closed does not expose accumulated gradients"):
+    with pytest.raises(InputError, match="Closed does not expose accumulated gradients"):
         trainer.fit(FromPairs(), DataLoader([[b] for b in regression_batches([1, 1])], None))
 
 

@@ -267,7 +267,7 @@ class DeepSpeedStrategy(SingleDeviceStrategy):
 def test_a_strategy_that_keeps_its_gradients_is_exact_too(cls):
     case = Case(4, limit=8)
     assert_same(train(cls, case, strategy=DeepSpeedStrategy()), train_plainly(cls, case))
-    with pytest.warns(UserWarning, match="run on into the next epoch"):
+    with pytest.raises(InputError, match="run on into the next epoch"):
         train(cls, Case(4), strategy=DeepSpeedStrategy())
 
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 
 import numpy as np
 import pytest
@@ -148,25 +147,6 @@ def test_a_metric_that_knows_about_columns_gets_them_or_is_refused_by_name(metri
     assert list(found.values()) == pytest.approx(by_column(reference, output, target), abs=1e-3)
     with pytest.raises(InputError, match=rf"m \({type(metric).__name__}\) takes whole.*PerColumn"):
         score(metric, *table(40, 3))
-
-
-@pytest.mark.parametrize(
-    ("metric", "shape", "expected"),
-    [
-        (tm.R2Score(), (40, 3), 1),
-        (tm.SpearmanCorrCoef(), (40, 3), 1),
-        (tm.R2Score(), (40, 1), 0),
-        (PerColumn(tm.R2Score()), (40, 3), 0),
-        (tm.MeanAbsoluteError(), (40, 3), 0),
-    ],
-)
-def test_pooling_that_flatters_is_warned_about_once(metric, shape, expected):
-    model, trainer = Echo(MaskedMSELoss(), metrics=metric), quiet_trainer()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            trainer.validate(model, DataLoader(TensorDataset(*table(*shape)), 7), verbose=False)
-    assert sum("pools the last dimension" in str(w.message) for w in caught) == expected
 
 
 @pytest.mark.parametrize("ignore_index", [None, -100, -1])

@@ -103,20 +103,11 @@ class LogsInTheStep(Regressor):
         return super().training_step(batch, batch_idx)["loss"]
 
 
-@pytest.mark.parametrize(
-    ("cls", "k", "expected"),
-    [
-        (OwnStep, 3, 1),
-        (AddsToTheStep, 3, 1),
-        (AddsInPlace, 3, 1),
-        (OwnStep, 1, 0),
-        (LogsInTheStep, 3, 0),
-    ],
-)
-def test_a_training_step_that_loses_exactness_is_warned_about_once(cls, k, expected):
-    found = warnings_of(cls(), accumulate_grad_batches=k)
-    assert len(found) == expected
-    assert all("training is not exact" in message for message in found)
+@pytest.mark.parametrize("cls", [OwnStep, AddsToTheStep, AddsInPlace])
+def test_a_training_step_that_loses_exactness_is_refused(cls):
+    with pytest.raises(InputError, match="training_step trains on a loss of its own"):
+        warnings_of(cls(), accumulate_grad_batches=3)
+    assert warnings_of(cls()) == warnings_of(LogsInTheStep(), accumulate_grad_batches=3) == []
 
 
 class OwnLoss(Regressor):
@@ -228,12 +219,11 @@ def test_a_trained_encoder_keeps_its_weights_in_a_new_model(by_hand):
     assert by_hand or torch.equal(old.eval()(IDS, LENGTHS), logits)
 
 
-def test_a_trained_encoder_of_another_width_is_copied_with_a_warning():
+def test_a_trained_encoder_of_another_width_is_refused_and_unharmed():
     old = SequenceClassifier(CNNEncoder(4), vocab_size=9, num_classes=2).eval()
     logits = old(IDS, LENGTHS)
-    with pytest.warns(UserWarning, match="a copy with new weights"):
-        new = SequenceClassifier(old.encoder, input_size=5, num_classes=2)
-    assert new(torch.ones(2, 3, 5), LENGTHS).shape == (2, 2)
+    with pytest.raises(InputError, match="do not fit inputs of width 5"):
+        SequenceClassifier(old.encoder, input_size=5, num_classes=2)
     assert torch.equal(old(IDS, LENGTHS), logits)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger
 
-from lightning_ext import JSONLogger, SequenceClassifier, TextClassificationData
+from lightning_ext import JSONLogger, SequenceClassifier, ShareExamples, TextClassificationData
 from lightning_ext.encoders import BagEncoder
 from lightning_ext.writers import _comet, _writer, writer_for
 from tests.support.backends import make_logger, read_back
@@ -75,7 +75,8 @@ def test_comet_gets_no_more_uploads_in_a_minute_than_it_takes(clock, tmp_path, m
 def test_wandb_gets_a_fits_tables_ever_more_rarely_and_the_last_ones(tmp_path):
     online, files = make_logger("wandb", tmp_path), JSONLogger(tmp_path)
     data = TextClassificationData(labelled_texts(40), batch_size=64)
-    quiet_trainer(logger=[online, files], max_epochs=6).fit(SequenceClassifier(BagEncoder()), data)
+    trainer = quiet_trainer(logger=[online, files], max_epochs=6, callbacks=[ShareExamples()])
+    trainer.fit(SequenceClassifier(BagEncoder()), data)
     rare, every = read_back(online).tables, read_back(files).tables
     names = ["per_class", "mistakes", "mistakes_by_class", "confusion", "reliability", "coverage"]
     assert rare.keys() == every.keys() == {f"val/{name}" for name in names}
