@@ -125,11 +125,11 @@ def _binary_cross_entropy(
     weight: Numbers | None, pos_weight: float | Numbers | None, label_smoothing: float
 ) -> Elementwise:
     def loss(input: Tensor, target: Tensor) -> Tensor:
-        if label_smoothing:
-            target = target * (1 - label_smoothing) + label_smoothing / 2
         # An infinite logit that agrees with its target costs nothing, where torch gives NaN.
         is_settled = input.isinf() & (target == (input > 0))
         input = input.masked_fill(is_settled, 0)
+        if label_smoothing:
+            target = target * (1 - label_smoothing) + label_smoothing / 2
         scale = _factor("weight", weight, input)
         positive_scale = _factor("pos_weight", pos_weight, input)
         return F.binary_cross_entropy_with_logits(
