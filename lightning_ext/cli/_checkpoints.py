@@ -1,6 +1,5 @@
 """With ``--ckpt_path``, the model, the kind of data and the settings come from the checkpoint."""
 
-import argparse
 import contextlib
 import pkgutil
 import re
@@ -20,14 +19,12 @@ from lightning_ext.modules import SECTION, MaskedLossModule, TokenClassifier, fi
 DEFAULT_MODEL = {"class_path": "lightning_ext.SequenceClassifier"}
 
 
-def peek(arguments: list[str]) -> str | None:
-    """Return ``--ckpt_path``, before the arguments can be parsed in full."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--ckpt_path", nargs="?")
-    path = parser.parse_known_args(arguments)[0].ckpt_path
+def checkpoint_path(given: dict[str, Any]) -> str | None:
+    """Return ``--ckpt_path``, from what `given_settings` has found."""
+    path = str(given.get("ckpt_path") or "null")
     if path in ("best", "last") and not Path(path).exists():
         raise InputError(f"--ckpt_path needs a path, such as RUN_FOLDER/checkpoints/{path}.ckpt.")
-    if path and Path(path).is_dir():
+    if path != "null" and Path(path).is_dir():
         inside = sorted(Path(path).glob("*.ckpt")) or sorted(Path(path).glob("checkpoints/*.ckpt"))
         example = inside[0] if inside else "RUN_FOLDER/checkpoints/best.ckpt"
         raise InputError(
@@ -54,7 +51,7 @@ def given_settings(arguments: list[str]) -> dict[str, Any]:
 
     for word, following in pairwise([*arguments, ""]):
         flag, joined, value = word.partition("=")
-        value = value if joined else following
+        value = value if joined or following.startswith("--") else following
         with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
             if flag in ("--config", "-c"):
                 add("", yaml.safe_load(read_file(value) or value))

@@ -25,9 +25,9 @@ from lightning_ext._utils.redaction import for_terminal, redact, redact_argument
 from lightning_ext.callbacks import StepGuard
 from lightning_ext.cli._checkpoints import (
     DEFAULT_MODEL,
+    checkpoint_path,
     data_class,
     given_settings,
-    peek,
     restore_model,
 )
 from lightning_ext.cli._fit import (
@@ -90,7 +90,8 @@ def run(arguments: list[str]) -> None:
 
 class _Commands(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
-        self._given, path = given_settings(arguments), peek(arguments)
+        self._given = given_settings(arguments)
+        path = checkpoint_path(self._given)
         self._stored = read_checkpoint(path) if path else {}
         resumed = (self._stored, path) if "fit" in arguments else ({}, None)
         self._earlier, self._continues = EarlierRun(*resumed, self._given), False
@@ -350,9 +351,9 @@ def export(arguments: list[str]) -> None:
         options = parser.parse_args(arguments)
     except ArgumentError as error:
         raise refusal("export", parser, arguments, error) from None
-    if (path := peek(arguments)) is None:
-        raise InputError("export needs a trained model. Pass --ckpt_path.")
     typed, trusted = given_settings(arguments), options.trust_checkpoint
+    if (path := checkpoint_path(typed)) is None:
+        raise InputError("export needs a trained model. Pass --ckpt_path.")
     model = restore_model(read_checkpoint(path), options.model, typed, trusted=trusted)
     folder = export_onnx(model, options.output)  # type: ignore[arg-type]  # it refuses the others
     print(for_terminal(f"Export: {folder} (checked against the model)"))

@@ -33,6 +33,7 @@ _SPENT = ("seed_everything", "data.max_vocab_size", "data.min_frequency", "data.
 _SPENT_ON_THE_FILE = ("data.val_fraction", "data.split_seed", "data.group_column")
 # Such text is no import path, URL, YAML or path outside the current folder.
 _PLAIN_TEXT = re.compile(r"[\w -]*(/[\w-]+)*|[\d:,]+")
+_NAMES_MORE = re.compile("class_path|://")  # of the data's settings, which may be local paths
 
 
 class EarlierRun:
@@ -98,7 +99,7 @@ class EarlierRun:
         if any(new and not _is_same(old, new) for old, new in files):
             kept = {name: value for name, value in kept.items() if name in _FOR_ANY_FILE}
         arguments = {
-            name: self._take(f"data.{name}", value) if "class_path" in str(value) else value
+            name: self._take(f"data.{name}", value) if _NAMES_MORE.search(str(value)) else value
             for name, value in kept.items()
             if f"data.{name}" not in self._given
         }
