@@ -19,7 +19,8 @@ from lightning_ext._utils.errors import untested_version
 
 _PRIVATE_NAMES = {
     "LightningModule": "_apply_batch_transfer_handler _trainer",
-    "Trainer": "_active_loop _checkpoint_connector _logger_connector _signal_connector",
+    "Trainer": "_accelerator_connector _active_loop _checkpoint_connector _logger_connector "
+    "_signal_connector",
     "callbacks.Callback": "_generate_state_key",
     "callbacks.ModelCheckpoint": "_every_n_train_steps _train_time_interval "
     "_save_last_checkpoint _save_topk_checkpoint",
@@ -33,7 +34,7 @@ _PRIVATE_NAMES = {
     "overrides.distributed._IndexBatchSamplerWrapper": "_batch_sampler",
     "plugins.Precision": "_clip_gradients",
     "trainer.connectors.checkpoint_connector._CheckpointConnector": "_loaded_checkpoint "
-    "_restore_modules_and_callbacks dump_checkpoint restore_model",
+    "_parse_ckpt_path _restore_modules_and_callbacks dump_checkpoint restore_model",
     "trainer.connectors.logger_connector._LoggerConnector": "_callback_metrics _logged_metrics",
     "trainer.connectors.logger_connector.result._ResultMetric": "_forward_cache",
     "utilities.CombinedLoader": "_state_dicts",
@@ -212,6 +213,20 @@ def logger_prefix(logger: object) -> str | None:
 def state_key_of(callback: Callback, **identity: object) -> str:
     """Return the key that tells a callback's state from that of others of its class."""
     return callback._generate_state_key(**identity)
+
+
+def cluster_of(trainer: Trainer) -> object:
+    """Return the ``ClusterEnvironment``, which a strategy for one device does not have."""
+    return trainer._accelerator_connector.cluster_environment
+
+
+def load_only_what_is_named(trainer: Trainer) -> None:
+    """Keep a Trainer from loading an ``hpc_ckpt_*.ckpt`` that any SLURM job has left behind."""
+    vars(trainer._checkpoint_connector)["_parse_ckpt_path"] = _named_checkpoint
+
+
+def _named_checkpoint(stage: object, ckpt_path: Any, *_: Any, **__: Any) -> Any:
+    return ckpt_path
 
 
 def subcommand_parser(cli: Any, subcommand: str) -> Any:

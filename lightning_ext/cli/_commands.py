@@ -17,7 +17,12 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ext._compat.hooks import replaced
-from lightning_ext._compat.lightning import callbacks_of, is_trial, subcommand_parser
+from lightning_ext._compat.lightning import (
+    callbacks_of,
+    is_trial,
+    load_only_what_is_named,
+    subcommand_parser,
+)
 from lightning_ext._utils import keys
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.files import local_path
@@ -42,6 +47,7 @@ from lightning_ext.cli._fit import (
     with_file_logger,
 )
 from lightning_ext.cli._help import TRAINER_COMMANDS, asks_for_all
+from lightning_ext.cli._job import Job, check_world
 from lightning_ext.cli._outcome import print_evaluation, print_outcome
 from lightning_ext.cli._parser import (
     Parser,
@@ -91,7 +97,11 @@ def run(arguments: list[str]) -> None:
 class _Commands(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
         self._given = given_settings(arguments)
-        path = checkpoint_path(self._given)
+        self._job = Job(arguments, self._given.get("trainer.default_root_dir"))
+        self._restart = self._job.checkpoint_to_resume()
+        if self._restart is not None:
+            arguments = [*arguments, f"--ckpt_path={self._restart}"]
+        path = self._restart or checkpoint_path(self._given)
         self._stored = read_checkpoint(path) if path else {}
         resumed = (self._stored, path) if "fit" in arguments else ({}, None)
         self._earlier, self._continues = EarlierRun(*resumed, self._given), False
@@ -210,7 +220,9 @@ class _Commands(LightningCLI):
 
     def after_instantiate_classes(self) -> None:
         stored, self._stored = self._stored, {}
-        if self.config.subcommand == "fit" and not is_trial(self.trainer):
+        check_world(self.trainer)
+        load_only_what_is_named(self.trainer)
+        if self.config.subcommand == "fit" and not is_trial(self.trainer) and not self._restart:
             check_will_train(self.trainer, stored, continues=self._continues)
         data, writer = self.datamodule, self._writer
         streams = writer is not None and writer.prepare(self.trainer, self.model, data)
@@ -258,7 +270,9 @@ class _Commands(LightningCLI):
             self._writer = PredictionFile(self._output(), keep, top_k)
             return super().instantiate_trainer(callbacks=[*callbacks, self._writer], logger=False)
         if command == "fit":
-            callbacks = [*callbacks, Resumable(self._saved_settings, continues=self._continues)]
+            self._job.expect_same(self._data_arguments, self._checkpoint)
+            resumable = Resumable(self._saved_settings, continues=self._continues)
+            callbacks = [*callbacks, resumable, self._job]
             if self._settings.default_callbacks:
                 callbacks = callbacks + callbacks_for_fit(
                     callbacks,
@@ -295,6 +309,7 @@ class _Commands(LightningCLI):
         if not stopped and has_test_rows(data, self._data_arguments):
             tested = score_best(trainer, self.model, data, self._settings.weights_only)
         print_outcome(trainer, tested)
+        self._job.finish(trainer)
         if stopped:
             raise InputError("StepGuard has stopped the fit before its end, as it says above.")
 

@@ -14,8 +14,6 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
-from lightning.pytorch.trainer.states import TrainerStatus
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ext._compat.lightning import callbacks_of, is_trial
 from lightning_ext._training.ranks import gather_for
@@ -23,8 +21,9 @@ from lightning_ext._utils import keys
 from lightning_ext._utils.files import can_append, local_path, read_file, write_file
 from lightning_ext._utils.redaction import redact
 from lightning_ext.callbacks import default_callbacks
-from lightning_ext.cli._outcome import checkpoints, config_flag, run_folder, say, short, speaks
-from lightning_ext.cli._resume import CONFIG_FILE, Resumable, exists, folder_above
+from lightning_ext.cli._job import Job
+from lightning_ext.cli._outcome import checkpoints, run_folder, speaks
+from lightning_ext.cli._resume import CONFIG_FILE, exists, folder_above
 from lightning_ext.data import SequenceData, TextClassificationData
 from lightning_ext.encoders import PretrainedEncoder
 from lightning_ext.modules import SequenceClassifier, SequenceRegressor, TokenClassifier
@@ -144,7 +143,7 @@ def callbacks_for_fit(
 
 
 class RunRecord(Callback):
-    """Writes the settings as the run starts, and leaves an interrupted fit ready to resume."""
+    """Writes the settings as the run starts."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
@@ -169,31 +168,6 @@ class RunRecord(Callback):
         if speaks(trainer):
             write_setup(trainer, run_folder(trainer), restored=True)
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        if trainer.state.fn != "fit":  # the weights may be the best checkpoint's, not the last's
-            return
-        saved = checkpoints(trainer)[-1:]
-        if isinstance(exception, SIGTERMException) and trainer.checkpoint_callbacks:
-            saved = [_save_last(trainer)]
-        if isinstance(exception, KeyboardInterrupt | SIGTERMException) and speaks(trainer):
-            print("\nInterrupted.")
-            for path in saved:
-                say("Resume", f"lightning-ext fit {config_flag(trainer)} --ckpt_path {short(path)}")
-
-
-def _save_last(trainer: Trainer) -> str:
-    """Save between two batches, which is where Lightning stops every rank on SIGTERM."""
-    folder = getattr(trainer.checkpoint_callbacks[-1], "dirpath", None)
-    path = f"{folder or f'{run_folder(trainer)}/checkpoints'}/last.ckpt"
-    if trainer.is_global_zero and Path(path).is_symlink():  # to a checkpoint that is to stay
-        Path(path).unlink()
-    status, trainer.state.status = trainer.state.status, TrainerStatus.RUNNING  # all ranks are here
-    trainer.save_checkpoint(path, weights_only=False)
-    trainer.state.status = status
-    return path
-
 
 def has_test_rows(data: object, arguments: Mapping[str, Any]) -> bool:
     """Say whether a DataModule was given any. A ``test_dataloader`` alone is no sign of that."""
@@ -207,7 +181,7 @@ def score_best(
 ) -> dict[str, float]:
     """Test the best checkpoint, or the final weights if none was saved. Call it on every rank."""
     gather = gather_for(trainer)
-    signalled = any(isinstance(c, Resumable) and c.signalled for c in callbacks_of(trainer))
+    signalled = any(isinstance(c, Job) and c.signalled for c in callbacks_of(trainer))
     # Once the first rank has answered, it has written the file.
     ranks = gather((signalled or trainer.received_sigterm, checkpoints(trainer)))
     if is_trial(trainer) or any(stops for stops, _ in ranks):

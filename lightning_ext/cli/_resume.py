@@ -2,8 +2,6 @@
 
 import os
 import re
-import signal
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_ext._compat.lightning import callbacks_of
-from lightning_ext._compat.loop import epochs_trained, stop_as_on_sigterm
+from lightning_ext._compat.loop import epochs_trained
 from lightning_ext._migrations import stamp, upgrade_config, upgrade_settings
 from lightning_ext._utils.arguments import constructor_parameters
 from lightning_ext._utils.errors import InputError
@@ -237,7 +235,7 @@ def check_will_train(trainer: Trainer, checkpoint: dict[str, Any], *, continues:
 
 
 class Resumable(Callback):
-    """Stores the settings, and stops all ranks after one batch on SIGTERM.
+    """Stores the settings, takes up the best score so far, and keeps a stop stopped.
 
     Args:
         settings: The command's, without secrets.
@@ -247,7 +245,6 @@ class Resumable(Callback):
     def __init__(self, settings: dict[str, Any], *, continues: bool) -> None:
         self._settings = stamp("checkpoint") | {name: settings.get(name) for name in _KEPT}
         self._continues = continues
-        self.signalled = False
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -269,20 +266,7 @@ class Resumable(Callback):
                 state |= _moved(state, str(saver.dirpath))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Lightning's handler calls a collective wherever the signal finds it, which hangs the
-        # ranks. It puts the original one back when the fit ends.
-        if trainer.world_size > 1 and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self._note_signal)
-
-    def _note_signal(self, *_: Any) -> None:
-        self.signalled = True
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        # With several ranks, Lightning waits for the device here anyway.
-        if trainer.world_size > 1 and trainer.strategy.reduce_boolean_decision(
-            self.signalled, all=False
-        ):
-            stop_as_on_sigterm(trainer)
+        trainer.should_stop |= any(map(is_out_of_patience, early_stoppers(trainer)))
 
 
 def _moved(state: dict[str, Any], folder: str) -> dict[str, Any]:

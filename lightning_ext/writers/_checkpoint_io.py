@@ -1,6 +1,7 @@
 """Write checkpoints so that a kill or a full disk loses none, and says so."""
 
 import glob
+import io
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -30,11 +31,12 @@ class SafeCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
-        local = local_path(path)
-        if local is None or storage_options is not None:  # a store shows an upload once it is whole
-            super().save_checkpoint(checkpoint, path, storage_options)
-            return
+        if storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)  # which refuses them
         try:
+            if (local := local_path(path)) is None:
+                _upload(checkpoint, str(path))
+                return
             for left_by_a_kill in local.parent.glob(f".{glob.escape(local.name)}.*.partial"):
                 left_by_a_kill.unlink(missing_ok=True)
             with replacing(local) as partial, partial.open("wb") as file:
@@ -52,6 +54,15 @@ class SafeCheckpointIO(TorchCheckpointIO):
         with fsspec.open(str(path), expand=False) as file:
             check_crc(file, path)
         return super().load_checkpoint(path, *args, **kwargs)
+
+
+def _upload(checkpoint: dict[str, Any], url: str) -> None:
+    """Write in a transaction, so that the store shows the file only once it is whole."""
+    content, (store, path) = io.BytesIO(), fsspec.core.url_to_fs(url)
+    torch.save(checkpoint, content)
+    store.makedirs(path.rpartition("/")[0], exist_ok=True)
+    with store.transaction, store.open(path, "wb") as file:
+        file.write(content.getbuffer())
 
 
 def check_checkpoint_folders(trainer: Trainer) -> None:

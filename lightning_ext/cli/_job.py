@@ -1,0 +1,160 @@
+"""A command as a part of a SLURM or torchrun job: its restarts, its signals and its nodes."""
+
+import hashlib
+import os
+import signal
+import subprocess
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_ext._compat.lightning import cluster_of
+from lightning_ext._compat.loop import stop_as_on_sigterm
+from lightning_ext._training.ranks import gather_all
+from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.files import local_path, read_file, write_file
+from lightning_ext._utils.redaction import redact, redact_arguments
+from lightning_ext.cli._outcome import checkpoints, config_flag, run_folder, say, short, speaks
+from lightning_ext.cli._resume import exists
+
+_NAMES = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
+_RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+_FILES = ("train", "train_file", "val", "val_file")
+
+
+class Job(Callback):
+    """Lets a fit that is restarted find its run, and on a signal stops all ranks and saves.
+
+    While it trains, a small file that is named for the job and the command holds the path of its
+    last checkpoint. So no other job, and no other command of this one, takes that up.
+
+    Args:
+        arguments: The command's.
+        root: The Trainer's ``default_root_dir``.
+
+    Attributes:
+        signalled: Whether this rank has been told to stop.
+    """
+
+    def __init__(self, arguments: list[str], root: str | None) -> None:
+        names = [os.environ.get(name) for name in _NAMES]
+        key = hashlib.sha256(repr((names, redact_arguments(arguments))).encode()).hexdigest()
+        self._note = f"{root or '.'}/lightning_logs/.jobs/{key[:16]}" if any(names) else None
+        self.signalled = self._requeues = False
+        self._files: dict[str, object] = {}
+        self._root = root or "."
+
+    def checkpoint_to_resume(self) -> str | None:
+        """Return the last checkpoint of an earlier attempt, if this is a restart."""
+        if self._note is None or all(os.environ.get(n, "0") == "0" for n in _RESTART_COUNTS):
+            return None
+        noted = (read_file(self._note) or b"").decode()
+        path = noted.replace(redact("", self._root), self._root, 1)  # with the URL's login again
+        return path if noted and exists(path) else None
+
+    def finish(self, trainer: Trainer) -> None:
+        """Leave nothing for a later job of the same name to take up."""
+        if self._note is not None and trainer.is_global_zero:
+            with suppress(OSError):
+                get_filesystem(self._note).rm_file(self._note)
+
+    def expect_same(self, data: dict[str, Any], checkpoint: object) -> None:
+        """Name the files that all nodes must agree on, by the DataModule's arguments."""
+        self._files = {f"--data.{name}": data.get(name) for name in _FILES}
+        self._files["--ckpt_path"] = checkpoint
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if trainer.num_nodes == 1 or stage != "fit":
+            return
+        first, *others = gather_all({name: _digest(file) for name, file in self._files.items()})
+        for rank, other in enumerate(others, 1):
+            if differing := [name for name in first if first[name] != other[name]]:
+                raise InputError(
+                    f"The content of {differing[0]} differs between ranks 0 and {rank}. Give all "
+                    "nodes the same files."
+                )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._note is not None and trainer.is_global_zero and trainer.checkpoint_callbacks:
+            write_file(self._note, redact("", _last_checkpoint(trainer)).encode())
+        if threading.current_thread() is not threading.main_thread():
+            return
+        # Lightning's handlers save, or call a collective, wherever the signal finds them. It puts
+        # the original ones back when the fit ends.
+        if trainer.world_size > 1:
+            signal.signal(signal.SIGTERM, self._note_signal)
+        slurm = cluster_of(trainer)
+        if isinstance(slurm, SLURMEnvironment) and slurm.auto_requeue and slurm.requeue_signal:
+            signal.signal(slurm.requeue_signal, self._note_signal)
+
+    def _note_signal(self, number: int, _: Any) -> None:
+        self.signalled = True
+        self._requeues |= number != signal.SIGTERM
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        # With several ranks, Lightning waits for the device here anyway.
+        anywhere = trainer.strategy.reduce_boolean_decision
+        if anywhere(self.signalled, all=False):
+            self._requeues = anywhere(self._requeues, all=False) and trainer.is_global_zero
+            stop_as_on_sigterm(trainer)
+
+    def on_exception(self, trainer: Trainer, _: LightningModule, exception: BaseException) -> None:
+        if trainer.state.fn != "fit":  # the weights may be the best checkpoint's, not the last's
+            return
+        saved = checkpoints(trainer)[-1:]
+        if isinstance(exception, SIGTERMException) and trainer.checkpoint_callbacks:
+            saved = [_save_last(trainer)]
+        if isinstance(exception, KeyboardInterrupt | SIGTERMException) and speaks(trainer):
+            print("\nInterrupted.")
+            for path in saved:
+                say("Resume", f"lightning-ext fit {config_flag(trainer)} --ckpt_path {short(path)}")
+        if isinstance(exception, SIGTERMException) and self._requeues:
+            task = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
+            name = "_".join(filter(None, task)) or os.environ["SLURM_JOB_ID"]
+            subprocess.run(["scontrol", "requeue", name], check=False)
+
+
+def _last_checkpoint(trainer: Trainer) -> str:
+    folder = getattr(trainer.checkpoint_callbacks[-1], "dirpath", None)
+    return f"{folder or f'{run_folder(trainer)}/checkpoints'}/last.ckpt"
+
+
+def _save_last(trainer: Trainer) -> str:
+    """Save between two batches, which is where Lightning stops every rank on SIGTERM."""
+    path = _last_checkpoint(trainer)
+    if trainer.is_global_zero and Path(path).is_symlink():  # to a checkpoint that is to stay
+        Path(path).unlink()
+    status, trainer.state.status = trainer.state.status, TrainerStatus.RUNNING  # all ranks are here
+    trainer.save_checkpoint(path, weights_only=False)
+    trainer.state.status = status
+    return path
+
+
+def check_world(trainer: Trainer) -> None:
+    """Refuse processes that were launched together, but would each train a model of their own."""
+    is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+    launched = int(os.environ.get("WORLD_SIZE" if is_torchrun else "SLURM_STEP_NUM_TASKS", 1))
+    nodes = int(os.environ.get("GROUP_WORLD_SIZE" if is_torchrun else "SLURM_STEP_NUM_NODES", 1))
+    if launched > 1 and (expected := trainer.num_nodes * trainer.num_devices) != launched:
+        raise InputError(
+            f"The job has {launched} processes on {nodes} nodes, but the Trainer expects "
+            f"{expected}. Pass --trainer.num_nodes {nodes} --trainer.devices {launched // nodes}."
+        )
+
+
+def _digest(source: object) -> str | None:
+    """Return a hash of a local file. All nodes read the same remote one."""
+    if (path := local_path(source)) is None or not path.is_file():
+        return None
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
