@@ -1,12 +1,14 @@
 """Hooks at the points where Lightning has no public one."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.optim import Optimizer
 
 from lightning_ext._compat.lightning import callbacks_of, current_step
@@ -89,6 +91,14 @@ def remove_callbacks(trainer: Trainer, kind: type) -> None:
     vars(trainer)["callbacks"] = [c for c in callbacks_of(trainer) if not isinstance(c, kind)]
 
 
+def callbacks_so_far() -> list[Callback]:
+    """Return the callbacks of the Trainer that is calling an entry point, which is told nothing."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "on_trainer_init":
+        frame = frame.f_back
+    return [] if frame is None else callbacks_of(frame.f_locals["self"].trainer)
+
+
 def _wrap_checkpointing(trainer: Trainer) -> None:
     connector = trainer._checkpoint_connector
     for name, wrapper in (
@@ -164,8 +174,47 @@ def _step(
         was_asked = True
         return loss
 
-    with suppress(_Refused):
+    try:
         return original(optimizer, model=model, closure=asking, **kwargs)
+    except _Refused:
+        return None
+
+
+def around_batches(
+    trainer: Trainer, before: Callable[[Any, int], None], after: Callable[[], None]
+) -> AbstractContextManager[Any]:
+    """Call ``before`` and ``after`` once every ``on_train_batch_start``, or ``_end``, has run."""
+    stack, strategy, logs = ExitStack(), trainer.strategy, trainer._logger_connector
+    start = partial(_then, strategy.on_train_batch_start, before)
+    stack.enter_context(replaced(strategy, "on_train_batch_start", start))
+    stack.enter_context(replaced(logs, "on_batch_end", partial(_then, logs.on_batch_end, after)))
+    return stack
+
+
+def _then(first: Callable[..., None], second: Callable[..., None], *args: Any) -> None:
+    first(*args)
+    second(*args)
+
+
+def takes_iterator(trainer: Trainer) -> bool:
+    """Say whether the training step draws its own batches, so that no hook sees them first."""
+    step = trainer.lightning_module.training_step
+    return is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+
+
+def log_undoer(trainer: Trainer) -> Callable[[], None]:
+    """Return what takes back all that ``self.log`` is given in training steps from now on."""
+    results = trainer.fit_loop.epoch_loop._results
+    before = {key: vars(result).copy() for key, result in results.items()}
+    return partial(_undo_logs, results, before)
+
+
+def _undo_logs(results: Any, before: dict[str, dict[str, Any]]) -> None:
+    for key, result in list(results.items()):
+        if key in before and result.meta.fx == "training_step":
+            vars(result).update(before[key], _forward_cache=None)  # or it would be logged again
+        elif result.meta.fx == "training_step":
+            del results[key]
 
 
 def watch_clipping(

@@ -90,7 +90,15 @@ def pop_mode() -> None:
 
 def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
     """Return the dictionaries that hold a module's own children, parameters and buffers."""
-    return module._modules, module._parameters, module._buffers
+    found = module._modules, module._parameters, module._buffers
+    is_scripted = isinstance(module, torch.jit.ScriptModule)  # whose own are only like dictionaries
+    return tuple(dict(registry.items()) for registry in found) if is_scripted else found
+
+
+def script_attributes(value: object) -> list[str]:
+    """Name the attributes that TorchScript keeps outside a module's ``__dict__``."""
+    concrete = vars(value).get("_concrete_type") if isinstance(value, nn.Module) else None
+    return [] if concrete is None else list(concrete.get_attributes())
 
 
 def set_registries(module: nn.Module, *dictionaries: dict[str, Any]) -> None:
@@ -169,6 +177,22 @@ def refusing_collectives() -> AbstractContextManager[Any]:
             return func(*args, **kwargs or {})
 
     return Refusing()
+
+
+def before_writes(notify: Callable[[Tensor], None]) -> AbstractContextManager[Any]:
+    """Call ``notify`` with each tensor that an operation is about to change in place."""
+
+    class Notifying(_DispatchMode):  # type: ignore[misc, valid-type]
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            for at, formal in enumerate(func._schema.arguments if func._schema.is_mutable else ()):
+                if formal.alias_info is not None and formal.alias_info.is_write:
+                    given = args[at] if at < len(args) else (kwargs or {}).get(formal.name)
+                    map_tensors(notify, given)
+            return func(*args, **kwargs or {})
+
+    return Notifying()
 
 
 @contextmanager

@@ -7,13 +7,15 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter, UserDict
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _PLAIN = (str, int, float)
+_DEEPEST = 6  # objects within objects, which may refer to each other
 
 
 def map_fields(function: Callable[[str, Any], Any], batch: Any, name: str = "batch") -> Any:
@@ -40,16 +42,27 @@ def map_fields(function: Callable[[str, Any], Any], batch: Any, name: str = "bat
         for key, item in batch.items():
             mapped[key] = map_fields(function, item, f"{name}[{key!r}]")
         return mapped
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+    if (keys := _attributes(batch)) and name.count(".") < _DEEPEST:
         made = copy.copy(batch)
-        for key in (
-            field.name for field in dataclasses.fields(batch) if hasattr(batch, field.name)
-        ):
-            object.__setattr__(
-                made, key, map_fields(function, getattr(batch, key), f"{name}.{key}")
-            )
+        for key in keys:
+            item = map_fields(function, object.__getattribute__(made, key), f"{name}.{key}")
+            object.__setattr__(made, key, item)
         return made
     return function(name, batch)
+
+
+def _attributes(batch: Any) -> list[str]:
+    """Name those of a dataclass, or of any other object that Lightning can move to a device."""
+    kind = type(batch)
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(batch) if hasattr(batch, field.name)]
+    if isinstance(batch, nn.Module) or not (hasattr(kind, "to") or kind is SimpleNamespace):
+        return []
+    slots = (key for cls in kind.__mro__ for key in vars(cls).get("__slots__", ()))
+    return [
+        *getattr(batch, "__dict__", ()),
+        *(k for k in slots if hasattr(batch, k) and "__" not in k),
+    ]
 
 
 def fields_of(batch: Any) -> dict[str, Any]:
@@ -66,6 +79,13 @@ def copy_of(batch: Any) -> Any:
 
 def copy_within(batch: Any, room: float) -> tuple[Any, int]:
     """Return `copy_of` a batch, or ``None`` if it has more bytes than ``room``, and its bytes."""
+    flat = batch if type(batch) in (list, tuple) else [batch]
+    if flat and all(
+        type(f) is Tensor and f.layout is torch.strided and not f.requires_grad for f in flat
+    ):
+        size = sum(field.nbytes for field in flat)  # the usual batch, whose fields need no names
+        copies = [field.clone() for field in flat] if size <= room else None
+        return copies and (type(batch)(copies) if flat is batch else copies[0]), size
     size = 0
 
     def own(name: str, field: Any) -> Any:
@@ -94,12 +114,28 @@ def count_rows(batch: Any) -> int | None:
     return next((n for n in lengths if 2 * lengths.count(n) > len(lengths)), None)
 
 
+def may_hold_indices(batch: Any) -> bool:
+    """Say whether a field is of integers, which may be positions that only fit the whole batch."""
+    return any(map(_is_integer, fields_of(batch).values()))
+
+
+def _is_integer(field: Any) -> bool:
+    if isinstance(field, Tensor):
+        return field.dtype in (torch.int16, torch.int32, torch.int64)
+    return isinstance(field, np.ndarray) and field.dtype.kind == "i"
+
+
 def take_rows(batch: Any, rows: list[int]) -> Any:
-    """Return a batch of some of the rows. A field of another length stays as it is."""
+    """Return a batch of some of the rows. A field of another length stays as it is.
+
+    So do the integers beside such a field, if the size stays: they may be offsets into it.
+    """
     count = count_rows(batch)
+    arrays = (f for f in fields_of(batch).values() if isinstance(f, Tensor | np.ndarray))
+    has_offsets = len(rows) == count and any(_length(f) not in (count, None) for f in arrays)
 
     def take(name: str, field: Any) -> Any:
-        if _length(field) != count:
+        if _length(field) != count or (has_offsets and _is_integer(field) and field.ndim == 1):
             return field
         return type(field)(field[i] for i in rows) if type(field) in (list, tuple) else field[rows]
 

@@ -8,6 +8,7 @@ computed or changed on the device has no such copy, and is not checked.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,7 +20,10 @@ from lightning_ext._compat.torch import norms_of, version_of
 
 _COPY = "_lightning_ext_host_copy"
 
+_KIND = attrgetter("dtype", "device", "layout")
+
 _MOST_AT_ONCE = 2**22
+_FEWEST_FOR_DOT = 2**15  # values, from which a CPU's dot product is faster than its norm
 
 
 def readable(tensor: Tensor) -> bool:
@@ -109,6 +113,13 @@ def read_numbers(values: Sequence[Tensor | float]) -> list[float]:
     return [float(next(fetched) if isinstance(value, Tensor) else value) for value in values]
 
 
+def total_of(loss: Tensor, *, is_private: bool) -> Tensor:
+    """Return the sum in float32, to keep. One that no other code can change needs no copy."""
+    if is_private and not loss.ndim and loss.dtype is torch.float32:
+        return loss.detach()
+    return loss.detach().sum(dtype=torch.float32)
+
+
 def read_squared_norms(tensors: Sequence[Tensor]) -> list[float]:
     """Return each tensor's sum of squares, NaN or infinite if any of its values is."""
     by_tensor = [[_norm(piece) for piece in _dense_pieces(tensor)] for tensor in tensors]
@@ -140,8 +151,12 @@ def _dense_pieces(tensor: Tensor) -> Iterable[Tensor]:
 
 def norms(tensors: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
     """Return unread float32 norms on ``device``, whose squares add up to the tensors' own."""
-    if all(t.dtype is torch.float32 and t.device == device and not t.is_sparse for t in tensors):
-        return norms_of(list(tensors), torch.float32) if tensors else ()
+    if not tensors:
+        return ()
+    if set(map(_KIND, tensors)) == {(torch.float32, device, torch.strided)}:
+        if device.type != "cpu" or max(map(Tensor.numel, tensors)) < _FEWEST_FOR_DOT:
+            return norms_of(list(tensors), torch.float32)
+        return list(map(_host_norm, tensors))
     parts = (piece for tensor in tensors for piece in _dense_pieces(tensor))
     real = [torch.view_as_real(part) if part.is_complex() else part for part in parts]
     found = []
@@ -150,6 +165,13 @@ def norms(tensors: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
         alike = torch.stack(tuple(norms_of([real[p] for p in positions], wide)))
         found.append(torch.linalg.vector_norm(alike).float().to(device))
     return found
+
+
+def _host_norm(tensor: Tensor) -> Tensor:
+    if tensor.numel() < _FEWEST_FOR_DOT or not tensor.is_contiguous():
+        return _norm(tensor)
+    flat = tensor.view(-1)
+    return flat.dot(flat).sqrt()
 
 
 def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

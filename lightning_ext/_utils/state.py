@@ -1,31 +1,28 @@
 """Save and put back what a step changes: the random generators, containers and their tensors."""
 
 import math
+import operator
 import random
-import sys
 import sysconfig
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_ext._compat.torch import copy_all, registries
 from lightning_ext._utils.devices import read_numbers, squared_norm
 
-Holder = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
+Holder = MutableMapping[Any, Any] | list[Any] | set[Any] | deque[Any]
 
 STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
-_MOST_SEARCHED = 10_000
-_LARGEST_ATTRIBUTE = 2**28  # bytes. A larger tensor that is no weight is data.
-
+LARGEST_BUFFER = 2**28  # bytes. A larger one is data, which no step changes.
+GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 
 _IN_RERUN = ContextVar("in_rerun", default=False)
 
@@ -40,23 +37,39 @@ class RandomState(NamedTuple):
     @classmethod
     def now(cls, device: torch.device) -> "RandomState":
         """Read it, without waiting for the device."""
+        return cls(random.getstate(), np.random.get_state(), cls.of_torch(device).by_device_type)
+
+    @classmethod
+    def of_torch(cls, device: torch.device) -> "RandomState":
+        """Read torch's alone, which takes a fiftieth of the time."""
         states = {"cpu": torch.get_rng_state()}
-        if module := _generator_module(device):
+        if device.type != "cpu" and (module := _generator_module(device)):
             states[device.type] = module.get_rng_state(device)
-        return cls(random.getstate(), np.random.get_state(), states)
+        return cls(None, None, states)
+
+    def has_moved_outside_torch(self) -> bool:
+        """Say whether Python's or NumPy's generator has been drawn from since."""
+        _, key, *rest = np.random.get_state()
+        is_same = np.array_equal(key, self.numpy[1]) and tuple(rest) == tuple(self.numpy[2:])
+        return not is_same or random.getstate() != self.python
 
     def restore(self, device: torch.device) -> None:
         """Set it, on ``device`` too if it was read from one of that type."""
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
+        if self.python is not None:
+            random.setstate(self.python)
+            np.random.set_state(self.numpy)
         torch.set_rng_state(self.by_device_type["cpu"].cpu())
         if device.type in self.by_device_type and (module := _generator_module(device)):
             module.set_rng_state(self.by_device_type[device.type].cpu(), device)
 
     def storable(self) -> tuple[Any, ...]:
         """Return the fields in a form that loads with ``weights_only=True``."""
-        name, key, *rest = self.numpy
-        return self.python, (name, np.asarray(key).tolist(), *rest), self.by_device_type
+        name, key, *rest = self.numpy or np.random.get_state()
+        return (
+            self.python or random.getstate(),
+            (name, np.asarray(key).tolist(), *rest),
+            self.by_device_type,
+        )
 
 
 def _generator_module(device: torch.device) -> Any:
@@ -65,90 +78,72 @@ def _generator_module(device: torch.device) -> Any:
 
 
 class Snapshot:
-    """What some containers hold, with the values of their tensors and random generators.
+    """What some containers hold, and the values of tensors, arrays and random generators.
 
     Args:
         holders: The containers.
+        values: Those whose values to keep. By default, all that the containers hold.
         to_host: Keep the values on the CPU, which spares an accelerator's memory but waits for it.
     """
 
-    def __init__(self, holders: Iterable[Holder], *, to_host: bool = False) -> None:
+    def __init__(
+        self,
+        holders: Iterable[Holder],
+        values: Iterable[object] | None = None,
+        *,
+        to_host: bool = False,
+    ) -> None:
         self._holders, self._to_host = list(holders), to_host
         self._copies: list[Tensor] = []
         self._layout: list[object] = []
         self._contents: list[Any] = []
         self._tensors: list[Tensor] = []
         self._rewinders: list[Callable[[], object]] = []
-        self.retake()
+        self.retake(values)
 
-    def retake(self) -> None:
+    def retake(self, values: Iterable[object] | None = None) -> None:
         """Take it again, into the same memory and with few launches if the shapes allow."""
-        if not self._holders:
+        if not self._holders and not values and not self._tensors and not self._rewinders:
             return
-        self._contents = [dict(h) if isinstance(h, dict) else list(h) for h in self._holders]
-        held = [v for c in self._contents for v in (c.values() if isinstance(c, dict) else c)]
-        self._rewinders = list(filter(None, map(_rewinder, held)))
-        self._tensors = list({id(v): v for v in held if _has_values(v)}.values())
-        values = list(map(_values, self._tensors))
-        layout: list[object] = [(v.device, v.dtype, v.shape) for v in values]
+        self._contents = [
+            dict(h.items()) if isinstance(h, MutableMapping) else list(h) for h in self._holders
+        ]
+        inside = (v for c in self._contents for v in (c.values() if isinstance(c, dict) else c))
+        held = {id(value): value for value in (inside if values is None else values)}.values()
+        self._rewinders = [_rewinder(v) for v in held if isinstance(v, (np.ndarray, *GENERATORS))]
+        self._tensors = list(filter(has_values if values is not None else _is_state, held))
+        local = list(map(local_values, self._tensors))
+        layout: list[object] = [(v.device, v.dtype, v.shape) for v in local]
         if layout != self._layout:
             self._layout = layout
-            self._copies = [v.to("cpu" if self._to_host else v.device, copy=True) for v in values]
+            self._copies = [v.to("cpu" if self._to_host else v.device, copy=True) for v in local]
             return
         alike = defaultdict(list)
-        for copy, value in zip(self._copies, values, strict=True):
+        for copy, value in zip(self._copies, local, strict=True):
             alike[value.device, value.dtype].append((copy, value))
         for pairs in alike.values():
             copy_all(*zip(*pairs, strict=True))
 
     def restore(self) -> None:
-        """Undo every change since. It syncs with the device."""
+        """Undo every change since. It needs no memory on a device, unless a shape has changed."""
         for holder, content in zip(self._holders, self._contents, strict=True):
-            _refill(holder, content)
+            refill(holder, content)
         for rewind in self._rewinders:
             rewind()
         for tensor, copy in zip(self._tensors, self._copies, strict=True):
-            values = _values(tensor)
-            old = copy.to(values.device)
-            if values.shape != old.shape:
-                tensor.data = old.clone()
-            elif not torch.equal(values, old) and not _is_expanded(values):
-                values.copy_(old)
+            values = local_values(tensor)
+            if values.shape != copy.shape:
+                tensor.data = copy.to(values.device, copy=True)
+            # The host's memory may be a file that is mapped for reading alone.
+            elif not _is_expanded(values) and not (values.is_cpu and _same_bits(values, copy)):
+                values.copy_(copy)
 
 
-def holders_in(roots: Iterable[object]) -> list[Holder]:
-    """Return the attributes of modules, schedulers and the user's objects, and their containers."""
-    found: dict[int, Holder] = {}
-    waiting = list(roots)
-    while waiting:
-        value: Any = waiting.pop()
-        holder = vars(value) if _has_own_state(value) else value
-        if isinstance(holder, dict | list | set | deque | tuple) and id(holder) not in found:
-            if not isinstance(holder, tuple):
-                found[id(holder)] = holder
-            if len(holder) <= _MOST_SEARCHED:  # and not a vocabulary, or a data set
-                waiting += holder.values() if isinstance(holder, dict) else holder
-    return list(found.values())
-
-
-def _has_own_state(value: object) -> bool:
-    if isinstance(value, nn.Module | LRScheduler | SimpleNamespace):
-        return True
-    if isinstance(value, dict | list | set | deque | Tensor | type) or not hasattr(
-        value, "__dict__"
-    ):
-        return False
-    return _is_users(type(value))
-
-
-def _is_users(cls: type) -> bool:
-    """A library's object may be a Trainer, a connection or a thread, which must be left alone."""
-    modules = (sys.modules.get(base.__module__) for base in cls.__mro__[:-1])
-    own = ("__main__", "abc", "typing")
-    return all(
-        m and (m.__name__ in own or not is_installed(getattr(m, "__file__", None) or "<frozen"))
-        for m in modules
-    )
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(first.itemsize)
+    if integer and first.is_floating_point() and first.dtype == second.dtype:
+        return torch.equal(first.view(integer), second.view(integer))
+    return torch.equal(first, second)
 
 
 def is_installed(file: str) -> bool:
@@ -163,47 +158,60 @@ def finite_buffers(model: nn.Module) -> Callable[[], list[Tensor]]:
         (h, name)
         for h in holders
         for name, b in h.items()
-        if _has_values(b) and b.is_floating_point() and b.itemsize > 1
+        if has_values(b) and b.is_floating_point() and b.itemsize > 1 and b.nbytes <= LARGEST_BUFFER
     ]
-    squares = read_numbers([squared_norm([_values(h[name])], h[name].device) for h, name in places])
+    squares = read_numbers(
+        [squared_norm([local_values(h[name])], h[name].device) for h, name in places]
+    )
     finite = [place for place, square in zip(places, squares, strict=True) if math.isfinite(square)]
     return partial(_current, finite)
 
 
 def _current(places: list[tuple[dict[str, Any], str]]) -> list[Tensor]:
-    return [_values(holder[name]) for holder, name in places if holder.get(name) is not None]
+    return [local_values(holder[name]) for holder, name in places if holder.get(name) is not None]
 
 
-def _refill(holder: Any, content: Any) -> None:
-    if isinstance(holder, dict):  # never emptied: another thread may be reading an object's
+def refill(holder: Any, content: Any) -> None:
+    """Give a container the content that it had."""
+    if isinstance(holder, MutableMapping):  # never emptied: another thread may be reading it
         for key in holder.keys() - content.keys():
             del holder[key]
         for key, value in content.items():
             if key not in holder or holder[key] is not value:
                 holder[key] = value
-    else:
+        if isinstance(holder, dict) and any(map(operator.is_not, holder, content)):
+            for key in content:  # a cache may go by the order
+                holder[key] = holder.pop(key)
+    elif len(holder) != len(content) or any(map(operator.is_not, holder, content)):
         holder.clear()
         (holder.update if isinstance(holder, set) else holder.extend)(content)
 
 
-def _rewinder(value: object) -> Callable[[], object] | None:
-    """Return what sets a random generator back to its present state."""
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+def _rewinder(value: Any) -> Callable[[], object]:
+    """Return what sets an array or a random generator back to its present state."""
+    if isinstance(value, np.ndarray):
+        return partial(np.copyto, value, value.copy()) if value.flags.writeable else tuple
     if isinstance(value, np.random.Generator):
         return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    return partial(value.setstate, value.getstate()) if type(value) is random.Random else None
+    if isinstance(value, random.Random):
+        has_state = not isinstance(value, random.SystemRandom)
+        return partial(value.setstate, value.getstate()) if has_state else tuple
+    return partial(value.set_state, value.get_state())
 
 
-def _has_values(value: object) -> bool:
+def has_values(value: object) -> TypeGuard[Tensor]:
+    """Say whether it is a dense tensor that can be written to."""
     if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
         return False
     is_plain = value.layout == torch.strided and not value.is_nested and not value.is_meta
-    is_small = is_plain and (isinstance(value, nn.Parameter) or value.nbytes <= _LARGEST_ATTRIBUTE)
-    return is_small and not value.is_inference()
+    return is_plain and not value.is_inference()
 
 
-def _values(tensor: Any) -> Tensor:
+def _is_state(value: object) -> TypeGuard[Tensor]:
+    return has_values(value) and (isinstance(value, nn.Parameter) or value.nbytes <= LARGEST_BUFFER)
+
+
+def local_values(tensor: Any) -> Tensor:
     """Return this rank's elements, in a tensor whose changes autograd does not count."""
     values: Tensor = (tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor).data
     return values

@@ -7,8 +7,8 @@ from typing import ClassVar, Literal
 
 from lightning.pytorch import Trainer
 
-from lightning_ext._compat.namespaces import Callback
 from lightning_ext._utils.errors import check_choice
+from lightning_ext.callbacks._watcher import RequestedError, Watcher
 from lightning_ext.writers import write_finding
 
 Kind = Literal[
@@ -28,6 +28,7 @@ Kind = Literal[
     "non_finite_loss",
     "stalled_loss",
     "rising_loss",
+    "unbounded_loss",
 ]
 
 OnFinding = Literal["warn", "raise", "stop"]
@@ -69,7 +70,7 @@ class Finding:
         return self.message
 
 
-class FindingsError(RuntimeError):
+class FindingsError(RequestedError):
     """Raised on every rank when ``on_finding="raise"``. ``findings`` holds the reasons."""
 
     def __init__(self, findings: Iterable[Finding]) -> None:
@@ -80,7 +81,7 @@ class FindingsError(RuntimeError):
         return "\n\n".join(finding.message for finding in self.findings)
 
 
-class Check(Callback):
+class Check(Watcher):
     """Keeps findings, logs them, and warns, raises or stops."""
 
     _name: ClassVar[str]

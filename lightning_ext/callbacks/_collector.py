@@ -83,13 +83,13 @@ class SummaryCollector(AveragingCallback):
             self._write(trainer, recording)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._drop_step()  # a module can end the epoch with no `on_train_batch_end`
+        self._detach()  # a module can end the epoch with no `on_train_batch_end`
         super().on_train_epoch_end(trainer, pl_module)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._drop_step()
+        self._detach()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         owner = f"SummaryCollector(collection={self._recorder.collection!r})"
@@ -101,7 +101,7 @@ class SummaryCollector(AveragingCallback):
                 "was due. Calls are recorded only in a training step, and not inside compiled code."
             )
 
-    def _drop_step(self) -> None:
+    def _detach(self) -> None:
         self._recorder.stop()
         self._recorder.recording = None
 

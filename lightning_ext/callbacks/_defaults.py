@@ -18,7 +18,7 @@ def default_callbacks() -> list[Callback]:
     """
     return [
         MovingAverageSummary(),
-        HistogramSummary(every_n_steps=1000, every_n_epochs=1, first_step=True),
+        HistogramSummary(),
         GradientFlowCheck(),
         LossCheck(),
         StepGuard(),

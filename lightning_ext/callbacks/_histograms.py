@@ -23,14 +23,14 @@ from lightning_ext._compat.lightning import (
     is_trial,
     loss_scale,
 )
-from lightning_ext._compat.namespaces import Callback
 from lightning_ext._training.ranks import counted_here, gather_for
 from lightning_ext._utils import keys
 from lightning_ext._utils.batches import fields_of
 from lightning_ext._utils.devices import read_squared_norms
 from lightning_ext._utils.errors import InputError, check_choice, check_count
 from lightning_ext._utils.masks import KnowsPadding
-from lightning_ext.callbacks._selection import NameFilter, Schedule
+from lightning_ext.callbacks._selection import NameFilter, Schedule, SparseSchedule
+from lightning_ext.callbacks._watcher import Watcher
 from lightning_ext.stats import (
     SCALES,
     Gather,
@@ -116,16 +116,18 @@ class _Step:
     before_update: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
-class HistogramSummary(Callback):
+class HistogramSummary(Watcher):
     """Logs histograms of weights, gradients, activations and updates to all loggers.
 
     A tensor that holds NaNs or infinities also gets ``<key>/nan_count`` or ``<key>/inf_count``.
     Under FSDP2 each histogram is that of the whole tensor.
 
     Args:
-        every_n_steps: Log every this many steps. If neither interval is set, it is 200.
+        every_n_steps: Log every this many steps. If neither interval is set, it logs every 1,000
+            steps and as each epoch ends, though short epochs only about every ten steps.
         every_n_epochs: Log on the last step of every this many epochs.
-        first_step: Also log on step 0, to show where training started from.
+        first_step: Also log on step 0, to show where training started from. By default it
+            does if neither interval is set.
         bins: The number of bins.
         weights: Log ``weights/<parameter>``, after the step's update.
         gradients: Log ``gradients/<parameter>``, unscaled and before clipping, and the norm of
@@ -154,7 +156,7 @@ class HistogramSummary(Callback):
         every_n_steps: int | None = None,
         every_n_epochs: int | None = None,
         *,
-        first_step: bool = False,
+        first_step: bool | None = None,
         bins: int = 64,
         weights: bool = True,
         gradients: bool = True,
@@ -168,8 +170,8 @@ class HistogramSummary(Callback):
         max_series: int = 500,
         max_values: int | None = None,
     ) -> None:
-        if every_n_steps is None and every_n_epochs is None:
-            every_n_steps = 200
+        is_default = every_n_steps is None and every_n_epochs is None
+        first_step = is_default if first_step is None else first_step
         bins = check_count("bins", bins)
         max_series = check_count("max_series", max_series)
         check_choice("scale", scale, SCALES)
@@ -190,7 +192,9 @@ class HistogramSummary(Callback):
                 "HistogramSummary has nothing to log. Turn on weights, gradients, activations or "
                 "updates, and leave histograms on or list some statistics."
             )
-        self._schedule = Schedule(every_n_steps, every_n_epochs)
+        self._schedule = (
+            SparseSchedule(1000, 1) if is_default else Schedule(every_n_steps, every_n_epochs)
+        )
         self._series = TensorSelection(NameFilter(include, exclude), max_series)
         self._step: _Step | None = None
         self._was_due = False
@@ -286,18 +290,18 @@ class HistogramSummary(Callback):
             writer.histograms(step.histograms)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._drop_step()  # a module can end the epoch with no `on_train_batch_end`
+        self._detach()  # a module can end the epoch with no `on_train_batch_end`
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._drop_step()
+        self._detach()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._was_due:
             self._schedule.warn_if_never_due("HistogramSummary", trainer)
 
-    def _drop_step(self) -> None:
+    def _detach(self) -> None:
         if self._step is not None and self._step.tap is not None:
             self._step.tap.close()
         self._step = None

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
+from lightning_ext._compat.hooks import was_skipped
 from lightning_ext._compat.lightning import (
     callbacks_of,
     closes_window,
@@ -21,7 +22,6 @@ from lightning_ext._compat.lightning import (
     step_monitors,
     step_values,
 )
-from lightning_ext._compat.namespaces import Callback
 from lightning_ext._migrations import check_version, stamp
 from lightning_ext._training.ranks import gather_for
 from lightning_ext._utils import keys
@@ -29,6 +29,7 @@ from lightning_ext._utils.devices import send
 from lightning_ext._utils.errors import InputError
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation
 from lightning_ext.callbacks._selection import check_patterns, is_new_run
+from lightning_ext.callbacks._watcher import Watcher
 from lightning_ext.losses import LOSS_TERMS_KEY, NAMED_TERMS_KEY, LossTerms, at_least_float32
 from lightning_ext.stats import Averages, total_and_count
 from lightning_ext.writers import writer_for
@@ -42,7 +43,7 @@ LOSS = keys.TRAIN_LOSS
 _LOGGED_LOSSES = (LOSS, "train_loss", "loss")
 
 
-class AveragingCallback(Callback):
+class AveragingCallback(Watcher):
     """Notes values on every step, and reads them only when something is about to look."""
 
     def __init__(self, decay: float | None, window: int | None, **identity: object) -> None:
@@ -88,7 +89,7 @@ class AveragingCallback(Callback):
 
     def _refresh_if_watched(self, trainer: Trainer) -> None:
         """At the end of a step that logs nothing, keep up with a checkpoint or a scheduler."""
-        watched = any(
+        watched = self._monitors and any(
             trainer.global_step % period == 0 and self._may_average(name)
             for name, period in self._monitors
         )
@@ -192,7 +193,7 @@ class MovingAverageSummary(AveragingCallback):
         batch: Any,
         batch_idx: int,
     ) -> None:
-        returned = outputs if isinstance(outputs, Mapping) else {}
+        returned = outputs if isinstance(outputs, (dict, Mapping)) else {}
         step = current_step(trainer)
         # Lightning hands callbacks the loss after dividing it for accumulation.
         undivide = trainer.accumulate_grad_batches if pl_module.automatic_optimization else 1
@@ -222,6 +223,8 @@ class MovingAverageSummary(AveragingCallback):
 
         if not closes_window(trainer):
             return
+        if was_skipped(trainer):
+            self._averages.leave_out(step)
         if is_logging_step(trainer):
             writer_for(trainer).scalars(self._refresh(trainer))
             self._has_logged = True
@@ -254,7 +257,7 @@ class MovingAverageSummary(AveragingCallback):
         if isinstance(value, LossTerms):  # copied, since CUDA graphs write over their outputs
             total, count = value.total.detach().clone(), value.count.detach().clone()
             self._averages.note(self._names[key], step, total, count)
-        elif isinstance(value, Tensor | Real):
+        elif isinstance(value, (Tensor, Real)):
             number = value if isinstance(value, Tensor) else float(value)
             self._averages.note(self._names[key], step, *total_and_count(number), factor)
         elif value is not None:

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_ext._compat.lightning import current_step, ends_epoch, fires, is_trial
+from lightning_ext._compat.lightning import batch_index, current_step, ends_epoch, fires, is_trial
 from lightning_ext._utils.errors import InputError, check_count
 
 
@@ -33,9 +33,12 @@ class Schedule:
         """Say whether the running batch belongs to such a step. All ranks get the same answer."""
         if fires(current_step(trainer), self.every_n_steps):
             return True
-        if fires(trainer.current_epoch, self.every_n_epochs) and ends_epoch(trainer):
+        if fires(trainer.current_epoch, self.every_n_epochs) and self._ends_epoch(trainer):
             return True
         return is_trial(trainer)  # a trial run should try this code too
+
+    def _ends_epoch(self, trainer: Trainer) -> bool:
+        return ends_epoch(trainer)
 
     def warn_if_never_due(self, owner: str, trainer: Trainer) -> None:
         """Warn, as training ends with nothing logged, if it was shorter than the first period."""
@@ -47,6 +50,17 @@ class Schedule:
             f"{owner} logged nothing: with {periods}, it was not due in a run of {steps} steps. "
             f"Pass every_n_steps={max(steps // 10, 1)}, for example."
         )
+
+
+class SparseSchedule(Schedule):
+    """Of short epochs, it takes the fit's last, and those that pass a multiple of ten steps."""
+
+    def _ends_epoch(self, trainer: Trainer) -> bool:
+        if not ends_epoch(trainer):
+            return False
+        steps = batch_index(trainer) // trainer.accumulate_grad_batches + 1
+        is_last = trainer.current_epoch + 1 == trainer.max_epochs
+        return is_last or (current_step(trainer) + 1) % 10 < steps
 
 
 def check_patterns(argument: str, patterns: Sequence[str] | None) -> list[str]:

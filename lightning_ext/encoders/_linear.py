@@ -189,9 +189,14 @@ def _commonest_features(
 
 def _weighted_sum(weight: Tensor, features: Tensor, values: Tensor) -> Tensor:
     # In ONNX embedding_bag is a slow loop, and after torch.export it refuses a batch of one.
-    if in_onnx_export() or torch.compiler.is_compiling():
+    if in_onnx_export() or torch.compiler.is_compiling() or not _has_embedding_bag(weight):
         return (values.unsqueeze(1) @ F.embedding(features, weight)).squeeze(1)
     return F.embedding_bag(features, weight, mode="sum", per_sample_weights=values, padding_idx=0)
+
+
+def _has_embedding_bag(weight: Tensor) -> bool:
+    """MPS and other devices may have no kernel, and CUDA has no backward pass in bfloat16."""
+    return weight.is_cpu or (weight.is_cuda and weight.dtype != torch.bfloat16)
 
 
 def _add_up(into: Tensor, taken: Tensor, vectors: Tensor, size: int) -> Tensor:

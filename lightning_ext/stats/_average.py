@@ -87,11 +87,16 @@ class Averages:
         self.series: dict[str, MovingAverage] = {}
         self._noted: list[tuple[int, str, float]] = []
         self._numbers: list[Number] = []
+        self._left_out: set[int] = set()
 
     def note(self, name: str, step: int, total: Number, count: Number, factor: float = 1) -> None:
         """Keep ``total * factor`` and ``count`` for the next ``fold``. Tensors are not copied."""
         self._noted.append((step, name, factor))
         self._numbers += total, count
+
+    def leave_out(self, step: int) -> None:
+        """Drop a step's noted values. Any NaN among them is still counted."""
+        self._left_out.add(step)
 
     def fold(self, gather: Gather = alone) -> None:
         """Read what was noted on every rank, and bring the averages up to date."""
@@ -100,9 +105,12 @@ class Averages:
         self._noted, self._numbers = [], []
         everyone = [entry for rank in gather(entries) for entry in rank]
         for (step, name, factor), total, count in sorted(everyone, key=lambda entry: entry[0][0]):
+            if step in self._left_out and math.isfinite(total + count):
+                continue
             if name not in self.series:
                 self.series[name] = MovingAverage(self.decay, self.window)
             self.series[name].add(step, total * factor, count)
+        self._left_out.clear()
 
     def state_dict(self) -> dict[str, Any]:
         """Return what has been folded, as plain values."""

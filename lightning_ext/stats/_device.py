@@ -70,11 +70,17 @@ def tally(
     # Squares leave float32's range long before the values do. Scaling by a power of two is exact.
     _, exponents = np.frexp(peaks)
     scales = np.ldexp(1.0, -exponents.clip(-126, 126) * (abs(exponents) > _SAFE_EXPONENT))
+    # All edges go to the device at once, in an order in which each block's lie together.
+    order = [row for rows in _alike(parts).values() for row in rows]
+    place = {row: position for position, row in enumerate(order)}
+    counters: dict[object, _Counter] = {}
     owners, results = [], list[Tensor]()
     for rows, block in _blocks(parts, transform):
         owners.append((rows, block.shape[1]))
         is_finite = bool(finite[rows].all())
-        results.append(_count(block, edges[rows], is_finite))
+        if (kind := (block.dtype, block.device)) not in counters:
+            counters[kind] = _Counter(edges[order], block)
+        results.append(counters[kind].count(block, place[rows[0]], is_finite))
         results += _moments(block, scales[rows], is_finite)
 
     counts = np.zeros((len(parts), edges.shape[1] + 2), np.int64)
@@ -88,14 +94,18 @@ def tally(
         return counts, sums / np.column_stack([scales, scales**2])
 
 
+def _alike(parts: Sequence[Tensor]) -> dict[tuple[int, torch.dtype, torch.device], list[int]]:
+    alike: dict[tuple[int, torch.dtype, torch.device], list[int]] = {}
+    for row, part in enumerate(parts):
+        alike.setdefault((part.numel(), part.dtype, part.device), []).append(row)
+    return alike
+
+
 def _blocks(
     parts: Sequence[Tensor], transform: Transform | None
 ) -> Iterator[tuple[list[int], Tensor]]:
     """Yield ``[rows, values]`` blocks of at most ``CHUNK`` values, with the part of each row."""
-    alike: dict[tuple[int, torch.dtype, torch.device], list[int]] = {}
-    for row, part in enumerate(parts):
-        alike.setdefault((part.numel(), part.dtype, part.device), []).append(row)
-    for (size, _, _), rows in alike.items():
+    for (size, _, _), rows in _alike(parts).items():
         height = max(CHUNK // size, 1)
         for start in range(0, len(rows), height):
             taken = rows[start : start + height]
@@ -106,24 +116,38 @@ def _blocks(
                     yield taken, prepared(chunk.contiguous(), transform).unsqueeze(0)
 
 
-def _count(block: Tensor, edges: Floats, is_finite: bool) -> Tensor:
-    """Return ``[rows, bins + 2]``: the bins, then NaNs and infinities."""
-    (rows, size), bins = block.shape, edges.shape[1] - 1
-    inner = torch.from_numpy(round_up(edges[:, 1:-1], _NUMPY_TYPES[block.dtype]))
-    slots = torch.searchsorted(send(inner, block.device), block, right=True)
-    if not is_finite:
-        slots.masked_fill_(block.isnan(), bins).masked_fill_(block.isinf(), bins + 1)
+class _Counter:
+    """Counts blocks of one dtype and device, which share their edges' copy and their zeros."""
 
-    # `bincount` would wait for the device to learn its own length. Additions to one counter run
-    # one after another, and most values may share a bin, so neighbours go to different lanes.
-    depth = LANE * math.ceil(bins / 64)
-    lanes = size // depth
-    counts = slots.new_zeros((rows, bins + 2, max(lanes, 1)), dtype=torch.int32)
-    even, rest = slots.split([lanes * depth, size % depth], dim=1)
-    for index in (even.unflatten(1, (depth, lanes)), rest.unsqueeze(2)):
-        if index.numel():
-            counts.scatter_add_(1, index, counts.new_ones(()).expand_as(index))
-    return counts.sum(2, dtype=torch.int32)
+    def __init__(self, edges: Floats, like: Tensor) -> None:
+        inner = torch.from_numpy(round_up(edges[:, 1:-1], _NUMPY_TYPES[like.dtype]))
+        self._inner = send(inner, like.device)
+        self._one = like.new_ones((), dtype=torch.int32)
+        self._spare = self._one.expand(0)
+
+    def count(self, block: Tensor, first_row: int, is_finite: bool) -> Tensor:
+        """Return ``[rows, bins + 2]``: the bins, then NaNs and infinities."""
+        (rows, size), bins = block.shape, self._inner.shape[1] + 1
+        slots = torch.searchsorted(self._inner.narrow(0, first_row, rows), block, right=True)
+        if not is_finite:
+            slots.masked_fill_(block.isnan(), bins).masked_fill_(block.isinf(), bins + 1)
+
+        # `bincount` would wait for the device to learn its own length. Additions to one counter run
+        # one after another, and most values may share a bin, so neighbours go to different lanes.
+        depth = LANE * math.ceil(bins / 64)
+        lanes = size // depth
+        counts = self._zeros(rows, bins + 2, max(lanes, 1))
+        even, rest = slots.split([lanes * depth, size % depth], dim=1)
+        for index in (even.unflatten(1, (depth, lanes)), rest.unsqueeze(2)):
+            if index.numel():
+                counts.scatter_add_(1, index, self._one.expand_as(index))
+        return counts.sum(2, dtype=torch.int32)
+
+    def _zeros(self, *shape: int) -> Tensor:
+        if (size := math.prod(shape)) > len(self._spare):
+            self._spare = self._one.new_zeros(max(size, CHUNK // 8))
+        taken, self._spare = self._spare.split([size, len(self._spare) - size])
+        return taken.view(shape)
 
 
 def _moments(block: Tensor, scales: Floats, is_finite: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,14 +1,18 @@
 """Read a traced step's record: where was each gradient lost, zeroed or made non-finite?"""
 
+import dis
 import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
+from itertools import dropwhile
+from types import CodeType
 from typing import Literal
 
 from lightning_ext._utils.devices import read_numbers
 from lightning_ext.callbacks._tracing._graph import Cut, Lineage, Operation, Source, union
-from lightning_ext.callbacks._tracing._inventory import Site
+from lightning_ext.callbacks._tracing._inventory import Site, owners
 from lightning_ext.callbacks._tracing._trace import LineageTracker
 
 _CHOICES = frozenset({"topk", "argmax", "argsort", "sort", "multinomial", "gumbel_softmax"})
@@ -26,10 +30,12 @@ How = Literal[
     "escaped",  # the values left torch, and were not seen to come back
     "discarded",  # the result was computed and never reaches the loss
     "unused",  # no operation took the parameter
+    "branch",  # the same, but code that ran names it, on a path that it did not take
     "no_backward",  # backward was not called
     "dropped",  # the graph is whole, yet backward left no gradient
     "zeroed",  # backward turns to zero on its way to the parameter
     "weighted_zero",  # the same, at the factor of a whole term of the loss
+    "masked",  # the same, where the batch's own mask or targets come in
     "zero_input",  # backward arrives, but the parameter's own operation gives zero
     "after_cut",  # the same, behind a cut: a cast to an integer makes small values 0
     "forward",  # a non-finite value arises in the forward pass
@@ -70,9 +76,23 @@ class Diagnosis:
         if cuts := _cuts_of(bit, tracker.escapes):
             return Cause("escaped", cuts[-1].site)
         if not tracker.used & bit:
-            return Cause("unused")
+            return Cause("branch" if self._is_named(name) else "unused")
         last = next(op for op in reversed(tracker.operations) if op.reaches & bit)
         return Cause("discarded", last.site)
+
+    def _is_named(self, parameter: str) -> bool:
+        """Say whether code that ran names it after a branch, or an idle module around it."""
+        codes, bits = self._recorder.codes, self._graph.bits
+        named = {word for code in codes for word in _names_after_a_branch(code)}
+        for part in owners(parameter):
+            inside = union(bit for name, bit in bits.items() if f"{name}.".startswith(f"{part}."))
+            if inside & self._recorder.used:
+                return False
+            holder, _, own = part.rpartition(".")
+            is_layer_or_own = part != parameter or not holder
+            if (is_layer_or_own and own in named) or holder in self._recorder.choices:
+                return True
+        return False
 
     def zero(self, name: str) -> Cause | None:
         """Find the earliest operation after a parameter at which a gradient still arrives."""
@@ -85,6 +105,9 @@ class Diagnosis:
         if first is None:
             return None
         if any(parent.reaches & bit for parent in first.parents):
+            is_given = (p.from_batch and not p.from_trained for p in first.parents)
+            if any(is_given) and not any(p.source and p.from_trained for p in first.parents):
+                return Cause("masked", first.site)
             weighs_a_term = first.name in ("mul", "rmul") and first.shape == ()
             return Cause("weighted_zero" if weighs_a_term else "zeroed", first.site)
         return Cause("after_cut" if first.after_cut else "zero_input", first.site)
@@ -143,6 +166,12 @@ class Diagnosis:
 
     def _has_nan(self, operation: Operation) -> bool:
         return any(map(math.isnan, self._peaks(operation.peaks)))
+
+
+@cache
+def _names_after_a_branch(code: CodeType) -> set[str]:
+    steps = dropwhile(lambda step: "_IF_" not in step.opname, dis.get_instructions(code))
+    return {step.argval for step in steps if step.opcode in dis.hasname}
 
 
 def _cuts_of(bit: int, lineages: Iterable[Lineage]) -> list[Cut]:

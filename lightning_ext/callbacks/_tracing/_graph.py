@@ -40,6 +40,7 @@ class Operand:
     shape: tuple[int, ...]
     is_differentiable: bool
     lost: Mapping["Cut", int]
+    is_integer: bool = False
 
     @property
     def numel(self) -> int:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -192,6 +192,7 @@ class UserLines:
         self._own_package = _package(type(model).__module__)
         # The user's `trainer.fit(...)` is on the stack too, and is never the answer.
         self._outer_frames = set(frames())
+        self.codes: set[CodeType] = set()
 
     def find(self) -> tuple[str | None, int | None, bool]:
         """Return the innermost user's file and line, and whether that line made the call itself.
@@ -212,6 +213,7 @@ class UserLines:
             if package not in _FRAMEWORKS and not file.startswith(STANDARD_LIBRARY):
                 library = package == "lightning_ext" or is_installed(file)
                 if not library or package == self._own_package != "lightning_ext":
+                    self.codes.add(frame.f_code)
                     return file, frame.f_lineno, direct
                 if fallback[0] is None:
                     fallback = (file, frame.f_lineno)

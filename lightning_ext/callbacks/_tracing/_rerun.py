@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import math
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -19,8 +20,8 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_ext._compat.hooks import replaced
-from lightning_ext._compat.lightning import manual_step_counter
+from lightning_ext._compat.hooks import replaced, takes_iterator
+from lightning_ext._compat.lightning import datamodule_of, manual_step_counter
 from lightning_ext._compat.namespaces import LambdaCallback, in_both_namespaces, in_namespace_of
 from lightning_ext._compat.torch import (
     is_compiled_function,
@@ -32,19 +33,14 @@ from lightning_ext._compat.torch import (
 from lightning_ext._utils.batches import copy_of
 from lightning_ext._utils.devices import squared_norm
 from lightning_ext._utils.errors import InputError
-from lightning_ext._utils.state import (
-    Holder,
-    RandomState,
-    Snapshot,
-    finite_buffers,
-    holders_in,
-    marked_as_rerun,
-)
+from lightning_ext._utils.state import RandomState, finite_buffers, marked_as_rerun
 from lightning_ext.callbacks._tracing._inventory import take_inventory
+from lightning_ext.callbacks._tracing._sandbox import RerunError, Sandbox, cut_off, holding_signals
 from lightning_ext.callbacks._tracing._trace import Rewrite, Trace
 
-# Weights change in a step only if it does so itself, as for an average or a clamp.
-_MOST_BYTES_OF_WEIGHTS = 2**30
+logger = logging.getLogger(__name__)
+
+DRAWS_OWN_BATCHES = "the step draws its own batches from `dataloader_iter`"
 
 LossFunction = Callable[[Any, Any], Tensor]
 _STEPS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
@@ -66,16 +62,18 @@ class Outcome(NamedTuple):
 class Rerun:
     """Runs steps forward and backward. No optimizer steps, no hook is called, nothing is logged.
 
-    Attributes:
-        keeps_weights: Whether the weights are small enough to be put back too.
+    Args:
+        trainer: That of a running fit.
+        restore: Puts the model back as each run is to find it.
+        check: Raises if no further step should start.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(
+        self, trainer: Trainer, restore: Callable[[], None], check: Callable[[], None]
+    ) -> None:
         self._trainer, self._model = trainer, trainer.lightning_module
         self.parameters = list(self._model.parameters())
-        real = (p for p in self.parameters if not nn.parameter.is_lazy(p))
-        self.keeps_weights = sum(p.nbytes for p in real) <= _MOST_BYTES_OF_WEIGHTS
-        self._snapshot = Snapshot(self._holders(), to_host=True)
+        self._restore, self._check = restore, check
         self._trainable = [p.requires_grad for p in self.parameters]
         self._buffers = finite_buffers(self._model)
         self._losses: list[Tensor] = []
@@ -84,16 +82,12 @@ class Rerun:
         self._scale = 1.0
         self._on_loss: Callable[[Tensor], None] = _nothing
 
-    def _holders(self) -> list[Holder]:
-        optimizers, configs = self._trainer.optimizers, self._trainer.lr_scheduler_configs
-        found = holders_in([self._model, *(config.scheduler for config in configs)])
-        weights = {id(registries(module)[1]) for module in self._model.modules()}
-        kept = [holder for holder in found if self.keeps_weights or id(holder) not in weights]
-        return kept + [group for optimizer in optimizers for group in optimizer.param_groups]
-
     def reset(self) -> None:
         """Put back the weights, the buffers, the metrics and the modules' other attributes."""
-        self._snapshot.restore()
+        self._restore()
+        self._reset_flags()
+
+    def _reset_flags(self) -> None:
         for parameter, was_trainable in zip(self.parameters, self._trainable, strict=True):
             parameter.requires_grad_(was_trainable)
 
@@ -112,8 +106,9 @@ class Rerun:
         on_loss: Callable[[Tensor], None] | None = None,
     ) -> Outcome:
         """Run a step on the model as it is, and leave the gradients, times ``scale``, on it."""
+        self._check()
         self._on_loss = on_loss or _nothing
-        self._losses, self._squares, self._scale = [], [], scale
+        self._losses, self._squares, self._gradients, self._scale = [], [], {}, scale
         for parameter in self.parameters:
             parameter.grad = None
         if random is not None:
@@ -139,17 +134,17 @@ class Rerun:
         learning = [p for p in self.parameters if p.requires_grad and not nn.parameter.is_lazy(p)]
         try:  # which, unlike backward, runs none of the hooks that DDP has on the parameters
             given = args[0] if args else kwargs.get("gradient")
-            gradients = torch.autograd.grad(
-                scaled, learning, given, retain_graph=True, allow_unused=True
+            gradients = list(
+                torch.autograd.grad(scaled, learning, given, retain_graph=True, allow_unused=True)
             )
         except RuntimeError as error:
             if "checkpoint" not in str(error).lower():  # a reentrant one allows backward alone
                 raise
             self._model.backward(scaled, *args, **kwargs)
         else:
-            for p, gradient in zip(learning, gradients, strict=True):
-                if gradient is not None:  # copied, as autograd may hand out one tensor twice
-                    p.grad = gradient.clone() if p.grad is None else p.grad + gradient
+            for p in reversed(learning):  # one at a time, so there is never a second set
+                if (gradient := gradients.pop()) is not None:  # autograd may hand out one twice
+                    p.grad = gradient.clone() if p.grad is None else p.grad.add_(gradient)
         self._measure()
 
     def _measure(self) -> None:
@@ -159,8 +154,47 @@ class Rerun:
 
 
 @contextmanager
-def rerunning(trainer: Trainer) -> Iterator[Rerun]:
-    """Yield a `Rerun`, and undo all that it did. It never waits for another rank."""
+def rerunning(trainer: Trainer, rewind: Callable[[], None] | None = None) -> Iterator[Rerun]:
+    """Yield a `Rerun` in a sandbox. Whatever goes wrong in the block becomes a `RerunError`.
+
+    Args:
+        trainer: That of a running fit. No other rank is waited for.
+        rewind: Called before each run, to take the model back to an earlier state.
+    """
+    if takes_iterator(trainer):
+        raise RerunError(DRAWS_OWN_BATCHES)
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    others = *schedulers, *trainer.optimizers, datamodule_of(trainer), trainer.callback_metrics
+
+    def restore() -> None:
+        sandbox.restore()
+        (rewind or _nothing)()
+
+    with holding_signals() as check, ExitStack() as undo:
+        try:
+            rerun = Rerun(trainer, restore, check)
+            undo.enter_context(_detached(trainer, rerun))
+            sandbox = Sandbox(undo, trainer.lightning_module, others)
+            with cut_off():
+                yield rerun
+        except Exception as error:
+            logger.debug("Could not run the step again.", exc_info=True)
+            traceback.clear_frames(error.__traceback__)  # which may hold all of a device's memory
+            if isinstance(error, RerunError):
+                raise
+            summary = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+            raise RerunError(f"running it again failed ({summary})") from error
+
+
+def run_once(trainer: Trainer, micro: "MicroBatch") -> Outcome:
+    """Run the step of a copy, with no sandbox, so that a debugger can stop in it."""
+    with _detached(trainer, rerun := Rerun(trainer, _nothing, _nothing)):
+        return rerun.run(micro.batch, micro.index, micro.random)
+
+
+@contextmanager
+def _detached(trainer: Trainer, rerun: Rerun) -> Iterator[None]:
+    """Stand in for all that a step may ask of the Trainer, and keep the run's gradients aside."""
     model, device = trainer.lightning_module, trainer.strategy.root_device
     with ExitStack() as undo:
 
@@ -176,14 +210,13 @@ def rerunning(trainer: Trainer) -> Iterator[Rerun]:
         trainer.loggers = [DummyLogger()] if trainer.loggers else []
         bars = list(filter(None, [trainer.progress_bar_callback]))  # Rich's thread looks it up
         stand_in(trainer, callbacks=bars, _lightning_ext_writer=None)
-        stand_in(trainer, should_stop=trainer.should_stop)
+        stand_in(trainer, should_stop=trainer.should_stop, save_checkpoint=_nothing)
         stand_in(model, log=_nothing)
         for optimizer in trainer.optimizers:
             stand_in(optimizer, step=_run_closure)
         counter = manual_step_counter(trainer)
         undo.callback(counter.load_state_dict, counter.state_dict())
-        rerun = Rerun(trainer)
-        undo.callback(rerun.reset)
+        undo.callback(rerun._reset_flags)
         stand_in(trainer.strategy, backward=rerun._backward, optimizer_step=_skip_step)
         if trainer.world_size > 1:  # most code then stays on its rank, and the rest is stopped
             stand_in(torch.distributed, is_initialized=lambda: False)
@@ -191,7 +224,7 @@ def rerunning(trainer: Trainer) -> Iterator[Rerun]:
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(marked_as_rerun())
-        yield rerun
+        yield
 
 
 def _set_gradients(gradients: dict[nn.Parameter, Tensor | None]) -> None:
@@ -257,9 +290,9 @@ def fit_copy(
     with isolate_rng(), torch.inference_mode(False), torch.enable_grad():
         model = _trainable_copy(module, loss_fn)
         with _quiet():
-            trainer = _trainer(
-                model, [*callbacks, LambdaCallback(on_train_batch_end=count)], precision
-            )
+            with marked_as_rerun():  # so that the environment adds no watchers
+                counter = LambdaCallback(on_train_batch_end=count)
+                trainer = _trainer(model, [*callbacks, counter], precision)
             trainer.fit(model, _Repeat(batch))  # an endless epoch, so no scheduler wants a score
 
 

@@ -246,6 +246,8 @@ class LineageTracker:
         losses: What was given to backward, with the parameters that it reaches.
         used: The parameters that some operation took.
         modules: The names of the modules that are running, outermost first.
+        codes: The user's functions in which operations ran.
+        choices: The names of the dictionaries of modules, from which a step picks.
     """
 
     def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor], batch: Any) -> None:
@@ -256,6 +258,8 @@ class LineageTracker:
         self.used = 0
         self.modules = [""]
         self._lines = UserLines(model)
+        self.codes = self._lines.codes
+        self.choices = {n for n, m in model.named_modules() if isinstance(m, nn.ModuleDict)}
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._sources = WeakIdKeyDictionary(
             {buffer: Source("buffer", name) for name, buffer in model.named_buffers()}
@@ -298,7 +302,8 @@ class LineageTracker:
             is_live = bool(reaches) or (
                 value.requires_grad and made.from_trained and not lineage.lost
             )
-            inputs.operands.append(Operand(made, _shape(value), is_live, lineage.lost))
+            is_integer = value.dtype in (torch.int32, torch.int64)
+            inputs.operands.append(Operand(made, _shape(value), is_live, lineage.lost, is_integer))
             inputs.reaches |= reaches
             inputs.has_parameter |= value.requires_grad and id(value) in self._names
             tensors.append(value)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, Literal
 
 import torch
@@ -43,6 +44,8 @@ from lightning_ext.callbacks.gradient_flow._observer import (
 )
 from lightning_ext.callbacks.gradient_flow._rules import FEW_STEPS, averages
 from lightning_ext.writers import is_placeholder, writer_for
+
+_IS_TRAINABLE = attrgetter("requires_grad")
 
 
 class GradientFlowWarning(UserWarning):
@@ -121,7 +124,7 @@ class CheckedFit:
 
     def trainable_set_is_new(self) -> bool:
         """Say whether this set was never checked. Two sets that take turns are new only once."""
-        flags = [parameter.requires_grad for parameter in self._parameters]
+        flags = list(map(_IS_TRAINABLE, self._parameters))
         if flags == self._flags:
             return False
         self._flags = flags
@@ -363,6 +366,10 @@ class GradientFlowCheck(Check):
             findings = run.judge.new(run.explain(exception))
             self._record(trainer, findings, run.step)
             self._warn(findings)
+
+    def _detach(self) -> None:
+        self._remove_hooks()
+        self._run = None
 
     def _remove_hooks(self) -> None:
         if self._run is not None and self._run.observer is not None:

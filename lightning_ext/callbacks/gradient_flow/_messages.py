@@ -131,7 +131,7 @@ def no_gradient(
     """Describe missing gradients. ``why`` says why a cause may be unknown."""
     groups: defaultdict[object, list[str]] = defaultdict(list)
     for name, cause in causes.items():
-        unused = cause is not None and cause.how == "unused"
+        unused = cause is not None and cause.how in ("unused", "branch")
         groups[_idle_ancestor(name, causes, every_name) if unused else _key(cause)].append(name)
     findings = []
     for key, names in groups.items():
@@ -187,7 +187,9 @@ def non_finite(
 
 def _zero_gradient(zero: Mapping[str, Evidence], why: str | None) -> list[Finding]:
     zeroed = [
-        e.cause for e in zero.values() if e.cause and e.cause.how in ("zeroed", "weighted_zero")
+        e.cause
+        for e in zero.values()
+        if e.cause and e.cause.how in ("zeroed", "weighted_zero", "masked")
     ]
     groups: defaultdict[object, dict[str, Evidence]] = defaultdict(dict)
     causes: dict[object, Cause | None] = {}
@@ -289,7 +291,7 @@ def _idle_ancestor(
     """Return the largest module around a parameter in which nothing was used, or the parameter."""
     while parent := owner(name):
         inside = (other for other in every_name if other.startswith(f"{parent}."))
-        if any(causes.get(other) != Cause("unused") for other in inside):
+        if any(causes.get(other) not in (Cause("unused"), Cause("branch")) for other in inside):
             break
         name = parent
     return name

@@ -54,6 +54,7 @@ class Reading:
         group: ``None`` if no optimizer holds it.
         hidden_in: The plain container that keeps it out of the model, if one does.
         library: The library whose ready-made network it is part of, if any.
+        beside_frozen: Other parameters of that library are frozen.
         stray: An optimizer holds it, but it is nowhere in the model.
         cause: Why the gradient is missing or zero, if the step was traced.
         member_of: The modules around it that stand in a list with others of their class.
@@ -71,6 +72,7 @@ class Reading:
     group: Group | None
     hidden_in: str | None = None
     library: str | None = None
+    beside_frozen: bool = False
     stray: bool = False
     cause: Cause | None = None
     member_of: tuple[str, ...] = ()
@@ -227,6 +229,8 @@ class Observer:
         trace = self._trace
         diagnosis = Diagnosis(trace.tracker) if trace and not trace.failed else None
         group_of, groups = groups_by_parameter(self._optimizers), self._groups(first_rates)
+        libraries = self._inventory.libraries
+        frozen = {library for name, library in libraries.items() if name not in self._trainable}
         readings = {}
         for name in names:
             parameter = self._parameters[name]
@@ -245,7 +249,8 @@ class Observer:
                 fingerprint=fingerprints[name],
                 group=groups[group_of[id(parameter)]] if id(parameter) in group_of else None,
                 hidden_in=self._inventory.hidden.get(name),
-                library=self._inventory.libraries.get(name),
+                library=libraries.get(name),
+                beside_frozen=libraries.get(name) in frozen,
                 stray=name in self._strays,
                 cause=cause,
                 member_of=tuple(self._inventory.members.intersection(owners(name))),

@@ -100,7 +100,11 @@ class Rules:
             if e.reading.hidden_in and e.peak is not None:
                 found: Suspicion | None = Suspicion("unregistered_layer", 1, 1)
             elif e.peak is None:
-                found = self._no_gradient(e, library_in_use=e.reading.library in libraries)
+                found = self._no_gradient(
+                    e,
+                    library_in_use=e.reading.library in libraries or e.reading.beside_frozen,
+                    others_learn=bool(learning),
+                )
             elif not e.peak:
                 # A normalisation cancels the bias before it.
                 cancelled = "bias" in name.rpartition(".")[2] and owner(name) in owners
@@ -138,7 +142,9 @@ class Rules:
         """Say whether a trace has told, or never will tell, the cause."""
         return e.cause is not None or not self.traceable or e.steps >= FEW_STEPS
 
-    def _no_gradient(self, e: Evidence, *, library_in_use: bool) -> Suspicion | None:
+    def _no_gradient(
+        self, e: Evidence, *, library_in_use: bool, others_learn: bool
+    ) -> Suspicion | None:
         how = e.cause.how if e.cause else None
         if e.reading.group is None or e.reading.hidden_in or how == "target":
             return None  # a teacher
@@ -150,6 +156,8 @@ class Rules:
             if e.history.has_learned or self.manual:
                 return Suspicion("no_gradient", self.patience)
             return Suspicion("no_gradient", self._soon, 1)
+        if how == "branch" and others_learn:
+            return None  # a head whose task is rare
         if how == "no_backward":
             return Suspicion("no_gradient", self._long)
         if self._explained(e) and (e.history.has_learned or library_in_use):
@@ -161,8 +169,8 @@ class Rules:
             return None
         if e.cause and e.cause.how == "after_cut":
             return None  # the cut is the finding
-        if e.cause and e.cause.how == "weighted_zero" and others_learn:
-            return None  # a term that is still to be warmed up
+        if e.cause and e.cause.how in ("weighted_zero", "masked") and others_learn:
+            return None  # a term that is still to be warmed up, or whose labels are rare
         site = e.cause.site if e.cause else None
         operation = site.operation.rstrip("_") if site else None
         if operation in FLAT_OPERATIONS:

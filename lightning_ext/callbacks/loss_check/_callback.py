@@ -20,14 +20,16 @@ from lightning_ext._compat.lightning import (
 )
 from lightning_ext._training.ranks import gather_for, sum_over_ranks
 from lightning_ext._utils import keys
-from lightning_ext._utils.batches import copy_within
+from lightning_ext._utils.batches import copy_within, count_rows
+from lightning_ext._utils.devices import total_of
 from lightning_ext._utils.errors import check_count
 from lightning_ext._utils.state import RandomState, Snapshot
 from lightning_ext.callbacks._check import Check, Finding, FindingsError, OnFinding
 from lightning_ext.callbacks._exact_accumulation import counts_nothing
 from lightning_ext.callbacks._tracing._rerun import LossFunction, MicroBatch, fit_copy
-from lightning_ext.callbacks.loss_check._experiments import Case, Course, Verdict, examine
+from lightning_ext.callbacks.loss_check._course import Course
 from lightning_ext.callbacks.loss_check._first_steps import FirstSteps
+from lightning_ext.callbacks.loss_check._verdict import Case, Verdict, examine
 
 _TRACED_BATCHES = 3
 _REPORTED_AFTER = (
@@ -41,7 +43,7 @@ _REPORTED_AFTER = (
 _BATCHES_TO_CATCH_NAN = 8
 
 _FEWEST_UNREAD, _MOST_UNREAD = 10, 100
-_BATCHES = 8
+_BATCHES, _ROWS = 8, 64  # at least, to compare with a constant answer
 _MOST_BYTES = 2**28  # of those batches, and of the first weights
 _MOST_EXAMINATIONS = 3
 
@@ -82,13 +84,14 @@ class Following:
     def __init__(self, trainer: Trainer, patience: int) -> None:
         self.course, self.non_finite = Course(patience), 0
         self._trainer, self._patience = trainer, patience
+        self._is_automatic = trainer.lightning_module.automatic_optimization
         self._first_epoch = trainer.current_epoch
         self._unread: list[Tensor] = []
         self._window: list[Tensor] = []
-        self._rate: float | None = None
+        self._rate = _highest_rate(trainer)
         self._warms_up = False
         self._batches: list[MicroBatch] | None = None  # while they are being collected
-        self._examinations = 0
+        self._examinations = self._rows = 0
         self._examined_at = -math.inf  # the loss at the time
         self._first_weights: Snapshot | None = None
         weights = [p for p in trainer.lightning_module.parameters() if p.requires_grad]
@@ -98,10 +101,11 @@ class Following:
 
     def note_batch(self, batch: Any, index: int) -> None:
         """Keep it, if an examination is coming."""
-        kept = self._batches
+        if (kept := self._batches) is None:
+            return
+        self._rows += count_rows(batch) or _ROWS
         if (
-            kept is None
-            or len(kept) == _BATCHES
+            (len(kept) >= _BATCHES and self._rows > _ROWS)
             or not self._trainer.is_global_zero
             or batch is None
         ):
@@ -113,7 +117,7 @@ class Following:
 
     def note_loss(self, loss: Tensor) -> None:
         """Take what is about to be given to backward."""
-        total, scale = loss.detach().sum(dtype=torch.float32), unit_loss_scale(self._trainer)
+        total, scale = total_of(loss, is_private=self._is_automatic), unit_loss_scale(self._trainer)
         self._window.append(total if scale is None else total / scale)
 
     def end_step(self) -> bool:
@@ -122,7 +126,7 @@ class Following:
         zero = None if window else torch.zeros((), device=self._trainer.strategy.root_device)
         self._unread.append(sum(window[1:], window[0]) if zero is None else zero)
         most = _MOST_UNREAD if self._batches is None else _MOST_UNREAD // 4
-        logs = is_logging_step(self._trainer) and len(self._unread) >= _FEWEST_UNREAD
+        logs = len(self._unread) >= _FEWEST_UNREAD and is_logging_step(self._trainer)
         is_first_chance = self.course.steps + len(self._unread) == self._patience
         if logs or is_first_chance or len(self._unread) >= most:
             self.read()
@@ -139,11 +143,9 @@ class Following:
         self.course.add(losses)
         self.non_finite = sum(not math.isfinite(loss) for loss in losses)
         groups = self._trainer.optimizers[0].param_groups
-        rate = max(
-            (float(group["lr"]) for group in groups if group.get("lr") is not None), default=0
-        )
-        rises = self._rate is not None and rate > self._rate
-        self._rate = max(rate, self._rate or 0)
+        rate = _highest_rate(self._trainer)
+        rises = rate > self._rate
+        self._rate = max(rate, self._rate)
         planned = max(float(group.get("initial_lr", 0)) for group in groups)
         self._warms_up = rises or self._rate < planned / 2  # as between the steps of one by epochs
 
@@ -152,6 +154,9 @@ class Following:
         course, trainer = self.course, self._trainer
         if self._batches is None:
             self._batches = [] if self._is_worth_examining() else None
+            self._rows = 0
+            return None
+        if min(gather_for(trainer)(self._rows)) < _ROWS:
             return None
         case = Case(
             course, self._batches, first.heads, first.doubts(), self._first_weights, self._rate
@@ -165,6 +170,8 @@ class Following:
 
     def _is_worth_examining(self) -> bool:
         course, again = self.course, self._trainer.current_epoch > self._first_epoch
+        if course.has_no_floor and not self._examinations:
+            return True
         if self._examinations == _MOST_EXAMINATIONS or not course.fails_to_fall(
             sees_rows_again=again
         ):
@@ -173,6 +180,11 @@ class Following:
             self._examined_at
         )
         return is_news and (course.rises or not self._warms_up)
+
+
+def _highest_rate(trainer: Trainer) -> float:
+    groups = trainer.optimizers[0].param_groups
+    return max((float(group["lr"]) for group in groups if group.get("lr") is not None), default=0)
 
 
 class LossCheck(Check):
@@ -308,10 +320,9 @@ class LossCheck(Check):
             return
         if (verdict := following.verdict(first)) and verdict.finding:
             level = following.course.mean
-            self._stall = (
-                verdict.finding,
-                min(level, verdict.chance or following.course.start) * 0.85,
-            )
+            if verdict.finding.kind != "unbounded_loss":
+                floor = min(level, verdict.chance or following.course.start) * 0.85
+                self._stall = verdict.finding, floor
             self._act(trainer, [verdict.finding], step)
 
 

@@ -1,180 +1,40 @@
-"""Tell when a loss has stopped falling, and find the cause by experiments, which a rerun undoes."""
+"""Experiments on a model whose loss fails to fall, which a rerun undoes."""
 
-import copy
-import logging
+import itertools
 import math
-from collections import defaultdict, deque
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import mean
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Trainer
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ext._compat.torch import map_tensors
-from lightning_ext._utils.batches import copy_of, count_rows, take_rows
+from lightning_ext._utils.batches import copy_of, count_rows, may_hold_indices, take_rows
 from lightning_ext._utils.state import Snapshot
-from lightning_ext.callbacks._check import Finding, Kind
 from lightning_ext.callbacks._tracing._graph import Operation
-from lightning_ext.callbacks._tracing._inventory import Site, place
-from lightning_ext.callbacks._tracing._rerun import MicroBatch, Rerun, rerunning, traced_run
-from lightning_ext.callbacks.loss_check._messages import Sign, worded
+from lightning_ext.callbacks._tracing._inventory import Site
+from lightning_ext.callbacks._tracing._rerun import MicroBatch, Rerun, traced_run
 from lightning_ext.callbacks.loss_check._rules import Anatomy, ancestors
-
-_FIRST = 5
-
-logger = logging.getLogger(__name__)
-
-_USUAL_RATE = 3e-3  # Adam's, at which most small models fit a batch
 
 # These, and the shares by which this package judges a loss, are rules of thumb. The tests hold them
 # to finding each planted fault and to reporting nothing on each healthy model.
 STEPS_TO_FIT = 100
-_ROWS_TO_FIT = 16
+_ROWS_TO_FIT, _MOST_OTHERS = 16, 7
 _MOST_BYTES_COMPARED = 2**28
+_INDEXES = re.compile("etitem|index|gather|scatter|take|embedding|segment|sparse|split|repeat_int")
 _ODD_SIZES = (7, 11, 13, 5)  # so that no other dimension is taken for the rows
 
 
-class Course:
-    """A run's first losses, and its latest.
-
-    Args:
-        patience: How many steps it must have seen. It judges by the last three quarters of as many.
-    """
-
-    def __init__(self, patience: int) -> None:
-        self.steps = 0
-        self._patience = patience
-        self._first: list[float] = []
-        self._recent: deque[float] = deque(maxlen=max(patience * 3 // 4, 6))
-        self._highest = -math.inf
-
-    def add(self, losses: list[float]) -> None:
-        """Take the next steps' losses. Those of 0 had nothing to count."""
-        real = [loss for loss in losses if loss and math.isfinite(loss)]
-        self.steps += len(real)
-        self._first += islice(real, _FIRST - len(self._first))
-        self._recent += real
-        self._highest = max([self._highest, *real])
-
-    @property
-    def start(self) -> float:
-        """The very first loss."""
-        return self._first[0]
-
-    @property
-    def level(self) -> float:
-        """The latest steps' mean."""
-        return float(self._parts(3)[-1].mean())
-
-    @property
-    def mean(self) -> float:
-        """That of all recent steps."""
-        return float(np.mean(self._recent))
-
-    def is_below(self, level: float) -> bool:
-        """Say whether the latest steps are, beyond their noise."""
-        return _is_above(np.array([level]), self._parts(3)[-1])
-
-    @property
-    def is_positive(self) -> bool:
-        """Whether all recent ones are, as a distance to a target is and a policy's gain is not."""
-        return min(self._recent) > 0
-
-    @property
-    def has_blown_up(self) -> bool:
-        """Whether it has been far above its start."""
-        return self._highest > 3 * abs(self.start) and self._highest > self.start
-
-    def fails_to_fall(self, *, sees_rows_again: bool) -> bool:
-        """Say whether it has stood still or risen. Rows that return are memorised a little."""
-        if self.steps < max(self._patience, 6):
-            return False
-        # Coming back from above the start is no progress.
-        if self.level > (0.8 * self.start if self.has_blown_up else max(self._first)):
-            return True
-        earlier, later = self._parts(2)
-        is_slight = earlier.mean() - later.mean() < 0.02 * abs(later.mean())
-        return not _is_above(earlier, later) or (sees_rows_again and is_slight)
-
-    @property
-    def rises(self) -> bool:
-        """Whether it is well above its start, and each third of the latest steps above the last."""
-        first, second, third = (np.arcsinh(part / abs(self.start)) for part in self._parts(3))
-        is_high = self.level > max(self._first) + abs(self.start)
-        return is_high and _is_above(second, first) and _is_above(third, second)
-
-    def _parts(self, count: int) -> list[NDArray[np.float64]]:
-        return np.array_split(np.array(self._recent), min(count, len(self._recent)))
-
-
-def _is_above(higher: NDArray[np.float64], lower: NDArray[np.float64]) -> bool:
-    """Compare the means, by three standard errors."""
-    error = math.sqrt(higher.var() / len(higher) + lower.var() / len(lower))
-    return bool(higher.mean() - lower.mean() > 3 * error)
-
-
-@dataclass(frozen=True)
-class Case:
-    """What is known before the experiments.
-
-    Attributes:
-        heads: Where the last layers run, if the loss sets their output against targets.
-        doubts: Signs that were not certain by themselves.
-        first_weights: ``None`` if they were too large to keep.
-        rate: The highest learning rate so far.
-    """
-
-    course: Course
-    batches: list[MicroBatch]
-    heads: set[Site]
-    doubts: list[Sign]
-    first_weights: Snapshot | None
-    rate: float | None
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """A finding, if the model is no better than a constant answer, whose score ``chance`` is."""
-
-    finding: Finding | None = None
-    chance: float | None = None
-
-
-def examine(case: Case, trainer: Trainer) -> Verdict:
-    """Run the experiments on a loss that fails to fall."""
-    course = case.course
-    where = f"{course.level:.4g} after {course.steps} steps"
-    rise = f"The loss keeps rising: from {course.start:.4g} to {where}"
-    if not case.heads or not case.batches or not course.is_positive:
-        # A loss of another kind may well rise a little, as its parts are reweighted.
-        explodes = course.rises and course.level > 10 * abs(course.start)
-        return Verdict(worded("rising_loss", rise, None, "unknown") if explodes else None)
-    try:
-        with rerunning(trainer) as rerun:
-            probes = Probes(rerun, trainer, case.batches, case.heads)
-            for batches in (case.batches[:1], case.batches):  # most runs are cleared by the first
-                own, chance = probes.score(batches), probes.constant_score(batches)
-                if not own > (0.95 if batches is case.batches else 0.5) * chance:
-                    return Verdict(chance=chance)
-            headline = rise if course.rises else f"The loss stays at {where}"
-            headline += f". On {len(batches)} batches it is {own:.4g}, "
-            headline += f"and a constant answer scores {chance:.4g}"
-            is_unstable = course.rises or course.has_blown_up or own > 1.2 * chance
-            kind: Kind = "rising_loss" if course.rises else "stalled_loss"
-            return Verdict(
-                worded(kind, headline, *_cause(case, probes, trainer, is_unstable)), chance
-            )
-    except Exception:
-        logger.debug("Could not run the experiments.", exc_info=True)
-        return Verdict()
+Change = Callable[[Tensor, Operation, int], Tensor]
+"""Gets a last layer's output, the layer and its turn, and returns what is to take its place."""
 
 
 @dataclass(frozen=True)
@@ -182,12 +42,12 @@ class Fit:
     """How training on one batch went, from the run's first weights.
 
     Attributes:
-        fits: Whether that batch's loss fell to half of a constant answer's.
+        gain: The share by which that batch's loss fell below its start and a constant answer's.
+        fits: Whether it fell to half of a constant answer's.
         carries_over: Whether other batches gained too, so that labels follow from inputs.
     """
 
-    rate: float
-    loss: float
+    gain: float
     fits: bool
     carries_over: bool
 
@@ -208,6 +68,27 @@ class Probes:
         self._rerun, self._trainer = rerun, trainer
         self._batches, self._heads = batches, heads
         self._scores: dict[tuple[object, ...], float] = {}
+        self._averages: dict[tuple[Site, int], Tensor] = {}  # by the layer, and its turn in a step
+
+    def pool_averages(self) -> None:
+        """Average over all batches from now on. A batch of one row is its own average."""
+        found: dict[tuple[Site, int], list[Tensor]] = defaultdict(list)
+
+        def note(output: Tensor, layer: Operation, turn: int) -> Tensor:
+            found[layer.site, turn].append(_mean(output.detach(), layer))
+            return output
+
+        for micro in self._batches:
+            self._run_with_heads(note, micro)
+        alike = {key: means for key, means in found.items() if len({m.shape for m in means}) == 1}
+        self._averages = {key: torch.stack(means).mean(0) for key, means in alike.items()}
+        self._scores.clear()
+
+    def _average(self, output: Tensor, layer: Operation, turn: int) -> Tensor:
+        own = _mean(output, layer)
+        pooled = self._averages.get((layer.site, turn), own)
+        average = own * 0 + pooled if pooled.shape == own.shape else own  # and stays in the graph
+        return average.expand_as(output).contiguous()
 
     def score(self, batches: list[MicroBatch]) -> float:
         """Return the model's own loss."""
@@ -216,27 +97,47 @@ class Probes:
     def constant_score(self, batches: list[MicroBatch]) -> float:
         """Return the loss if the last layers gave every row their average, or else zeros."""
         scores = [
-            mean(self._with_heads(how, micro) for micro in batches) for how in (_average, _zero)
+            mean(self._with_heads(how, micro) for micro in batches)
+            for how in (self._average, _zero)
         ]
         return min((score for score in scores if not math.isnan(score)), default=math.nan)
 
-    def _with_heads(self, how: Callable[[Tensor, Operation], Tensor], micro: MicroBatch) -> float:
-        def rewrite(operation: Operation, result: Any) -> Any:
-            is_head = operation.site in self._heads and operation.from_batch
-            return map_tensors(lambda tensor: how(tensor, operation), result) if is_head else result
-
-        if (
-            key := (how, micro.index, id(micro.random), count_rows(micro.batch))
-        ) not in self._scores:
-            self._scores[key] = traced_run(micro, self._rerun, self._trainer, rewrite)[0].loss
+    def _with_heads(self, how: Change, micro: MicroBatch) -> float:
+        key = how, micro.index, id(micro.random), count_rows(micro.batch)
+        if key not in self._scores:
+            self._scores[key] = self._run_with_heads(how, micro)
         return self._scores[key]
+
+    def _run_with_heads(self, how: Change, micro: MicroBatch) -> float:
+        turns = itertools.count()
+
+        def rewrite(operation: Operation, result: Any) -> Any:
+            def change(output: Tensor) -> Tensor:
+                return how(output, operation, next(turns)) if output.is_floating_point() else output
+
+            is_head = operation.site in self._heads and operation.from_batch
+            return map_tensors(change, result) if is_head else result
+
+        return traced_run(micro, self._rerun, self._trainer, rewrite)[0].loss
+
+    @cached_property
+    def _can_be_cut(self) -> bool:
+        """Whether no integer of a batch is a position, which a smaller batch might not have."""
+        micro, model = self._batches[0], self._trainer.lightning_module
+        if not may_hold_indices(micro.batch):
+            return True
+        trace = traced_run(micro, self._rerun, self._trainer)[1]
+        if trace.failed or any(isinstance(m, torch.jit.ScriptModule) for m in model.modules()):
+            return False
+        return not any(map(_indexes_by_batch, trace.tracker.operations))
 
     def first_mixing(self) -> Site | None:
         """Change one row, and return the first operation at which others change too."""
         micro = self._batches[0]
         count = count_rows(micro.batch) or 0
         shapes = {size for op, _ in self._outputs(micro, micro.batch)[0] for size in op.shape or ()}
-        for size in (*(n for n in _ODD_SIZES if n < count and n not in shapes), count):
+        smaller = (n for n in _ODD_SIZES if n < count and n not in shapes and self._can_be_cut)
+        for size in (*smaller, count):
             with suppress(Exception):  # a step may well refuse a batch of another size
                 return self._mixing_among(micro, size) if size > 3 else None
         return None
@@ -286,116 +187,58 @@ class Probes:
         heads = (head for loss, _ in tracker.losses for head in Anatomy(loss.operation).heads)
         return outputs, {operation for head in heads for operation in ancestors(head)}
 
-    def fit(self, first_weights: Snapshot, rate: float, like: Optimizer | None) -> Fit:
-        """Train on one batch at this rate, with an optimizer ``like`` the run's, or with Adam."""
+    def fit(self, first_weights: Snapshot, optimizer: Optimizer, *, clips: bool = True) -> Fit:
+        """Train on one batch with a fresh optimizer, and the run's clipping unless told not to."""
         # The hardest, as a batch with none of a rare class leaves nothing to fit.
         micro, *others = sorted(self._batches, key=lambda one: -self.constant_score([one]))
-        few = list(range(min(count_rows(micro.batch) or 0, _ROWS_TO_FIT)))
-        with suppress(Exception):
-            smaller = MicroBatch(micro.index, take_rows(micro.batch, few), micro.random)
-            share = self.constant_score([smaller]) / self.constant_score([micro]) if few else 0
-            micro = smaller if share > 0.4 else micro
+        if (count_rows(micro.batch) or 0) > _ROWS_TO_FIT and self._can_be_cut:
+            with suppress(Exception):
+                smaller = replace(micro, batch=take_rows(micro.batch, list(range(_ROWS_TO_FIT))))
+                share = self.constant_score([smaller]) / self.constant_score([micro])
+                micro = smaller if share > 0.4 else micro
+        others = others[:_MOST_OTHERS]
         constant, others_constant = (
             self.constant_score([micro]),
             self.constant_score(others or [micro]),
         )
         self._rerun.reset()
         first_weights.restore()
-        learning = [p for p in self._rerun.parameters if p.requires_grad]
-        optimizer = torch.optim.Adam(learning, rate) if like is None else _afresh(like, rate)
+        trainer, model = self._trainer, self._trainer.lightning_module
         losses, elsewhere = [], [math.inf]
         for step in range(1, STEPS_TO_FIT + 1):
             losses.append(self._step(micro))
             if not math.isfinite(losses[-1]):
                 break
-            if clip := self._trainer.gradient_clip_val:
-                torch.nn.utils.clip_grad_norm_(learning, clip)
+            if clips:
+                limit, how = trainer.gradient_clip_val, trainer.gradient_clip_algorithm
+                model.configure_gradient_clipping(optimizer, limit, how)
             optimizer.step()
             if others and step % 40 == 20:
                 elsewhere.append(mean(map(self._step, others)))
         loss = mean(losses[-10:])
-        return Fit(rate, loss, loss < constant / 2, min(elsewhere) < 0.9 * others_constant)
+        gain = 1 - loss / min(losses[0], constant) if min(losses[0], constant) > 0 else 0
+        return Fit(gain, loss < constant / 2, min(elsewhere) < 0.9 * others_constant)
 
     def _step(self, micro: MicroBatch) -> float:
         # With new random numbers each time, or the model would tell the rows by their dropout.
         return self._rerun.step(copy_of(micro.batch), micro.index, None).loss
 
 
-def _cause(
-    case: Case, probes: Probes, trainer: Trainer, is_unstable: bool
-) -> tuple[str | None, str, Site | None]:
-    """Return the evidence, the key of the advice, and the line."""
-    if case.doubts:
-        return case.doubts[0].evidence, case.doubts[0].fix, case.doubts[0].site
-    if site := probes.first_mixing():
-        return (
-            f"a batch's rows affect each other, first at `{site.operation}` {place(site)}",
-            "mixing",
-            site,
-        )
-    if case.first_weights is None or not case.rate:
-        return None, "unknown", None
-    optimizer, weights, rate = trainer.optimizers[0], case.first_weights, case.rate
-    try:
-        own = probes.fit(weights, rate, optimizer)
-    except Exception:  # an optimizer that cannot be created again
-        return None, "unknown", None
-    batch = f"one batch in {STEPS_TO_FIT} steps"
-    if own.fits and not is_unstable:
-        fix = "noise" if own.carries_over else "labels"
-        gain = "and other batches improve too" if own.carries_over else "but no other one improves"
-        evidence = f"from its initial weights the model fits {batch} at this learning rate"
-        return f"{evidence}, {gain}", fix, None
-    if probes.fit(weights, rate / 30, optimizer).fits:
-        why = "the run is unstable" if own.fits else "it does not"
-        return (
-            f"the model fits {batch} at a learning rate of {rate / 30:.2g}, "
-            f"and at {rate:.2g} {why}",
-            "high_rate",
-            None,
-        )
-    usual = probes.fit(weights, _USUAL_RATE, None)
-    if not usual.fits and not own.fits:
-        return (
-            f"the model cannot even fit {batch}, at this learning rate, a lower one, or with Adam",
-            "architecture",
-            None,
-        )
-    evidence = f"the model fits {batch} with Adam at {_USUAL_RATE}"
-    is_like_usual = (
-        _USUAL_RATE / 10 <= rate <= 3 * _USUAL_RATE and "Adam" in type(optimizer).__name__
-    )
-    if is_like_usual and (is_unstable or usual.carries_over):
-        return (
-            f"{evidence}, but not with this optimizer at a similar learning rate",
-            "settings",
-            None,
-        )
-    if is_unstable:
-        return f"{evidence}, and this run, at {rate:.2g}, is unstable", "high_rate", None
-    if usual.carries_over or rate < _USUAL_RATE / 1000:  # at which no labels could be learned
-        return f"{evidence}, but not with this optimizer at {rate:.2g}", "low_rate", None
-    return f"{evidence}, but no other one improves, and not at {rate:.2g}", "labels_or_rate", None
+def _indexes_by_batch(operation: Operation) -> bool:
+    """Say whether integers from the batch pick from anything but weights, or a row's classes."""
+    if not _INDEXES.search(operation.name) or (operation.name == "gather" and operation.number):
+        return False
+    kinds = {parent.source.kind for parent in operation.parents if parent.source}
+    is_given = any(o.is_integer and o.operation.from_batch for o in operation.operands[1:])
+    return is_given and "parameter" not in kinds
 
 
-def _average(output: Tensor, layer: Operation) -> Tensor:
-    if output.ndim < 2 or not output.is_floating_point():
-        return output.mean().expand_as(output).clone() if output.is_floating_point() else output
+def _mean(output: Tensor, layer: Operation) -> Tensor:
+    if output.ndim < 2:
+        return output.mean()
     features = 1 if "conv" in layer.name or "batch_norm" in layer.name else output.ndim - 1
-    dims = [dim for dim in range(output.ndim) if dim != features]
-    return output.mean(dims, keepdim=True).expand_as(output).contiguous()
+    return output.mean([dim for dim in range(output.ndim) if dim != features], keepdim=True)
 
 
-def _zero(output: Tensor, layer: Operation) -> Tensor:
-    return output.nan_to_num() * 0 if output.is_floating_point() else output
-
-
-def _afresh(optimizer: Optimizer, rate: float) -> Optimizer:
-    """Return one with the same settings and no state, whose highest rate is ``rate``."""
-    made, highest = copy.copy(optimizer), max(float(g["lr"]) for g in optimizer.param_groups)
-    made.state = defaultdict(dict)
-    made.param_groups = [
-        group | {"lr": rate * (float(group["lr"]) / highest if highest else 1)}
-        for group in optimizer.param_groups
-    ]
-    return made
+def _zero(output: Tensor, layer: Operation, turn: int) -> Tensor:
+    return output.nan_to_num() * 0

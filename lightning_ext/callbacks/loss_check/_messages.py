@@ -43,16 +43,21 @@ _FIXES = {
         "view that should be a transpose."
     ),
     "labels": _LABELS,
-    "labels_or_rate": f"{_LABELS} If they do, raise the learning rate.",
+    "clipping": "Raise gradient_clip_val to about the gradients' usual size, or leave it out.",
+    "setting": "Correct that setting of the optimizer, or leave it at its default.",
+    "schedule": "Check the scheduler's length, and whether it is stepped by steps or by epochs.",
+    "sign": (
+        "Check the loss's sign. Lightning minimizes, so return the negative of a likelihood or a "
+        "score. If the sign is right, a term has no lower bound."
+    ),
     "noise": "The steps are too noisy. Lower the learning rate, or use larger batches.",
     "high_rate": "Lower the learning rate, or add a warm-up.",
-    "settings": "Check the optimizer's settings, such as maximize and weight_decay.",
     "low_rate": "Raise the learning rate, and check the scheduler and the weight decay.",
     "architecture": (
         "Look in the architecture for a layer that loses the input, such as pooling at a padded "
         "position, saturated activations, or inputs on a very large or small scale."
     ),
-    "unknown": "Try a lower learning rate, and check that the model can overfit one batch.",
+    "unknown": "The cause was not found. Try other learning rates, and overfitting one batch.",
 }
 
 

@@ -2,9 +2,10 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
@@ -12,7 +13,14 @@ from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ext._compat.hooks import gate_checkpoints, gate_steps, mark_skipped, watch_clipping
+from lightning_ext._compat.hooks import (
+    around_batches,
+    gate_checkpoints,
+    gate_steps,
+    mark_skipped,
+    takes_iterator,
+    watch_clipping,
+)
 from lightning_ext._compat.lightning import (
     callbacks_of,
     closes_window,
@@ -26,7 +34,6 @@ from lightning_ext._compat.lightning import (
     unit_loss_scale,
     unscales_in_step,
 )
-from lightning_ext._compat.namespaces import Callback
 from lightning_ext._compat.torch import registries
 from lightning_ext._migrations import check_version, stamp
 from lightning_ext._training.ranks import gather_for
@@ -39,8 +46,10 @@ from lightning_ext._utils.redaction import redact
 from lightning_ext._utils.state import Snapshot, finite_buffers
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation, counts_nothing
 from lightning_ext.callbacks._selection import is_new_run
-from lightning_ext.callbacks._tracing._rerun import attached_copy, rerunning
+from lightning_ext.callbacks._tracing._rerun import attached_copy, run_once
+from lightning_ext.callbacks._watcher import Watcher
 from lightning_ext.callbacks.step_guard import _saved
+from lightning_ext.callbacks.step_guard._carried import Carried
 from lightning_ext.callbacks.step_guard._incident import (
     Fault,
     Incident,
@@ -50,9 +59,16 @@ from lightning_ext.callbacks.step_guard._incident import (
     investigate,
     overflows_only,
     shared_cause,
-    too_many_skips,
+    vanished_eps,
 )
-from lightning_ext.callbacks.step_guard._window import FiniteWeights, GuardedWindow, Reading, Tally
+from lightning_ext.callbacks.step_guard._streak import Streak
+from lightning_ext.callbacks.step_guard._window import (
+    FiniteWeights,
+    GuardedWindow,
+    RandomReader,
+    Reading,
+    Tally,
+)
 from lightning_ext.writers import run_folder, write_finding, writer_for
 
 Action = Literal["skip", "warn", "stop", "raise"]
@@ -73,7 +89,6 @@ class GuardedFit:
         window: The open one, if any.
         incident: What went wrong in the window that has just closed.
         cause: What that incident has in common with any other that is like it.
-        came_with_batch: Whether that incident's NaN or inf was in its batch already.
         was_applied: Whether that window has changed the weights.
     """
 
@@ -83,7 +98,12 @@ class GuardedFit:
         self.window: GuardedWindow | None = None
         self.incident: Incident | None = None
         self.cause = ""
-        self.came_with_batch, self.was_applied = False, True
+        self.was_applied, self.streak = True, Streak(trainer)
+        self._random, self._sees_batches = (
+            RandomReader(trainer.strategy.root_device),
+            not takes_iterator(trainer),
+        )
+        self._undo_carried: Callable[[], None] | None = None
         self._fault: Fault | None = None
         self._stepped: list[Optimizer] = []  # in this window
         self._steps_in_last_window: int | None = None
@@ -91,39 +111,76 @@ class GuardedFit:
         self._reruns = 0
         self._list_buffers()
         self.hooks = ExitStack()
-        self.hooks.enter_context(gate_steps(trainer, self._admits))
+        self.hooks.enter_context(gate_steps(trainer, partial(self._safely, self._admits)))
+        start, end = (
+            partial(self._safely, hook) for hook in (self.start_batch, self.finish_undoing)
+        )
+        self.hooks.enter_context(around_batches(trainer, start, end))
         clips = overrides(model, LightningModule, "configure_gradient_clipping")
         if trainer.gradient_clip_val or clips or not model.automatic_optimization:
-            self.hooks.enter_context(watch_clipping(trainer, self._note_clipping))
+            self.hooks.enter_context(
+                watch_clipping(trainer, partial(self._safely, self._note_clipping))
+            )
+
+    def _safely(self, hook: Callable[..., Any], *args: Any) -> Any:
+        """A guard that has failed admits every step."""
+        try:
+            return hook(*args)
+        except Exception as error:
+            self._guard._turn_off(self._trainer, error)
+            return True
 
     def _list_buffers(self) -> None:
         """Walk the model, which is too slow to do on every step."""
         self._buffers = Snapshot(filter(None, (registries(m)[2] for m in self._model.modules())))
         self._finite_buffers = finite_buffers(self._model)
+        self._carried = Carried(self._model)
 
     def start_epoch(self) -> None:
-        if (
-            self._model.automatic_optimization
-        ):  # a module can end an epoch in the middle of a window
+        if self._model.automatic_optimization:  # a module can end an epoch inside a window
             self.window = None
         self._list_buffers()
+        self.retake_carried()
+
+    def retake_carried(self) -> None:
+        """Keep what a validation or an epoch's end has changed from being undone with a window."""
+        if self.window is not None:
+            self._carried.take()
+
+    def undo(self, window: GuardedWindow) -> None:
+        """Undo a window now, attributes and all."""
+        window.undo()
+        self._carried.undoer()()
+
+    def finish_undoing(self) -> None:
+        """Put back a skipped step's attributes, which the hooks at its end still expect to find."""
+        if self._undo_carried is not None:
+            self._undo_carried()
+            self._undo_carried = None
 
     def start_batch(self, batch: Any, index: int) -> None:
         if self.window is None:
             self.window = GuardedWindow(self._trainer, self._buffers, self._finite_buffers)
             self.incident, self._fault, self._stepped, self.was_applied = None, None, [], True
             mark_skipped(self._trainer, False)
-        self.window.add_batch(batch, index)
+            self._carried.take()
+        self.window.add_batch(
+            batch if self._sees_batches else None, index, self._random.before_batch()
+        )
 
     def end_batch(self) -> bool:
         """Return whether that has closed the window."""
+        self._random.after_batch()
         window, automatic = self.window, self._model.automatic_optimization
         if window is None or not (closes_window(self._trainer) if automatic else self._stepped):
             return False
         self.window, self._steps_in_last_window = None, len(self._stepped)
         if self._skips:
             window.undo()
+            self._undo_carried = self._carried.undoer()
             self._model.zero_grad()
+        elif self.was_applied:
+            self.streak.end(window.batches[-1])
         if self._fault is not None and self.incident is None:
             self._explain(self._fault, window)
         self._tally.skipped += not self.was_applied
@@ -172,7 +229,8 @@ class GuardedFit:
         return True
 
     def _number_of(self, optimizer: Optimizer) -> int:
-        return next((i for i, o in enumerate(self._trainer.optimizers) if o is optimizer), -1)
+        optimizers = self._trainer.optimizers
+        return optimizers.index(optimizer) if optimizer in optimizers else -1
 
     def _is_overflow(self, fault: Fault, reading: Reading, window: GuardedWindow) -> bool:
         if reading.scale is None or fault.measure != "norm" or fault.typical is not None:
@@ -197,7 +255,10 @@ class GuardedFit:
         """Every rank looks into its own batches. The one with the best evidence tells."""
         trainer, gather = self._trainer, gather_for(self._trainer)
         self._reruns += 1
-        own = investigate(fault, window.batches, trainer, next(self._why_not_rerun(fault), None))
+        why_not = next(self._why_not_rerun(fault), None)
+        own = investigate(fault, window.batches, trainer, why_not, self._carried.undoer())
+        if fault.typical is None:
+            own = replace(own, setting=vanished_eps(trainer.optimizers))
         folder = run_folder(trainer) if trainer.is_global_zero else None
         ranks = gather((own, folder))
         found = max((found for found, _ in ranks), key=lambda found: found.weight)
@@ -211,7 +272,7 @@ class GuardedFit:
             incident = self._with_file(incident, window, str(ranks[0][1]))
         self.incident = next(filter(None, gather(incident)))
         self.cause = shared_cause(fault, found, skipped=self._skips)
-        self.came_with_batch = bool(found.fields)
+        self.streak.add(found, window.batches)
         self._tally.saved += self.incident.path is not None
 
     def _why_not_rerun(self, fault: Fault) -> Iterator[str]:
@@ -240,19 +301,20 @@ class GuardedFit:
         return replace(incident, message=f"{incident}\n  Saved: {redact('', str(path))}", path=path)
 
 
-class StepGuard(Callback):
+class StepGuard(Watcher):
     """Skips optimizer steps with NaN or inf, reports spikes, and names the rows and the line.
 
     It checks the loss and the gradient norm before each update. A skipped step leaves the weights,
-    the optimizer's state and the buffers unchanged. All ranks decide together, and a run without a
-    bad step is bit-identical with and without it.
+    the optimizer's state, the buffers, the metrics, the logs and the model's attributes unchanged.
+    All ranks decide together, and a run without a bad step is bit-identical with and without it.
 
     Args:
         on_non_finite: What to do about NaN or inf. ``"skip"``, ``"stop"`` and ``"raise"`` all skip
             the update, and ``"warn"`` applies it.
         on_spike: The same for a loss or a gradient norm that is far above those of recent steps.
         spike_threshold: How far above, in units of their spread. Lower it to catch smaller spikes.
-        max_skips_in_a_row: The fit stops after this many, since no single batch is then the cause.
+        max_skips_in_a_row: The fit stops after this many, unless it only has a stretch of batches
+            to skip, such as those with no target.
         max_saved_batches: How many bad batches to save in the run's folder.
 
     Attributes:
@@ -287,7 +349,6 @@ class StepGuard(Callback):
         self.stopped = self._is_exact = False
         self._tally = Tally()
         self._run: GuardedFit | None = None
-        self._all_came_with_batches = True  # of the skips in a row
         self._finite_weights: FiniteWeights | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -310,9 +371,8 @@ class StepGuard(Callback):
         """
         micro, precision = _saved.load(path)
         trainer = attached_copy(module, precision)
-        with rerunning(trainer) as rerun:
-            batch = move_data_to_device(micro.batch, trainer.strategy.root_device)
-            return rerun.run(batch, micro.index, micro.random).loss
+        batch = move_data_to_device(micro.batch, trainer.strategy.root_device)
+        return run_once(trainer, replace(micro, batch=batch)).loss
 
     def state_dict(self) -> dict[str, Any]:
         return stamp("checkpoint") | self._tally.state()
@@ -349,12 +409,8 @@ class StepGuard(Callback):
     def _end_steps_by_hand(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not pl_module.automatic_optimization:  # it may have stepped as the epoch ended
             self.on_train_batch_end(trainer, pl_module)
-
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        if self._run is not None:
-            self._run.start_batch(batch, batch_idx)
+            if self._run is not None:
+                self._run.finish_undoing()
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -375,6 +431,10 @@ class StepGuard(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._heal_open_window()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None:
+            self._run.retake_carried()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -415,22 +475,22 @@ class StepGuard(Callback):
                 trainer, incident.message + (last if len(self.incidents) == _MOST_WARNINGS else "")
             )
         in_a_row = self._tally.skipped_in_a_row
-        self._all_came_with_batches = run.came_with_batch and (
-            in_a_row <= 1 or self._all_came_with_batches
-        )
-        if in_a_row == self.max_skips_in_a_row and run.action == "skip":
-            message = too_many_skips(in_a_row, self._all_came_with_batches)
+        cause = run.streak.why_stop(in_a_row, self.max_skips_in_a_row)
+        if cause and run.action == "skip":
+            message = f"It has skipped {in_a_row} steps in a row, and stops the fit. {cause}"
             write_finding(trainer, keys.INCIDENTS, message, incident.step, kind="too_many_skips")
             _warn(trainer, message)
-        if run.action == "stop" or in_a_row >= self.max_skips_in_a_row:
+        if run.action == "stop" or cause:
             trainer.should_stop = self.stopped = True
 
     def _heal_open_window(self) -> bool:
         """Take a NaN out of the buffers now, if its window is going to be skipped anyway."""
-        window = self._run.window if self._run and self.on_non_finite != "warn" else None
-        if window is None or not window.is_doomed():
+        if (run := self._run) is None:
             return False
-        window.undo()
+        run.finish_undoing()
+        if self.on_non_finite == "warn" or run.window is None or not run.window.is_doomed():
+            return False
+        run.undo(run.window)
         return True
 
     def _may_save(self, trainer: Trainer) -> bool:

@@ -1,6 +1,5 @@
 """Find a bad step's micro-batch, rows and line by running it again, and word the incident."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,23 +10,26 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.optim import Optimizer
 
-from lightning_ext._utils.batches import count_rows, fields_of, take_rows
+from lightning_ext._compat.hooks import takes_iterator
+from lightning_ext._utils.batches import count_rows, fields_of, may_hold_indices, take_rows
 from lightning_ext._utils.devices import read_numbers
 from lightning_ext.callbacks._tracing._causes import Cause, Diagnosis
-from lightning_ext.callbacks._tracing._graph import Source
+from lightning_ext.callbacks._tracing._graph import Source, peak
 from lightning_ext.callbacks._tracing._inventory import Site, place, quoted_line
 from lightning_ext.callbacks._tracing._rerun import (
+    DRAWS_OWN_BATCHES,
     MicroBatch,
     Outcome,
     Rerun,
     rerunning,
     traced_run,
 )
+from lightning_ext.callbacks._tracing._sandbox import RerunError
+from lightning_ext.callbacks._watcher import RequestedError
 
 _MOST_ROWS_SHOWN = 10
-
-logger = logging.getLogger(__name__)
 
 _MOST_RUNS = 64
 
@@ -83,7 +85,7 @@ class StepGuardWarning(UserWarning):
     """
 
 
-class StepGuardError(RuntimeError):
+class StepGuardError(RequestedError):
     """Raised on every rank for the action ``"raise"``, and instead of saving non-finite weights.
 
     Example:
@@ -120,6 +122,8 @@ class Clues:
     Attributes:
         weight: The rank with the most is the one to blame.
         fields: The batch's fields that hold NaN or inf, if the fault may have come from them.
+        bad_rows: The rows in which they do, if no rerun has named any.
+        setting: The optimizer's setting that has made the weights NaN, in words.
         unknown: Why the step tells no more, if so.
     """
 
@@ -129,6 +133,8 @@ class Clues:
     rows: list[int] = field(default_factory=list)
     cause: Cause | None = None
     fields: list[str] = field(default_factory=list)
+    bad_rows: list[int] = field(default_factory=list)
+    setting: str | None = None
     unknown: str | None = None
 
 
@@ -146,12 +152,11 @@ def describe_incident(
     if found.index is not None:
         where = [f"batch_idx {found.index}"] + ([f"rank {found.rank}"] if ranks > 1 else [])
         if found.rows:
-            shown = ", ".join(map(str, found.rows[:_MOST_ROWS_SHOWN]))
-            more = ", ..." if len(found.rows) > _MOST_ROWS_SHOWN else ""
-            where.append(f"row{'s' if len(found.rows) > 1 else ''} {shown}{more}")
+            where.append(_listed(found.rows))
         lines.append(f"  Batch: {', '.join(where)}{f' ({source})' if source else ''}")
     site = found.cause.site if found.cause else None
     lines += [f"  Evidence: {_evidence(fault, found)}.", *quoted_line(site)]
+    lines += [f"  Cause: {found.setting}"] if found.setting else []
     site = site or Site("", "")
     return Incident(
         step,
@@ -164,6 +169,12 @@ def describe_incident(
         *((None, None) if site.is_ours else (site.file, site.line)),
         site.operation or None,
     )
+
+
+def _listed(rows: list[int]) -> str:
+    shown = ", ".join(map(str, rows[:_MOST_ROWS_SHOWN]))
+    more = ", ..." if len(rows) > _MOST_ROWS_SHOWN else ""
+    return f"row{'s' if len(rows) > 1 else ''} {shown}{more}"
 
 
 def _evidence(fault: Fault, found: Clues) -> str:
@@ -180,6 +191,7 @@ def _evidence(fault: Fault, found: Clues) -> str:
         )
     if found.unknown is not None:
         fields = ", ".join(f"`{name}`" for name in found.fields)
+        fields += f", at {_listed(found.bad_rows)}" if found.bad_rows else ""
         holds = (
             f"NaN or inf is in {fields}. No more is known, because"
             if fields
@@ -199,34 +211,25 @@ def shared_cause(fault: Fault, found: Clues, *, skipped: bool) -> str:
     return repr((*kind, place, found.fields))
 
 
-def too_many_skips(count: int, from_batches: bool) -> str:
-    """Say why the fit stops."""
-    if from_batches:
-        cause = "NaN or inf came with each of those batches, so fix the data."
-    else:
-        cause = (
-            "So the cause is not one batch, but the model's code, the weights or the learning "
-            "rate. Check the line in the evidence. If training diverged, resume from an earlier "
-            "checkpoint with a lower learning rate, a warm-up or gradient clipping."
-        )
-    return f"It has skipped {count} steps in a row, and stops the fit. {cause}"
-
-
 def investigate(
-    fault: Fault, window: list[MicroBatch], trainer: Trainer, why_not: str | None
+    fault: Fault,
+    window: list[MicroBatch],
+    trainer: Trainer,
+    why_not: str | None,
+    rewind: Callable[[], None] | None,
 ) -> Clues:
     """Learn what can be learned on this rank. ``why_not`` says why no step may be run again."""
     known = _from_records(fault, window, trainer.global_rank)
     kept = [micro for micro in window if micro.batch is not None]
+    if takes_iterator(trainer):  # the hooks are given the batch before
+        why_not, known = DRAWS_OWN_BATCHES, replace(known, index=None)
     if why_not or not kept:
         return replace(known, unknown=why_not or "its batch could not be kept")
     try:
-        with rerunning(trainer) as rerun:
+        with rerunning(trainer, rewind) as rerun:
             return _from_reruns(fault, kept, rerun, trainer, known)
-    except Exception as error:
-        logger.debug("Could not run the step again.", exc_info=True)
-        summary = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-        return replace(known, unknown=f"running it again failed ({summary})")
+    except RerunError as error:
+        return replace(known, unknown=str(error))
 
 
 def overflows_only(window: list[MicroBatch], trainer: Trainer) -> bool:
@@ -236,8 +239,24 @@ def overflows_only(window: list[MicroBatch], trainer: Trainer) -> bool:
             kept = (micro for micro in window if micro.batch is not None)
             runs = (rerun.run(m.batch, m.index, m.random, scale=2**-8) for m in kept)
             return all(math.isfinite(outcome.norm) for outcome in runs)
-    except Exception:
+    except RerunError:
         return True
+
+
+def vanished_eps(optimizers: Sequence[Optimizer]) -> str | None:
+    """Word the cause, if weights are NaN or inf in a precision that rounds their eps to zero."""
+    for optimizer in optimizers:
+        for group in (g for g in optimizer.param_groups if isinstance(g.get("eps"), float)):
+            types = {p.dtype for p in group["params"]}
+            lost = {t for t in types if not torch.tensor(group["eps"], dtype=t, device="cpu")}
+            for p in (p for p in group["params"] if p.dtype in lost):
+                if not peak(p).isfinite():
+                    return (
+                        f"{type(optimizer).__name__}'s eps of {group['eps']:g} is 0 in "
+                        f"{str(p.dtype).removeprefix('torch.')}, so its update divides by zero. "
+                        "Set eps=1e-4, or keep the weights in float32, as mixed precision does."
+                    )
+    return None
 
 
 def _from_records(fault: Fault, window: list[MicroBatch], rank: int) -> Clues:
@@ -248,8 +267,12 @@ def _from_records(fault: Fault, window: list[MicroBatch], rank: int) -> Clues:
     worst = window[weights.index(max(weights))]
     if fault.typical is not None or not max(weights):
         return Clues(rank, max(weights), worst.index)
-    fields = [name for name, value in fields_of(worst.batch).items() if _bad_rows(value)]
-    return Clues(rank, 1.0, worst.index, fields=fields)
+    bad = {
+        name: rows for name, value in fields_of(worst.batch).items() if (rows := _bad_rows(value))
+    }
+    return Clues(
+        rank, 1.0, worst.index, fields=list(bad), bad_rows=sorted(set().union(*bad.values()))
+    )
 
 
 def _from_reruns(
@@ -305,13 +328,15 @@ def guilty_rows(batch: Any, severity: Severity, suspects: Sequence[int] = ()) ->
         kept = set(rows)
         return alone([i if i in kept else rows[i % len(rows)] for i in range(count)])
 
-    for test in (alone, in_place):
+    # An index that is out of range is no exception on CUDA, but the end of the process.
+    tests = [in_place] if may_hold_indices(batch) else [alone, in_place]
+    for test in tests:
         with suppress(Exception):  # a step may well refuse a batch of another size or order
             if found := _search(count, test):
                 return found
     with suppress(Exception):
         others = sorted(set(range(count)) - set(suspects))
-        if suspects and max(suspects) < count and others and alone(others) <= 0:
+        if suspects and max(suspects) < count and others and tests[0](others) <= 0:
             return list(suspects)
     return []
 

@@ -4,7 +4,6 @@ import math
 from bisect import bisect_left, insort
 from collections import defaultdict, deque
 from collections.abc import Callable
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +11,18 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_ext._compat.hooks import log_undoer
 from lightning_ext._compat.lightning import unit_loss_scale
 from lightning_ext._training.ranks import gather_for, sum_over_ranks
 from lightning_ext._utils import keys
 from lightning_ext._utils.batches import copy_within
-from lightning_ext._utils.devices import norms, read_numbers, send, squared_norm
+from lightning_ext._utils.devices import (
+    norms,
+    read_numbers,
+    send,
+    squared_norm,
+    total_of,
+)
 from lightning_ext._utils.state import RandomState, Snapshot
 from lightning_ext.callbacks._tracing._rerun import MicroBatch
 from lightning_ext.callbacks.step_guard._incident import Fault
@@ -24,6 +30,8 @@ from lightning_ext.stats import is_sharded, own_part
 
 _MOST_BYTES_KEPT = 2**29
 _MOST_BATCHES_KEPT = 1024  # a module that optimizes by hand may never step
+
+_FIRST_PROBED, _PROBED_EVERY = 16, 17  # batches
 
 _SPIKES_THAT_MAKE_A_LEVEL = 3
 _COUNTS = ("skipped", "skipped_in_a_row", "saved", "clipped", "clippable")
@@ -59,20 +67,22 @@ class GuardedWindow:
         self.batches: list[MicroBatch] = []
         self._trainer, self._device = trainer, trainer.strategy.root_device
         self._bytes, self._finite_buffers = 0, finite
+        self._is_automatic = trainer.lightning_module.automatic_optimization
         self._unjudged: list[Tensor] = []
         self._snapshots = [buffers]
+        self._undo_logs = log_undoer(trainer)
         buffers.retake()
 
-    def add_batch(self, batch: Any, index: int) -> None:
+    def add_batch(self, batch: Any, index: int, random: RandomState) -> None:
         """Take a micro-batch that is about to run."""
         kept, size = copy_within(batch, _MOST_BYTES_KEPT - self._bytes)
         self._bytes += size
-        self.batches.append(MicroBatch(index, kept, RandomState.now(self._device)))
+        self.batches.append(MicroBatch(index, kept, random))
         del self.batches[1:-_MOST_BATCHES_KEPT]
 
     def add_loss(self, loss: Tensor) -> None:
         """Take what is about to be given to backward."""
-        total = loss.detach().sum(dtype=torch.float32)
+        total = total_of(loss, is_private=self._is_automatic)
         self.batches[-1].losses.append(total)
         self._unjudged.append(total)
         del self._unjudged[:-_MOST_BATCHES_KEPT]
@@ -80,37 +90,28 @@ class GuardedWindow:
     def read(self, optimizer: Optimizer) -> Reading:
         """Measure the step that ``optimizer`` is about to take, with one device sync."""
         device, ranks = self._device, self._trainer.world_size
-        losses, self._unjudged = [loss.to(device) for loss in self._unjudged], []
+        losses, self._unjudged = self._unjudged, []
+        losses = [loss if loss.device == device else loss.to(device) for loss in losses]
         scale = unit_loss_scale(self._trainer)
         if ranks == 1:  # where the host can add up, with fewer launches
-            parts = [
-                losses,
-                norms(_gradients(optimizer), device),
-                norms(self._finite_buffers(), device),
-                [],
-            ]
+            gradients = norms(_gradients(optimizer), device)
+            buffers, sizes = norms(self._finite_buffers(), device), []
         else:
             size = send(torch.tensor(self._bytes, dtype=torch.float32), device)
-            own = (
-                sum(losses, 0 * size),
-                self.squares(optimizer),
-                squared_norm(self._finite_buffers(), device),
-                size,
-            )
-            loss, squares, buffers, size = sum_over_ranks(torch.stack(own), self._trainer)
-            parts = [[loss / ranks], [squares.sqrt()], [buffers.sqrt()], [size]]
-        parts.append([] if scale is None else [scale])
-        values = [value for part in parts for value in part]
-        read = iter(torch.stack(values).tolist() if values else ())
-        terms, gradients, finite, sizes, scales = (list(islice(read, len(part))) for part in parts)
-        factor = math.prod(scales)
-        return Reading(
-            loss=sum(terms) / factor,
-            norm=_norm(gradients) / factor,
-            buffers=_norm(finite),
-            size=sum(sizes) or self._bytes,
-            scale=factor if scales else None,
-        )
+            squares = self.squares(optimizer), squared_norm(self._finite_buffers(), device)
+            own = torch.stack([sum(losses, 0 * size), *squares, size])
+            loss, first, second, size = sum_over_ranks(own, self._trainer)
+            losses, gradients, buffers = [loss / ranks], [first.sqrt()], [second.sqrt()]
+            sizes = [size]
+        values = [*losses, *gradients, *buffers, *sizes, *([] if scale is None else [scale])]
+        read = torch.stack(values).tolist() if values else []
+        factor = None if scale is None else read.pop()
+        total_size = read.pop() if sizes else self._bytes
+        start, end = len(losses), len(losses) + len(gradients)
+        loss_sum, norm = sum(read[:start]), math.hypot(*read[start:end])
+        if factor is not None:
+            loss_sum, norm = loss_sum / factor, norm / factor
+        return Reading(loss_sum, norm, math.hypot(*read[end:]), total_size, factor)
 
     def squares(self, optimizer: Optimizer) -> Tensor:
         """Return this rank's share of the squared norm of an optimizer's gradients."""
@@ -132,7 +133,8 @@ class GuardedWindow:
         self._snapshots.append(Snapshot([optimizer.state, *optimizer.state.values(), *weights]))
 
     def undo(self) -> None:
-        """Put back the buffers, and whatever was remembered."""
+        """Put back the buffers, what was logged, and whatever was remembered."""
+        self._undo_logs()
         for snapshot in reversed(self._snapshots):
             snapshot.restore()
 
@@ -142,12 +144,31 @@ class GuardedWindow:
 
 
 def _gradients(optimizer: Optimizer) -> list[Tensor]:
-    found = (p.grad for group in optimizer.param_groups for p in group["params"])
-    return [gradient for gradient in found if gradient is not None]
+    groups = optimizer.param_groups
+    return [grad for group in groups for p in group["params"] if (grad := p.grad) is not None]
 
 
-def _norm(parts: list[float]) -> float:
-    return math.sqrt(sum(part * part for part in parts))
+class RandomReader:
+    """Python's and NumPy's states are slow to read, so it does that only for steps that draw."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._batches, self._draws = device, 0, False
+        self._probe: RandomState | None = None
+
+    def before_batch(self) -> RandomState:
+        """Return the state that a batch is about to start from."""
+        self._batches += 1
+        if self._draws:
+            return RandomState.now(self._device)
+        if self._batches > _FIRST_PROBED and self._batches % _PROBED_EVERY:
+            return RandomState.of_torch(self._device)
+        self._probe = RandomState.now(self._device)
+        return self._probe
+
+    def after_batch(self) -> None:
+        """Learn whether the batch has drawn, if it was one of the few that are probed."""
+        if self._probe is not None:
+            self._draws, self._probe = self._probe.has_moved_outside_torch(), None
 
 
 class Tally:
@@ -291,7 +312,10 @@ class Level:
         """
         if self._highest is None or len(self._sorted) < _FEWEST:
             return False
-        high, typical = self._high, self.typical
+        typical = self.typical
+        if value - typical <= threshold * abs(typical) / 5:  # as on nearly every step
+            return False
+        high = self._high
         descent = min((self._highest - typical) / 5, max(20 * abs(high), 1))
         spread = max(high - typical, descent, abs(typical) / 5)
         return spread > 0 and value - typical > threshold * spread

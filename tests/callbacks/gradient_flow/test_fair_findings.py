@@ -55,7 +55,8 @@ def test_our_own_files_are_not_the_models_own_code():
 
 def test_a_finding_whose_parameters_learn_later_is_withdrawn():
     def loss(m, x, y):
-        return F.cross_entropy(m.late(m.net(x)) if m.global_step == 30 else m.net(x), y)
+        last = getattr(m, {30: "late"}.get(m.global_step, ""), nn.Identity())
+        return F.cross_entropy(last(m.net(x)), y)
 
     logger = JSONLogger()
     with pytest.warns(UserWarning, match="withdraws a finding"):

@@ -321,6 +321,29 @@ def test_a_hugging_face_encoder_whose_pooler_is_unused():
     assert model.body.pooler.dense.weight.grad is None
 
 
+def test_the_pooler_of_an_encoder_that_is_otherwise_frozen():
+    model = Bert()
+    model.body.requires_grad_(False).pooler.requires_grad_()
+    assert fit(model, steps=22) == []
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_head_whose_task_is_rare(is_masked):
+    class TwoTasks(Net):
+        def __init__(self):
+            super().__init__()
+            self.rare = nn.Linear(8, 1)
+
+        def training_step(self, batch, batch_idx):
+            x, y = batch
+            loss, is_labelled = super().training_step(batch, batch_idx), y > 5
+            if is_masked or is_labelled.any():
+                loss = loss + (self.rare(x).square().mean((1, 2)) * is_labelled).sum()
+            return loss
+
+    assert fit(TwoTasks(), steps=8) == []
+
+
 def test_a_cut_after_a_hugging_face_encoder_is_still_one_finding():
     model = Bert()
     model.neck.function = lambda x: x.detach()

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from lightning_ext import JSONLogger, LossCheck, MaskedLossModule
+from lightning_ext.callbacks._tracing._rerun import Rerun
 from lightning_ext.losses import MaskedMSELoss
 from lightning_ext.report import write_report
 from tests.callbacks.loss_check.models import (
@@ -86,6 +87,52 @@ def test_a_cause_gives_one_finding_within_300_steps(cause, network):
     assert constant == pytest.approx(math.log(CLASSES), abs=0.06)
 
 
+def sgd(**options):
+    return partial(torch.optim.SGD, lr=0.1, **options)
+
+
+def with_schedule(parameters):
+    optimizer = torch.optim.Adam(parameters, 3e-3)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.1)
+    return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options", "words"),
+    [
+        (sgd(), {"gradient_clip_val": 1e-5}, "gradient_clip_val=1e-05"),
+        (sgd(), {"gradient_clip_val": 1e-7, "gradient_clip_algorithm": "value"}, "clipping"),
+        (sgd(weight_decay=5.0), {}, "not with weight_decay=5.0"),
+        (adam(3e-3, eps=100.0), {}, "not with eps=100.0"),
+        (with_schedule, {}, "the schedule has lowered"),
+    ],
+)
+def test_a_setting_that_keeps_the_weights_from_moving_is_named(optimizer, options, words):
+    model = Model(MLP(), cross_entropy, optimizer)
+    [finding] = findings_of(model, classes(150), [LossCheck(patience=60)], **options)
+    assert words in finding.message
+    assert "labels" not in finding.message
+
+
+def test_a_loss_with_the_wrong_sign_is_named_and_a_negative_one_that_is_meant_is_not():
+    def similarity(m, x, y):
+        return -F.cosine_similarity(m.net(x), F.one_hot(y, CLASSES).float()).sum()
+
+    def negated(m, x, y):
+        return -cross_entropy(m, x, y)
+
+    assert not findings_of(Model(MLP(), similarity), classes(STEPS))
+    [finding] = findings_of(Model(MLP(), negated), classes(STEPS))
+    assert finding.kind == "unbounded_loss"
+
+
+@pytest.mark.parametrize("learns", [True, False])
+def test_batches_of_one_row_are_held_against_the_average_of_many(learns):
+    data = [(x[:1] * (1 if learns else 1e-9), y[:1]) for x, y in classes(400)]
+    found = findings_of(Model(MLP(), cross_entropy), data)
+    assert [finding.kind for finding in found] == ([] if learns else ["stalled_loss"])
+
+
 def test_a_loss_that_falls_only_to_the_targets_variance_is_at_chance():
     class Regressor(MaskedLossModule):
         def __init__(self):
@@ -100,20 +147,23 @@ def test_a_loss_that_falls_only_to_the_targets_variance_is_at_chance():
     assert "labels belong" in finding.message
 
 
-def test_the_experiments_change_nothing_in_the_run_and_keep_to_their_budget():
+def test_the_experiments_change_nothing_in_the_run_and_keep_to_their_budget(monkeypatch):
+    calls, step = [], Rerun.step
+    monkeypatch.setattr(Rerun, "step", lambda *args, **kw: calls.append(1) or step(*args, **kw))
+
     def outcome(callbacks):
         torch.manual_seed(0)
-        model, calls = Model(NETWORKS["transformer"](), None, norm=torch.nn.BatchNorm1d(6)), []
-        model.loss = lambda m, x, y: calls.append(1) or cross_entropy(m, m.norm(x) * 1e-9, y)
+        model = Model(NETWORKS["transformer"](), None, norm=torch.nn.BatchNorm1d(6))
+        model.loss = lambda m, x, y: cross_entropy(m, m.norm(x) * 1e-9, y)
         found = findings_of(model, classes(STEPS), callbacks)
-        return len(found), len(calls), (model.state_dict(), torch.rand(()))
+        return len(found), (model.state_dict(), torch.rand(()))
 
-    (count, calls, state), (*_, expected) = (
+    (count, state), (*_, expected) = (
         outcome([LossCheck()]),
         outcome([LossCheck(patience=None)]),
     )
     assert count == 1
-    assert STEPS < calls <= STEPS + 450
+    assert 0 < len(calls) <= 450
     torch.testing.assert_close(state, expected, rtol=0, atol=0)
 
 

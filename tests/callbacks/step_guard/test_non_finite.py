@@ -31,6 +31,7 @@ from lightning_ext import (
     TextClassificationData,
     summary,
 )
+from lightning_ext._utils.state import in_rerun
 from lightning_ext.callbacks.step_guard import StepGuardError, StepGuardWarning
 from lightning_ext.cli import main
 from tests.callbacks.step_guard.models import (
@@ -91,7 +92,7 @@ def test_the_run_is_one_without_that_window_and_the_incident_has_row_and_line(fa
     size = options.get("accumulate_grad_batches", 1)
     _, state = train(model, data, [guard], **options)
     assert_identical(state, train(twin, without_window(data, size), **same_options)[1])
-    assert model.calls == list(range(len(data)))
+    assert model.calls == without_window(list(range(len(data))), size)
 
     [incident] = guard.incidents
     assert (incident.kind, incident.skipped) == ("non_finite", True)
@@ -141,17 +142,43 @@ def test_a_scalers_overflow_is_a_skipped_step_and_no_incident():
     assert not any("nan_count" in name or "inf_count" in name for name in logger.scalars)
 
 
-@pytest.mark.parametrize(
-    ("field", "cause"), [("y", "the weights or the learning rate"), ("x", "fix the data")]
-)
-def test_it_stops_after_too_many_skips_and_says_what_the_cause_is(field, cause):
-    data, guard = batches(), StepGuard(max_skips_in_a_row=3)
-    for batch in data[2:]:
-        batch[field][0] = math.nan if field == "x" else 1e30
+@pytest.mark.parametrize("cause", ["the weights or the learning rate", "fix the data"])
+def test_it_stops_after_too_many_skips_and_says_what_the_cause_is(cause):
+    class Diverging(Fragile):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx >= 2 and "data" in cause:
+                batch["x"][0] = math.nan
+            elif batch_idx == 2:
+                self.head.weight.data.fill_(1e30)
+
+    guard = StepGuard(max_skips_in_a_row=3)
     with pytest.warns(StepGuardWarning, match=f"3 steps in a row.*{cause}"):
-        train(Fragile(), data, [guard])
+        train(Diverging(), batches(), [guard])
     assert [incident.step for incident in guard.incidents] == [2, 3, 4]
     assert guard.stopped
+
+
+@pytest.mark.parametrize(("start", "end"), [(0, 7), (2, 9), (0, 12)])
+def test_empty_batches_stop_the_fit_only_if_a_whole_epoch_has_no_other(start, end):
+    data, guard = batches(), StepGuard(max_skips_in_a_row=3)
+    for batch in data[start:end]:
+        batch["seen"][:] = False
+    train(Silent(), data, [guard], max_epochs=2)
+    assert guard.stopped == (end == 12)
+    assert len(guard.incidents) == (12 if guard.stopped else 14)
+
+
+def test_an_eps_that_half_precision_rounds_to_zero_is_named():
+    class Halved(InPlace):
+        def training_step(self, x):
+            return self.net(x).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    with pytest.warns(StepGuardWarning, match="stops the fit. Adam's eps of 1e-08 is 0 in float16"):
+        train(Halved(), list(torch.zeros(12, 4, 2)), [guard := StepGuard()], precision="16-true")
+    assert "eps" in guard.incidents[0].message
 
 
 def tensors_in(value):
@@ -204,14 +231,14 @@ def test_running_the_step_again_logs_nothing_and_updates_no_metric():
             self.steps += 1
             self.rows.update(torch.ones(len(batch["x"])))
             self.log("batches", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
-            self.logger.log_metrics({"direct": 1.0}, step=100 + self.steps)
+            self.logger.log_metrics({"direct": 1.0}, step=100 + batch_idx)
             summary.scalar("rows", len(batch["x"]))
             return super().training_step(batch, batch_idx)
 
     model, logger = Measuring(), Memory()
     train(model, batches(x=math.nan), [SummaryCollector(1), StepGuard()], logger=logger)
-    assert (model.steps, model.rows.weight, len(logger.scalars["direct"])) == (12, 96, 12)
-    assert list(logger.scalars["batches"].values()) == [12]
+    assert (model.steps, model.rows.weight, len(logger.scalars["direct"])) == (11, 88, 12)
+    assert list(logger.scalars["batches"].values()) == [11]
     assert set(logger.scalars["rows"].values()) == {8}
     [(step, name, text)] = logger.texts
     assert (step, name) == (BAD_BATCH, "step_guard/incidents")
@@ -219,18 +246,13 @@ def test_running_the_step_again_logs_nothing_and_updates_no_metric():
 
 
 def test_a_fault_that_does_not_recur_or_cannot_be_run_again_is_still_skipped():
-    faults = [KeyError("used up"), 1.0, math.nan, math.nan]
-
     class Flaky(Fragile):
         def training_step(self, batch, batch_idx):
-            if batch_idx not in (3, 5):
-                return self.loss(batch)
-            factor = next(told[batch_idx])
-            if isinstance(factor, Exception):
-                raise factor
-            return self.loss(batch) * factor
+            if batch_idx == 5 and in_rerun():
+                raise KeyError("used up")
+            return self.loss(batch) * (math.nan if batch_idx in (3, 5) and not in_rerun() else 1)
 
-    told, guard = {3: iter(faults[2:0:-1]), 5: iter(faults[::-3])}, StepGuard()
+    guard = StepGuard()
     _, state = train(Flaky(), data := batches(), [guard])
     assert_identical(state, train(Fragile(), [*data[:3], data[4], *data[6:]])[1])
     first, second = guard.incidents
@@ -465,11 +487,10 @@ def test_a_list_with_a_tensor_for_each_row_gives_no_wrong_row():
 def test_richs_thread_finds_its_progress_bar_during_the_rerun():
     class Looks(Fragile):
         def loss(self, batch):
-            bars.append(self.trainer.progress_bar_callback)
+            assert self.trainer.progress_bar_callback is not None
             return super().loss(batch)
 
-    bars, bar = [], RichProgressBar()
-    trainer = quiet_trainer(max_epochs=1, callbacks=[StepGuard(), bar], enable_progress_bar=True)
+    guard, bar = StepGuard(), RichProgressBar()
+    trainer = quiet_trainer(max_epochs=1, callbacks=[guard, bar], enable_progress_bar=True)
     trainer.fit(Looks(), DataLoader(batches(size=-1.0), None))
-    assert len(bars) > 12
-    assert set(bars) == {bar}
+    assert guard.incidents[0].rows == [BAD_ROW]

@@ -1,0 +1,74 @@
+"""A fault inside a watcher turns that watcher off, and leaves the fit alone."""
+
+import logging
+import signal
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_ext._compat.namespaces import Callback
+from lightning_ext._utils.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+class RequestedError(RuntimeError):
+    """The base of the errors that a watcher was asked to raise."""
+
+
+class Watcher(Callback):
+    """The base of `default_callbacks`. It guards the hooks of this package's subclasses."""
+
+    _is_off = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith("lightning_ext."):
+            for name, hook in list(vars(cls).items()):
+                if name.startswith("on_") and callable(hook):
+                    setattr(cls, name, _guarded(hook))
+
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        self._is_off = False
+
+    def _detach(self) -> None:
+        """Let go of the running fit."""
+
+    def _turn_off(self, trainer: Trainer, error: Exception) -> None:
+        """Raise instead if the error is meant for the user, or other ranks would wait for ever."""
+        is_meant = isinstance(error, RequestedError | InputError | Warning)
+        if is_meant or _is_from_signal(error) or trainer.world_size > 1:
+            raise error
+        self._is_off = True
+        with suppress(Exception):
+            self._detach()
+        logger.debug("A watcher has failed.", exc_info=error)
+        warnings.warn(
+            f"{type(self).__name__} has failed, and is off for the rest of this fit, which goes "
+            f"on: {type(error).__name__}: {error}",
+            stacklevel=2,
+        )
+
+
+def _guarded(hook: Callable[..., None]) -> Callable[..., None]:
+    @wraps(hook)
+    def guarded(self: Watcher, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if not self._is_off:
+            try:
+                hook(self, trainer, *args, **kwargs)
+            except Exception as error:
+                self._turn_off(trainer, error)
+
+    return guarded
+
+
+def _is_from_signal(error: Exception) -> bool:
+    """A signal's handler raises from within whatever happens to be running."""
+    handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
+    codes = {getattr(f, "__code__", None) for h in handlers for f in (h, type(h).__call__)}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
