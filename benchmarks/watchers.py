@@ -32,8 +32,8 @@ def print_shares(work, make_model, data, settings, epochs):
     for callback in callbacks:
         time_hooks(callback, seconds[type(callback)])
     weights = []
-    # The guard judges inside the optimizer's step, and not in a hook.
-    with mock.patch.object(GuardedFit, "_admits", timed(GuardedFit._admits, seconds[StepGuard])):
+    # Through this the guard works inside the optimizer's step and around the hooks.
+    with mock.patch.object(GuardedFit, "_safely", timed(GuardedFit._safely, seconds[StepGuard])):
         for chosen in ([], callbacks):
             torch.manual_seed(0)
             model, start = make_model(), time.perf_counter()

@@ -156,7 +156,9 @@ def norms(tensors: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
     if set(map(_KIND, tensors)) == {(torch.float32, device, torch.strided)}:
         if device.type != "cpu" or max(map(Tensor.numel, tensors)) < _FEWEST_FOR_DOT:
             return norms_of(list(tensors), torch.float32)
-        return list(map(_host_norm, tensors))
+        flat = [t.view(-1) for t in tensors if _suits_dot(t)]
+        others = [t for t in tensors if not _suits_dot(t)]
+        return [*(t.dot(t).sqrt() for t in flat), *(others and norms_of(others, torch.float32))]
     parts = (piece for tensor in tensors for piece in _dense_pieces(tensor))
     real = [torch.view_as_real(part) if part.is_complex() else part for part in parts]
     found = []
@@ -167,11 +169,8 @@ def norms(tensors: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
     return found
 
 
-def _host_norm(tensor: Tensor) -> Tensor:
-    if tensor.numel() < _FEWEST_FOR_DOT or not tensor.is_contiguous():
-        return _norm(tensor)
-    flat = tensor.view(-1)
-    return flat.dot(flat).sqrt()
+def _suits_dot(tensor: Tensor) -> bool:
+    return tensor.numel() >= _FEWEST_FOR_DOT and tensor.is_contiguous()
 
 
 def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

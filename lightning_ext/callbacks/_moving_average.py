@@ -175,6 +175,7 @@ class MovingAverageSummary(AveragingCallback):
         self._exact: ExactAccumulation | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         # Two instances would both claim the loss's name, so later ones are numbered.
         peers = [c for c in callbacks_of(trainer) if isinstance(c, MovingAverageSummary)]
         earlier = peers[: peers.index(self)] if self in peers else []

@@ -33,7 +33,7 @@ class Watcher(Callback):
                 if name.startswith("on_") and callable(hook):
                     setattr(cls, name, _guarded(hook))
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self._is_off = False
 
     def _detach(self) -> None:

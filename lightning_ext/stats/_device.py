@@ -147,7 +147,8 @@ class _Counter:
         if (size := math.prod(shape)) > len(self._spare):
             self._spare = self._one.new_zeros(max(size, CHUNK // 8))
         taken, self._spare = self._spare.split([size, len(self._spare) - size])
-        return taken.view(shape)
+        zeros: Tensor = taken.view(shape)
+        return zeros
 
 
 def _moments(block: Tensor, scales: Floats, is_finite: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_ext import HistogramSummary, MovingAverageSummary, SequenceClassifier, encoders
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.masks import KnowsPadding
-from tests.callbacks.toys import Regressor, TwoOptimizers, assert_histogram_of, fit, rows
+from tests.callbacks.toys import Memory, Regressor, TwoOptimizers, assert_histogram_of, fit, rows
 from tests.support.backends import make_logger, read_back
 
 ONLY_ACTIVATIONS = {"weights": False, "gradients": False, "activations": True}
@@ -215,7 +215,13 @@ def test_an_epoch_period_fires_on_the_epochs_last_step(data):
 
 def test_a_run_shorter_than_the_period_says_so():
     with pytest.warns(UserWarning, match="logged nothing: with every_n_steps=200.*6 steps"):
-        fit(Regressor(), [HistogramSummary()])
+        fit(Regressor(), [HistogramSummary(200)])
+
+
+def test_by_default_it_logs_the_start_the_end_and_one_in_ten_of_short_epochs():
+    logger = Memory()
+    fit(Regressor(), [HistogramSummary()], logger=logger, max_epochs=25, limit_train_batches=1)
+    assert list(logger.scalars["gradients/global_norm"]) == [0, 9, 19, 24]
 
 
 def test_an_unsupported_strategy_says_so_and_still_logs_activations():

@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric
 
 from lightning_ext import LossCheck, Periodic, StepGuard, check_loss, default_callbacks
+from lightning_ext._utils.devices import squared_norm
 from lightning_ext._utils.state import in_rerun
 from lightning_ext.callbacks._tracing._rerun import Rerun
 from tests.support.trainers import ROOT, quiet_trainer, run_python
@@ -202,6 +203,23 @@ def test_a_signal_in_an_experiment_waits_for_the_real_weights():
     finally:
         signal.signal(signal.SIGUSR2, before)
     assert seen == [True]
+
+
+def test_the_norm_of_large_gradients_is_that_of_float64():
+    tensors = [torch.randn(300, 200), torch.randn(300, 200).T, torch.randn(5)]
+    expected = sum(tensor.double().square().sum().item() for tensor in tensors)
+    assert squared_norm(tensors, torch.device("cpu")).item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_step_that_draws_from_numpy_gets_its_numbers_again_after_a_skip():
+    class Noisy(Plain):
+        def training_step(self, batch):
+            return super().training_step(batch) * np.random.random() * random.random()
+
+    data = regression(22, bad=[20])
+    fit(model := Noisy(), data, [StepGuard()])
+    fit(expected := Noisy(), data[:20] + data[21:], [])
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("index", [torch.arange(8).flip(0), torch.tensor([1, 4, 7])])

@@ -28,7 +28,9 @@ def features_of(row):
     return found + [("text", g) for t in row for g in _linear._character_ngrams(SPELLINGS[t])]
 
 
-def test_two_rows_are_as_alike_as_their_weighted_features():
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_two_rows_are_as_alike_as_their_weighted_features(has_kernel, monkeypatch):
+    monkeypatch.setattr(_linear, "_has_embedding_bag", lambda weight: has_kernel)
     rng = random.Random(0)
     rows = [rng.choices(range(2, 7), k=rng.randint(0, 5)) for _ in range(20)]
     labels = [float(2 in row) for row in rows]

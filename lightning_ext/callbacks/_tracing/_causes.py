@@ -105,8 +105,9 @@ class Diagnosis:
         if first is None:
             return None
         if any(parent.reaches & bit for parent in first.parents):
-            is_given = (p.from_batch and not p.from_trained for p in first.parents)
-            if any(is_given) and not any(p.source and p.from_trained for p in first.parents):
+            is_given = any(p.from_batch and not p.from_trained for p in first.parents)
+            is_layer = any(p.source and p.from_trained for p in first.parents)
+            if (is_given and not is_layer) or not all(o.numel for o in first.operands):
                 return Cause("masked", first.site)
             weighs_a_term = first.name in ("mul", "rmul") and first.shape == ()
             return Cause("weighted_zero" if weighs_a_term else "zeroed", first.site)

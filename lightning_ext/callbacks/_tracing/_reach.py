@@ -2,6 +2,7 @@
 
 import io
 import logging
+import operator
 import socket
 import sys
 import threading
@@ -36,22 +37,23 @@ _WITHOUT_STATE |= {"typing", "types", "_abc", "collections", "functools"}
 
 
 class Attributes(MutableMapping[str, Any]):
-    """The attributes that are in no plain ``__dict__``: a class's, slots, or a closure's cell."""
+    """Some names of a class, of an object with slots, of a closure's cell, or of globals."""
 
-    def __init__(self, owner: object, names: Iterable[str]) -> None:
+    def __init__(self, owner: Any, names: Iterable[str]) -> None:
         self._owner, self._names = owner, names
 
     def __getitem__(self, name: str) -> Any:
+        if isinstance(owner := self._owner, type):
+            return vars(owner)[name]
         with suppress(AttributeError, ValueError):  # an empty slot or cell
-            owner = self._owner
-            return vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+            return owner[name] if type(owner) is dict else getattr(owner, name)
         raise KeyError(name)
 
     def __setitem__(self, name: str, value: object) -> None:
-        setattr(self._owner, name, value)
+        (operator.setitem if type(self._owner) is dict else setattr)(self._owner, name, value)
 
     def __delitem__(self, name: str) -> None:
-        delattr(self._owner, name)
+        (operator.delitem if type(self._owner) is dict else delattr)(self._owner, name)
 
     def __iter__(self) -> Iterator[str]:
         return iter([name for name in self._names if name in self])
@@ -83,12 +85,14 @@ class Reach:
             *in_both_namespaces(Trainer, Strategy),
         )
         self._seen: dict[int, object] = {}
+        self._named: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._waiting: list[object] = [model, *others]
         while self._waiting:
             if isinstance(value := self._waiting.pop(), _VALUES):
                 self.values += [value] if self._is_new(value) else []
             elif not isinstance(value, self._ends) and self._is_new(value):
                 self._open(value)
+        self.holders += (Attributes(*named) for named in self._named.values())
 
     def _is_new(self, value: object) -> bool:
         is_new = id(value) not in self._seen
@@ -130,8 +134,8 @@ class Reach:
         """Take those of a Python module's globals that some code names."""
         visited.add(id(space))
         is_own = self._is_users(space.get("__name__"))
-        if is_own and self._is_new(space):
-            self.holders.append(space)
+        if is_own:  # and not the others, which another thread may be using
+            self._named.setdefault(id(space), (space, set()))[1].update(names)
         for name in names & space.keys():
             value = space[name]
             if isinstance(value, ModuleType):

@@ -104,6 +104,7 @@ class Rerun:
         *,
         scale: float = 1.0,
         on_loss: Callable[[Tensor], None] | None = None,
+        backward: bool = True,
     ) -> Outcome:
         """Run a step on the model as it is, and leave the gradients, times ``scale``, on it."""
         self._check()
@@ -119,17 +120,20 @@ class Rerun:
             output = step(batch, index) if takes_index else step(batch)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if self._model.automatic_optimization and isinstance(loss, Tensor):
-            self._backward(loss)
-        if not self._losses:  # the step may have called a tensor's own backward
+            (self._backward if backward else self._note_loss)(loss)
+        if not self._squares:  # the step may have called a tensor's own backward
             self._measure()
         _set_gradients(self._gradients)  # which a step by hand may have cleared
         buffers = math.sqrt(squared_norm(self._buffers(), self._trainer.strategy.root_device))
         norm = math.sqrt(torch.stack(self._squares).max()) / scale
         return Outcome(sum(float(loss.sum()) for loss in self._losses), norm, buffers)
 
-    def _backward(self, loss: Tensor, optimizer: Any = None, *args: Any, **kwargs: Any) -> None:
+    def _note_loss(self, loss: Tensor) -> None:
         self._losses.append(loss.detach())
         self._on_loss(loss)
+
+    def _backward(self, loss: Tensor, optimizer: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._note_loss(loss)
         scaled = loss if self._scale == 1 else loss.float() * self._scale
         learning = [p for p in self.parameters if p.requires_grad and not nn.parameter.is_lazy(p)]
         try:  # which, unlike backward, runs none of the hooks that DDP has on the parameters
@@ -164,7 +168,9 @@ def rerunning(trainer: Trainer, rewind: Callable[[], None] | None = None) -> Ite
     if takes_iterator(trainer):
         raise RerunError(DRAWS_OWN_BATCHES)
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    others = *schedulers, *trainer.optimizers, datamodule_of(trainer), trainer.callback_metrics
+    others: list[object] = [*schedulers, *trainer.optimizers, trainer.callback_metrics]
+    if not type(data := datamodule_of(trainer)).__module__.startswith("lightning_ext."):
+        others.append(data)  # our own hold many rows, and nothing for a step
 
     def restore() -> None:
         sandbox.restore()
@@ -261,7 +267,10 @@ def traced_run(
     rewrite: Rewrite | None = None,
     prepare: Callable[[], None] = lambda: None,
 ) -> tuple[Outcome, Trace]:
-    """Run it on the model as it was when the rerun began, and as ``prepare`` then leaves it."""
+    """Run it on the model as it was when the rerun began, and as ``prepare`` then leaves it.
+
+    A run that rewrites results is about the forward pass, and has no other.
+    """
     model, batch = trainer.lightning_module, copy_of(micro.batch)
     rerun.reset()
     prepare()
@@ -269,7 +278,8 @@ def traced_run(
     trace = Trace(model, inventory.parameters, inventory.modules, batch, rewrite)
     trace.start()
     try:
-        return rerun.step(batch, micro.index, micro.random, on_loss=trace.note_loss), trace
+        options: dict[str, Any] = {"on_loss": trace.note_loss, "backward": rewrite is None}
+        return rerun.step(batch, micro.index, micro.random, **options), trace
     finally:
         trace.stop()
 

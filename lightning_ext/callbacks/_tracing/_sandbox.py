@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
 from functools import cache, partial
+from itertools import takewhile
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,10 +21,12 @@ from torch import Tensor, nn
 from lightning_ext._compat.hooks import replaced
 from lightning_ext._compat.torch import before_writes
 from lightning_ext._utils.state import Snapshot, has_values, local_values
+from lightning_ext.callbacks._tracing._inventory import frames
 from lightning_ext.callbacks._tracing._reach import Reach
 
 # Bytes. Beyond them a tensor is copied only once the step is about to write to it, which is slower.
 _MOST_OF_WEIGHTS, _MOST_OF_OTHERS = 2**30, 2**22
+_MOST_OF_ARRAYS = 2**26  # beyond which they are made read-only
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 _CHANGES = ("os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.link", "os.symlink", "os.trunc")
@@ -30,7 +34,7 @@ _TALKS = ("socket.connect", "socket.send", "http.client.", "sqlite3.connect", "s
 _STARTS = ("os.system", "os.fork", "os.exec", "os.posix_spawn", "os.kill", "_thread.start")
 _URGENT = {"SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"}
 
-_IS_INSIDE = ContextVar("in_sandbox", default=False)
+_OUTSIDE: ContextVar[set[FrameType] | None] = ContextVar("frames_outside_sandbox", default=None)
 
 
 class RerunError(RuntimeError):
@@ -77,9 +81,10 @@ class Sandbox:
         held = {id(value): value for value in reach.values}
         lazy = self._too_large(model, [v for v in held.values() if has_values(v)])
         arrays = [value for value in held.values() if isinstance(value, np.ndarray)]
-        for array in _beyond(_MOST_OF_OTHERS * 16, arrays):
+        # A view can be made writable only after its base has been.
+        for array in sorted(_beyond(_MOST_OF_ARRAYS, arrays), key=lambda a: a.base is None):
             del held[id(array)]
-            if array.flags.writeable:
+            if array.flags.writeable and _can_be_unlocked(array):
                 array.setflags(write=False)
                 undo.callback(array.setflags, write=True)
         copied = [value for key, value in held.items() if key not in lazy]
@@ -119,6 +124,15 @@ def _beyond(room: int, values: list[Any]) -> list[Any]:
     return [value for value in in_order if (room := room - value.nbytes) < 0]
 
 
+def _can_be_unlocked(array: Any) -> bool:
+    """NumPy refuses that for memory that it has from elsewhere, such as from a tensor."""
+    try:
+        array.setflags(write=True)
+    except ValueError:
+        return False
+    return True
+
+
 def _memory(tensor: Tensor) -> int:
     return local_values(tensor).untyped_storage().data_ptr()
 
@@ -134,7 +148,7 @@ def cut_off() -> Iterator[None]:
         logging.disable()
         # torch opens its file in C++, where Python does not hear of it.
         undo.enter_context(replaced(torch, "save", partial(_save, torch.save)))
-        undo.callback(_IS_INSIDE.reset, _IS_INSIDE.set(True))
+        undo.callback(_OUTSIDE.reset, _OUTSIDE.set(set(frames())))
         yield
 
 
@@ -145,18 +159,23 @@ def _listen() -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if not _IS_INSIDE.get():
+    if _OUTSIDE.get() is None:
         return
-    if event == "open" and arguments[2] & _WRITES and "__pycache__" not in str(arguments[0]):
-        _refuse("writes a file")
-    if event.startswith(_CHANGES) and "__pycache__" not in str(arguments[0]):
-        _refuse("changes files")
-    if event.startswith((*_TALKS, *_STARTS)):
-        _refuse("calls on another process or thread")
+    if event == "open" and arguments[2] & _WRITES:
+        action = "writes a file"
+    elif event.startswith(_CHANGES):
+        action = "changes files"
+    elif event.startswith((*_TALKS, *_STARTS)):
+        action = "calls on another process or thread"
+    else:
+        return
+    inside = takewhile(lambda frame: frame not in (_OUTSIDE.get() or ()), frames())
+    if all(frame.f_code.co_name != "_find_and_load" for frame in inside):  # an import must finish
+        _refuse(action)
 
 
 def _save(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    return _refuse("writes a file") if _IS_INSIDE.get() else save(*args, **kwargs)
+    return save(*args, **kwargs) if _OUTSIDE.get() is None else _refuse("writes a file")
 
 
 def _refuse(action: str) -> NoReturn:
