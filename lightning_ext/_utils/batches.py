@@ -79,13 +79,10 @@ def copy_of(batch: Any) -> Any:
 
 def copy_within(batch: Any, room: float) -> tuple[Any, int]:
     """Return `copy_of` a batch, or ``None`` if it has more bytes than ``room``, and its bytes."""
-    flat = batch if type(batch) in (list, tuple) else [batch]
-    if flat and all(
-        type(f) is Tensor and f.layout is torch.strided and not f.requires_grad for f in flat
-    ):
-        size = sum(field.nbytes for field in flat)  # the usual batch, whose fields need no names
-        copies = [field.clone() for field in flat] if size <= room else None
-        return copies and (type(batch)(copies) if flat is batch else copies[0]), size
+    if type(batch) in (list, tuple) and set(map(type, batch)) == {Tensor}:  # the usual kind
+        plain = [f.nbytes for f in batch if f.layout is torch.strided and not f.requires_grad]
+        if len(plain) == len(batch) and sum(plain) <= room:
+            return type(batch)(map(Tensor.clone, batch)), sum(plain)
     size = 0
 
     def own(name: str, field: Any) -> Any:

@@ -23,7 +23,6 @@ _COPY = "_lightning_ext_host_copy"
 _KIND = attrgetter("dtype", "device", "layout")
 
 _MOST_AT_ONCE = 2**22
-_FEWEST_FOR_DOT = 2**15  # values, from which a CPU's dot product is faster than its norm
 
 
 def readable(tensor: Tensor) -> bool:
@@ -154,11 +153,7 @@ def norms(tensors: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
     if not tensors:
         return ()
     if set(map(_KIND, tensors)) == {(torch.float32, device, torch.strided)}:
-        if device.type != "cpu" or max(map(Tensor.numel, tensors)) < _FEWEST_FOR_DOT:
-            return norms_of(list(tensors), torch.float32)
-        flat = [t.view(-1) for t in tensors if _suits_dot(t)]
-        others = [t for t in tensors if not _suits_dot(t)]
-        return [*(t.dot(t).sqrt() for t in flat), *(others and norms_of(others, torch.float32))]
+        return norms_of(list(tensors), torch.float32)
     parts = (piece for tensor in tensors for piece in _dense_pieces(tensor))
     real = [torch.view_as_real(part) if part.is_complex() else part for part in parts]
     found = []
@@ -167,10 +162,6 @@ def norms(tensors: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
         alike = torch.stack(tuple(norms_of([real[p] for p in positions], wide)))
         found.append(torch.linalg.vector_norm(alike).float().to(device))
     return found
-
-
-def _suits_dot(tensor: Tensor) -> bool:
-    return tensor.numel() >= _FEWEST_FOR_DOT and tensor.is_contiguous()
 
 
 def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

@@ -23,7 +23,6 @@ from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric
 
 from lightning_ext import LossCheck, Periodic, StepGuard, check_loss, default_callbacks
-from lightning_ext._utils.devices import squared_norm
 from lightning_ext._utils.state import in_rerun
 from lightning_ext.callbacks._tracing._rerun import Rerun
 from tests.support.trainers import ROOT, quiet_trainer, run_python
@@ -84,6 +83,7 @@ CARRIED = {
 OUTSIDE = {
     "global": count_globally,
     "class": lambda m, loss: setattr(Busy, "count", Busy.count + 1),
+    "trainer": lambda m, loss: m.trainer.notes.append(1),
     "closure": lambda m, loss: m.tick(),
     "large tensor": lambda m, loss: m.large.add_(1),
     "print": lambda m, loss: print("step"),
@@ -125,6 +125,9 @@ class Busy(Plain):
             EFFECTS[name](self, loss)
         return loss
 
+    def on_train_start(self):
+        self.trainer.notes = []
+
     def carried(self):
         metrics = self.mean.metric_state, self.all.metric_state, self.trainer.callback_metrics
         numbers = self.hidden, self.totals, self.array, self.record.sum, self.losses, [*self.recent]
@@ -133,7 +136,8 @@ class Busy(Plain):
     def outside(self):
         draws = next(self.counter), next(self.pair[0]), next(NUMBERS), self.queue.qsize()
         files = {path.name: path.stat().st_size for path in Path().glob("*.*")}
-        return COUNT, Busy.count, self.tick(), self.large[0].item(), draws, files, self.file.tell()
+        counts = COUNT, Busy.count, self.tick(), self.large[0].item(), self.trainer.notes
+        return counts, draws, files, self.file.tell()
 
 
 @pytest.mark.parametrize("seed", range(2 * len(STOPS_A_RERUN)))
@@ -203,12 +207,6 @@ def test_a_signal_in_an_experiment_waits_for_the_real_weights():
     finally:
         signal.signal(signal.SIGUSR2, before)
     assert seen == [True]
-
-
-def test_the_norm_of_large_gradients_is_that_of_float64():
-    tensors = [torch.randn(300, 200), torch.randn(300, 200).T, torch.randn(5)]
-    expected = sum(tensor.double().square().sum().item() for tensor in tensors)
-    assert squared_norm(tensors, torch.device("cpu")).item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_step_that_draws_from_numpy_gets_its_numbers_again_after_a_skip():

@@ -30,7 +30,7 @@ How = Literal[
     "escaped",  # the values left torch, and were not seen to come back
     "discarded",  # the result was computed and never reaches the loss
     "unused",  # no operation took the parameter
-    "branch",  # the same, but code that ran names it, on a path that it did not take
+    "branch",  # either of those, but another batch may take another path
     "no_backward",  # backward was not called
     "dropped",  # the graph is whole, yet backward left no gradient
     "zeroed",  # backward turns to zero on its way to the parameter
@@ -78,7 +78,7 @@ class Diagnosis:
         if not tracker.used & bit:
             return Cause("branch" if self._is_named(name) else "unused")
         last = next(op for op in reversed(tracker.operations) if op.reaches & bit)
-        return Cause("discarded", last.site)
+        return Cause("branch" if tracker.branches_on_batch else "discarded", last.site)
 
     def _is_named(self, parameter: str) -> bool:
         """Say whether code that ran names it after a branch, or an idle module around it."""

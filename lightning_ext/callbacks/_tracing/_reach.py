@@ -114,6 +114,9 @@ class Reach:
         if isinstance(value, FunctionType) and self._is_users(value.__globals__.get("__name__")):
             self._follow(value.__globals__, _names_in(value.__code__), set())
             self._waiting += value.__defaults__, value.__kwdefaults__
+        if isinstance(value, Attributes):
+            self._hold(value)
+            return
         if isinstance(value, _CONTAINERS):
             self._hold(value)
         if isinstance(value, CellType):
@@ -167,6 +170,13 @@ class Reach:
             return package not in _WITHOUT_STATE or isinstance(value, bytearray | memoryview)
         inside = *parts, *(attributes or {}).values(), *Attributes(value, _slots(cls)).values()
         return any(self._is_live(part, depth - 1) for part in inside)
+
+
+def users_part(trainer: Trainer) -> Attributes:
+    """Return a DataModule of the user's, and whatever else they have hung on the Trainer."""
+    public = ((n, v) for n, v in vars(trainer).items() if n != "callbacks" and n[0] != "_")
+    own = [n for n, value in public if type(value).__module__.partition(".")[0] not in _FRAMEWORKS]
+    return Attributes(vars(trainer), own)
 
 
 @cache

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_ext._compat.hooks import replaced, takes_iterator
-from lightning_ext._compat.lightning import datamodule_of, manual_step_counter
+from lightning_ext._compat.lightning import manual_step_counter
 from lightning_ext._compat.namespaces import LambdaCallback, in_both_namespaces, in_namespace_of
 from lightning_ext._compat.torch import (
     is_compiled_function,
@@ -35,6 +35,7 @@ from lightning_ext._utils.devices import squared_norm
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.state import RandomState, finite_buffers, marked_as_rerun
 from lightning_ext.callbacks._tracing._inventory import take_inventory
+from lightning_ext.callbacks._tracing._reach import users_part
 from lightning_ext.callbacks._tracing._sandbox import RerunError, Sandbox, cut_off, holding_signals
 from lightning_ext.callbacks._tracing._trace import Rewrite, Trace
 
@@ -168,9 +169,7 @@ def rerunning(trainer: Trainer, rewind: Callable[[], None] | None = None) -> Ite
     if takes_iterator(trainer):
         raise RerunError(DRAWS_OWN_BATCHES)
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    others: list[object] = [*schedulers, *trainer.optimizers, trainer.callback_metrics]
-    if not type(data := datamodule_of(trainer)).__module__.startswith("lightning_ext."):
-        others.append(data)  # our own hold many rows, and nothing for a step
+    others = *schedulers, *trainer.optimizers, trainer.callback_metrics, users_part(trainer)
 
     def restore() -> None:
         sandbox.restore()

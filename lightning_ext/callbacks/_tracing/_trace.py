@@ -245,6 +245,7 @@ class LineageTracker:
         escapes: The values that the user's code took out of torch, with ``item`` and the like.
         losses: What was given to backward, with the parameters that it reaches.
         used: The parameters that some operation took.
+        branches_on_batch: Whether the user's code has asked a question of the batch's values.
         modules: The names of the modules that are running, outermost first.
         codes: The user's functions in which operations ran.
         choices: The names of the dictionaries of modules, from which a step picks.
@@ -255,7 +256,7 @@ class LineageTracker:
         self.operations: list[Operation] = []
         self.escapes: list[Lineage] = []
         self.losses: list[tuple[Lineage, int]] = []
-        self.used = 0
+        self.used, self.branches_on_batch = 0, False
         self.modules = [""]
         self._lines = UserLines(model)
         self.codes = self._lines.codes
@@ -321,6 +322,9 @@ class LineageTracker:
         reaches, has_parameter = inputs.reaches, inputs.has_parameter
         results = [r for r in self._leaves(result) if isinstance(r, Tensor)]
         results = [r for r in results if id(r) not in self._names]  # an optimizer's own update
+        if name == "bool" and not results and self._lines.find()[2]:
+            made = inputs.operands[0].operation
+            self.branches_on_batch |= made.from_batch and not made.from_trained
         if not results and name not in LEAVES_TORCH:
             return None
         file, line, direct = self._lines.find()

@@ -131,7 +131,7 @@ def no_gradient(
     """Describe missing gradients. ``why`` says why a cause may be unknown."""
     groups: defaultdict[object, list[str]] = defaultdict(list)
     for name, cause in causes.items():
-        unused = cause is not None and cause.how in ("unused", "branch")
+        unused = cause in (Cause("unused"), Cause("branch"))
         groups[_idle_ancestor(name, causes, every_name) if unused else _key(cause)].append(name)
     findings = []
     for key, names in groups.items():
@@ -148,7 +148,7 @@ def no_gradient(
             evidence = (
                 f"no operation used `{key}`" if key in causes else f"`{key}` was never called"
             )
-        elif cause.how == "discarded":
+        elif cause.how in ("discarded", "branch"):
             evidence, fix = f"the result never reaches the loss. It ends {place(site)}", "discarded"
         else:
             what, fix = cut_wording(site.operation)

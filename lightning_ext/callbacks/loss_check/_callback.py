@@ -163,7 +163,7 @@ class Following:
         )
         self._batches, self._examined_at = None, course.level
         self._examinations += 1
-        examines = trainer.is_global_zero and not first.has_moving_target
+        examines = trainer.is_global_zero and (course.has_no_floor or not first.has_moving_target)
         verdict = examine(case, trainer) if examines else Verdict()
         verdicts: list[Verdict] = gather_for(trainer)(verdict)
         return verdicts[0]

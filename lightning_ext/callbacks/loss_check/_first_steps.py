@@ -93,7 +93,8 @@ class FirstSteps:
                 self.heads |= {head.site for head in anatomy.heads}
         by_line = {(sign.site.file, sign.site.line): sign for sign in reversed(signs)}
         self._batches.append(list(reversed(by_line.values())))
-        is_loss_alone = not math.isfinite(sum(sums[::2])) and math.isfinite(sum(sums[1::2]))
+        # With no gradient at all, it is the mean of a batch that has nothing to count.
+        is_loss_alone = not math.isfinite(sum(sums[::2])) and 0 < sum(sums[1::2]) < math.inf
         if is_loss_alone and (cause := diagnosis.non_finite()) and cause.site:
             where = f"`{cause.site.operation}` {place(cause.site)}"
             evidence = (

@@ -161,8 +161,9 @@ class GuardedFit:
     def start_batch(self, batch: Any, index: int) -> None:
         if self.window is None:
             self.window = GuardedWindow(self._trainer, self._buffers, self._finite_buffers)
+            if not self.was_applied:
+                mark_skipped(self._trainer, False)
             self.incident, self._fault, self._stepped, self.was_applied = None, None, [], True
-            mark_skipped(self._trainer, False)
             self._carried.take()
         self.window.add_batch(
             batch if self._sees_batches else None, index, self._random.before_batch()
@@ -198,7 +199,7 @@ class GuardedFit:
 
     @property
     def _skips(self) -> bool:
-        return self.action not in (None, "warn")
+        return self._fault is not None and self.action != "warn"
 
     def _admits(self, optimizer: Optimizer) -> bool:
         if (window := self.window) is None:  # the Tuner's steps come without hooks

@@ -29,20 +29,24 @@ class Carried:
         modules = list(model.modules())
         self._metrics = [module for module in modules if isinstance(module, Metric)]
         own = (m for m in modules if m is model or is_users(type(m).__module__))
-        self._own = [vars(module) for module in own if not isinstance(module, Metric)]
         self._lightnings = frozenset(vars(LightningModule())) | {"_hparams", "_hparams_initial"}
+        self._own = [self._listed(vars(m)) for m in own if not isinstance(m, Metric)]
         self._before: list[tuple[Any, Any]] = []
         self._values: list[object] = []
         self._snapshot = Snapshot([], [])
 
+    def _listed(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], int, set[str]]:
+        return attributes, len(attributes), attributes.keys() - self._lightnings
+
     def take(self) -> None:
         """Note it all as it is now."""
         self._before, self._values = [], []
-        for attributes in self._own:
+        for at, (attributes, size, names) in enumerate(self._own):
             self._before.append((attributes, attributes.copy()))
-            if not self._lightnings.issuperset(attributes):
-                names = attributes.keys() - self._lightnings
-                self._search([attributes[name] for name in names], _DEEPEST)
+            if len(attributes) != size:  # it has gained or lost one
+                _, _, names = self._own[at] = self._listed(attributes)
+            if names:
+                self._search(map(attributes.get, names), _DEEPEST)
         for metric in self._metrics:
             self._before.append((vars(metric), vars(metric).copy()))
             for state in metric.metric_state.values():

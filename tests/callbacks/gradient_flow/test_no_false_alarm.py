@@ -327,8 +327,8 @@ def test_the_pooler_of_an_encoder_that_is_otherwise_frozen():
     assert fit(model, steps=22) == []
 
 
-@pytest.mark.parametrize("is_masked", [False, True])
-def test_a_head_whose_task_is_rare(is_masked):
+@pytest.mark.parametrize("how", ["masked", "not called", "discarded"])
+def test_a_head_whose_task_is_rare(how):
     class TwoTasks(Net):
         def __init__(self):
             super().__init__()
@@ -337,8 +337,9 @@ def test_a_head_whose_task_is_rare(is_masked):
         def training_step(self, batch, batch_idx):
             x, y = batch
             loss, is_labelled = super().training_step(batch, batch_idx), y > 5
-            if is_masked or is_labelled.any():
-                loss = loss + (self.rare(x).square().mean((1, 2)) * is_labelled).sum()
+            output = None if how == "not called" else self.rare(x)
+            if how == "masked" or is_labelled.any():
+                loss = loss + (output.square().mean((1, 2)) * is_labelled).sum()
             return loss
 
     assert fit(TwoTasks(), steps=8) == []
