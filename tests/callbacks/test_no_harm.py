@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.profiler import profile
 from torch.utils.data import DataLoader
-from torchmetrics import CatMetric, MeanMetric
+from torchmetrics import CosineSimilarity, MeanAbsoluteError
 
 from lightning_ext import LossCheck, Periodic, StepGuard, check_loss, default_callbacks
 from lightning_ext._utils.state import in_rerun
@@ -76,7 +76,9 @@ CARRIED = {
     "array": lambda m, loss: np.add(m.array, loss.item(), out=m.array),
     "number": lambda m, loss: setattr(m.record, "sum", m.record.sum + loss.item()),
     "lists": lambda m, loss: (m.losses.append(loss.item()), m.recent.append(loss.item())),
-    "metrics": lambda m, loss: (m.mean.update(loss.detach()), m.all.update(loss.detach())),
+    "metrics": lambda m, loss: [
+        metric.update(loss.detach().view(1, 1), torch.ones(1, 1)) for metric in (m.mean, m.all)
+    ],
     "logged": lambda m, loss: m.log("loss", loss, on_step=False, on_epoch=True),
 }
 # What it cannot, so that the reference is a run in which that batch is a good one.
@@ -116,7 +118,7 @@ class Busy(Plain):
         self.counter, self.pair = itertools.count(), ((n for n in range(10**6)), None)
         self.hidden, self.totals, self.array = 0.0, {"loss": torch.zeros(())}, np.zeros(2)
         self.record, self.losses, self.recent = SimpleNamespace(sum=0.0), [], deque(maxlen=3)
-        self.mean, self.all = MeanMetric("disable"), CatMetric("disable")
+        self.mean, self.all = MeanAbsoluteError(), CosineSimilarity()
         self.large = torch.zeros(2**20 + 1)
 
     def training_step(self, batch):
