@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_ext._compat.lightning import swaps_parameters
+from lightning_ext._compat.lightning import batch_index, swaps_parameters
 from lightning_ext._training.ranks import gather_for
 from lightning_ext._utils.batches import fields_of
 from lightning_ext.callbacks._tracing._rerun import MicroBatch, rerunning
@@ -65,12 +65,12 @@ class Streak:
         return _EPOCH if count >= (epoch if math.isfinite(epoch) else _MOST_WAITS * limit) else None
 
     def _trains_still(self) -> bool | None:
-        """Run the last good batch again, and return ``None`` if that cannot be done."""
+        """Run the last good batch in the bad one's place. ``None`` means that it cannot be run."""
         if (good := self._good) is None or good.batch is None or swaps_parameters(self._trainer):
             return None
         try:
             with rerunning(self._trainer) as rerun:
-                return rerun.run(good.batch, good.index, good.random).is_finite
+                return rerun.run(good.batch, batch_index(self._trainer), good.random).is_finite
         except RerunError:
             return None
 
