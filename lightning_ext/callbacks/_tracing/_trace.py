@@ -245,7 +245,10 @@ class LineageTracker:
         escapes: The values that the user's code took out of torch, with ``item`` and the like.
         losses: What was given to backward, with the parameters that it reaches.
         used: The parameters that some operation took.
+        branches_on_batch: Whether the user's code has asked a question of the batch's values.
         modules: The names of the modules that are running, outermost first.
+        codes: The user's functions in which operations ran.
+        choices: The names of the dictionaries of modules, from which a step picks.
     """
 
     def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor], batch: Any) -> None:
@@ -253,9 +256,11 @@ class LineageTracker:
         self.operations: list[Operation] = []
         self.escapes: list[Lineage] = []
         self.losses: list[tuple[Lineage, int]] = []
-        self.used = 0
+        self.used, self.branches_on_batch = 0, False
         self.modules = [""]
         self._lines = UserLines(model)
+        self.codes = self._lines.codes
+        self.choices = {n for n, m in model.named_modules() if isinstance(m, nn.ModuleDict)}
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._sources = WeakIdKeyDictionary(
             {buffer: Source("buffer", name) for name, buffer in model.named_buffers()}
@@ -298,7 +303,8 @@ class LineageTracker:
             is_live = bool(reaches) or (
                 value.requires_grad and made.from_trained and not lineage.lost
             )
-            inputs.operands.append(Operand(made, _shape(value), is_live, lineage.lost))
+            is_integer = value.dtype in (torch.int32, torch.int64)
+            inputs.operands.append(Operand(made, _shape(value), is_live, lineage.lost, is_integer))
             inputs.reaches |= reaches
             inputs.has_parameter |= value.requires_grad and id(value) in self._names
             tensors.append(value)
@@ -316,6 +322,9 @@ class LineageTracker:
         reaches, has_parameter = inputs.reaches, inputs.has_parameter
         results = [r for r in self._leaves(result) if isinstance(r, Tensor)]
         results = [r for r in results if id(r) not in self._names]  # an optimizer's own update
+        if name == "bool" and not results and self._lines.find()[2]:
+            made = inputs.operands[0].operation
+            self.branches_on_batch |= made.from_batch and not made.from_trained
         if not results and name not in LEAVES_TORCH:
             return None
         file, line, direct = self._lines.find()
