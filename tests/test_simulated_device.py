@@ -61,7 +61,7 @@ runpy.run_module("gpu", run_name="__main__")
     ):
         assert any(first.startswith(work) for first in rows), work
 
-    for model, most in (("ResNet-50 in float32", 280), ("A 7B Transformer in bfloat16", 11_000)):
+    for model, most in (("ResNet-50 in float32", 200), ("A 7B Transformer in bfloat16", 11_000)):
         operations, moved, memory = (int(re.sub(r"\D", "", cell)) for cell in rows[model])
         assert operations <= most
         assert moved <= 64

@@ -15,6 +15,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_ext._compat.torch import forget_workers
+
 RESUME_KEY = "lightning_ext_resume"
 """Where a checkpoint holds what Lightning leaves out."""
 
@@ -194,8 +196,7 @@ def start_loaders(trainer: Trainer, *, with_new_workers: bool) -> Iterator[Any]:
     """Start the loaders again. What is taken from the result, the loop neither sees nor counts."""
     fetcher: Any = trainer.fit_loop._data_fetcher
     for loader in fetcher.combined_loader.flattened if with_new_workers else ():
-        if getattr(loader, "persistent_workers", False):
-            loader._iterator = None
+        forget_workers(loader)
     iter(fetcher)
     return fetcher.iterator  # type: ignore[no-any-return]
 

@@ -101,6 +101,12 @@ def script_attributes(value: object) -> list[str]:
     return [] if concrete is None else list(concrete.get_attributes())
 
 
+def forget_workers(loader: object) -> None:
+    """Have a ``DataLoader`` with persistent workers start new ones, as on its first use."""
+    if getattr(loader, "_iterator", None) is not None:
+        vars(loader)["_iterator"] = None
+
+
 def set_registries(module: nn.Module, *dictionaries: dict[str, Any]) -> None:
     """Replace what `registries` returns."""
     module._modules, module._parameters, module._buffers = dictionaries

@@ -25,9 +25,10 @@ from lightning_ext._compat.lightning import (
     current_step,
     datamodule_of,
     is_logging_step,
+    position_in_window,
 )
 from lightning_ext._compat.look_ahead import watch_fetches
-from lightning_ext._compat.torch import leaves_of
+from lightning_ext._compat.torch import leaves_of, map_tensors
 from lightning_ext._training.accumulation import Throughput, check_epoch_was_whole
 from lightning_ext._training.ranks import gather_for
 from lightning_ext._training.resume import Resumption
@@ -41,6 +42,7 @@ from lightning_ext.modules._objective import (
     StepResult,
     Weight,
     objective_value,
+    scored,
     source_of,
     weights_at,
 )
@@ -72,6 +74,7 @@ class Bookkeeping(Callback):
         self._training = TrainingLog()
         self._evaluation = EvaluationLog()
         self._epoch_metrics: Evaluations = {}
+        self._unscored: list[tuple[str, Any]] = []  # the open window's terms, for those metrics
         self._validation_scores: Mapping[str, Any] = {}
         self._step = 0  # of the weights, for scheduled loss weights outside a fit
         self._latest: tuple[int, int] | None = None  # the step and batch that were last added
@@ -139,9 +142,12 @@ class Bookkeeping(Callback):
         if any(source_of(terms) is None for terms in result.values()):
             self._note_own_training_loss(module, batch, result)
         if self.train_metrics and not self._joined_late:
-            self._epoch_metrics = self._epoch_metrics or self._new_evaluations(module)
+            # They wait until the step is known to count. CUDA graphs write over their outputs.
+            self._unscored = self._unscored if position_in_window(trainer) else []
             for name, terms in result.items():
-                self._epoch_metrics[name].add_metrics(None, terms)
+                if (source := source_of(terms)) is not None:
+                    copies = map_tensors(lambda tensor: tensor.detach().clone(), source)
+                    self._unscored.append((name, scored(terms.detach(), *copies)))
         if closed is not None:
             self._training.add_window(module._loss_names, closed, weights, trainer)
         return outputs
@@ -161,6 +167,11 @@ class Bookkeeping(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
         if was_skipped(trainer) and self._latest is not None:
             self._training.drop_window()
+        if self._unscored and closes_window(trainer):
+            unscored, self._unscored = self._unscored, []
+            self._epoch_metrics = self._epoch_metrics or self._new_evaluations(pl_module)
+            for name, terms in [] if was_skipped(trainer) else unscored:
+                self._epoch_metrics[name].add_metrics(None, terms)
         returned, self._returned, self._latest = self._returned, None, None
         is_checked, self._is_first_step = self._checks_step(pl_module), False
         got = outputs.get("loss") if isinstance(outputs, dict) else None  # after Lightning's / size

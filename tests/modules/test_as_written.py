@@ -14,9 +14,9 @@ from sklearn.metrics import r2_score
 from torch.optim import SGD, Adam
 from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics import PearsonCorrCoef, R2Score
+from torchmetrics import MeanAbsoluteError, PearsonCorrCoef, R2Score
 
-from lightning_ext import InputError, SequenceClassifier, TextClassificationData
+from lightning_ext import InputError, SequenceClassifier, StepGuard, TextClassificationData
 from lightning_ext.losses import MaskedBCEWithLogitsLoss, MaskedCrossEntropyLoss
 from tests.cli.test_commands import fit, logged
 from tests.support.models import Regressor, labelled_texts
@@ -82,6 +82,17 @@ def test_scores_that_compare_rows_are_averaged_over_the_columns():
         expected = [score(*column) for column in columns]
         found = [scores[f"val/{name}/0"], scores[f"val/{name}/1"], scores[f"val/{name}"]]
         np.testing.assert_allclose(found, [*expected, np.mean(expected)], rtol=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:StepGuard")
+def test_a_skipped_step_is_left_out_of_the_training_metrics():
+    model = Regressor(metrics={"mae": MeanAbsoluteError()}, train_metrics=True, learning_rate=0)
+    spoiled = X.index_fill(0, torch.tensor(9), torch.nan)
+    trainer = quiet_trainer(callbacks=[StepGuard()], accumulate_grad_batches=2)
+    trainer.fit(model, DataLoader(TensorDataset(spoiled, Y[:, :2]), batch_size=4))
+    kept = [*range(8), *range(16, 24)]
+    expected = F.l1_loss(model(X[kept]), Y[kept, :2]).item()
+    assert trainer.callback_metrics["train/mae"].item() == pytest.approx(expected)
 
 
 def test_a_last_dimension_that_varies_is_no_set_of_columns():

@@ -61,6 +61,8 @@ def test_callbacks_go_on_from_their_state_and_a_bad_batch_replays(folder):
     states = states_of(guarded_fit(2, folder / "more/callbacks.ckpt"))
     expected = torch.load(folder / "more/later_states.pt")
     assert states.keys() == expected.keys()
+    for series in (state["series"] for state in expected.values() if "series" in state):
+        series["loss"] = [pair for pair in series["loss"] if pair[0] != 31]  # a skipped step
     pairs = zip(numbers(states), numbers(expected), strict=True)
     # The losses depend on dropout, whose draws differ between releases of torch. Counts do not.
     same_draws = torch.__version__.startswith("2.13.")
