@@ -47,6 +47,7 @@ Data:
                                   or CoNLL for a tagger.
   --data.val_file FILE            Chooses the best checkpoint, and when to stop.
   --data.val_fraction X           The share to hold out without a val_file. (default: 0.1)
+  --data.group_column COLUMN      Rows that share its value are held out together.
   --data.test_file FILE           Scored at the end, with the best checkpoint.
   --data.text_column COLUMN       A name or a position, found if left out. For pairs of texts:
                                   '[premise, hypothesis]'.
@@ -85,7 +86,7 @@ Run:
     "predict": f"""--ckpt_path best.ckpt --data.predict_file new.csv [options]
 {_CHECKPOINT}
   --data.predict_file FILE        A table, or a text on each line. It needs no labels.
-  --output FILE                   CSV, or by its suffix .jsonl or .parquet.
+  --output FILE                   By its suffix: .csv, .tsv, .xlsx, .json, .jsonl or .parquet.
                                   (default: predictions.csv)
   --keep_columns COLUMNS          Input columns to copy, by name or position: '[id, 3]'.
   --top_k N                       Adds the N likeliest labels, or with all, every probability.

@@ -69,6 +69,7 @@ class PredictionFile(BasePredictionWriter):
         if streams or self._keep:
             self._stream = data._survey(spec, self._keep, streams=streams)
             self._columns(task, task.prediction_table([], [])[0])
+            check_writable(self.path, self._stream.size)
         return streams
 
     def on_predict_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -151,8 +152,12 @@ class PredictionFile(BasePredictionWriter):
             beside = zip(kept, rows, answers, strict=False)
             rows = [(*cells, *row, *answer.ranking) for cells, row, answer in beside]
         if self._write is None:
-            table = writing_table(self.path, self._columns(task, own), self._kept_types())
+            table = writing_table(
+                self.path, self._columns(task, own), self._kept_types(), rows[0] if rows else ()
+            )
             self._write = self._open.enter_context(table)
+        if task.name and not task.per_position and inputs is not None:
+            rows = [_answered(*each, len(self._keep)) for each in zip(rows, inputs, strict=False)]
         self._write(rows)
 
     def _columns(self, task: Any, own: Sequence[str]) -> list[str]:
@@ -175,6 +180,13 @@ class PredictionFile(BasePredictionWriter):
         if self._stream is None or not self._keep or not is_parquet(self.path):
             return [None] * len(self._keep)
         return self._stream.kept_types or arrow_types(self._stream.kept_blocks(), len(self._keep))
+
+
+def _answered(row: Sequence[Any], text: str | tuple[str, str], kept: int) -> Sequence[Any]:
+    """Take the answer out of a row that has no text to answer."""
+    texts = text if isinstance(text, tuple) else (text,)
+    given = len(row) if any(texts) else kept + len(texts)
+    return (*row[:given], *[None] * (len(row) - given))
 
 
 def _sentences(trainer: Trainer) -> Sequence[Any] | None:

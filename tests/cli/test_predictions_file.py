@@ -6,6 +6,7 @@ import pytest
 
 from lightning_ext._utils.errors import InputError
 from lightning_ext.cli._tables import writing_table
+from lightning_ext.data import read_labelled_texts
 
 
 def write(path, *columns):
@@ -32,6 +33,21 @@ def test_each_text_has_one_row_and_accents_survive_excel():
 def test_what_a_spreadsheet_would_run_stays_text(text):
     write("out.csv", [text], [text], [1.0])
     assert read("out.csv").iloc[0].tolist() == [f"'{text}", f"'{text}", 1.0]
+
+
+@pytest.mark.parametrize(
+    ("name", "reader"),
+    [("a.tsv", pd.read_table), ("a.json", pd.read_json), ("a.XLSX", pd.read_excel)],
+)
+def test_the_suffix_names_the_format(name, reader):
+    columns = {"text": ["café", 'a\t"b"\nc'], "label": ["a", "é"], "probability": [0.5, 0.25]}
+    write(name, *columns.values())
+    assert reader(name).to_dict("list") == columns
+
+
+def test_a_workbook_holds_a_formula_or_a_control_character_as_text():
+    write("out.xlsx", ["=1+1", "a\x07b"], ["a", "b"], [1.0, 1.0])
+    assert read_labelled_texts("out.xlsx") == [("=1+1", "a"), ("a\x07b", "b")]
 
 
 def test_a_failed_write_leaves_the_earlier_file_whole():
