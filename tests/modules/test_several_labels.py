@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies as st
+from scipy.special import expit, logit
 from sklearn import metrics as sk
 
 from lightning_ext import JSONLogger, SequenceClassifier, TextClassificationData
 from lightning_ext.modules.tasks._classes import best_threshold
-from lightning_ext.modules.tasks._multilabel import auroc
+from lightning_ext.modules.tasks._multilabel import auroc, shrunk_thresholds
 from tests.support.jobs import label_file, label_rows, tables_in
 from tests.support.models import TOPICS
 from tests.support.trainers import quiet_trainer
@@ -63,14 +64,32 @@ def test_scores_over_the_known_labels_equal_scikit_learns():
         )
 
 
-def test_thresholds_are_the_best_on_validation_and_come_back_from_a_checkpoint():
+def best_cut(truth, probability):
+    """Return the logit halfway between the two between which scikit-learn's F1 is best."""
+    precision, recall, cuts = sk.precision_recall_curve(truth, probability)
+    best = np.argmax((precision * recall / (precision + recall + 1e-12))[:-1])
+    return logit(cuts[best - 1 : best + 1]).mean()
+
+
+def test_one_positive_row_hardly_moves_its_labels_threshold():
+    logits = np.linspace(-6, 6, 200, dtype=np.float32)
+    columns = [(logits, logits > 1), (logits, np.arange(200) == 20), (logits, logits > 9)]
+    common, rare, absent = shrunk_thresholds(columns)
+    assert (common, absent) == pytest.approx([expit(1)] * 2, abs=0.01)
+    assert expit(0.4) < rare < common
+
+
+def test_thresholds_are_near_the_best_on_validation_and_come_back_from_a_checkpoint():
     model, trainer = SequenceClassifier(task="multilabel"), quiet_trainer(max_epochs=2)
     trainer.fit(model, noisy_data())
     chosen = model.thresholds
     assert set(chosen.values()) != {0.5}
-    for truth, answer, probability in known_columns(model, label_rows(200, seed=1, noise=0.15)):
-        best = max(sk.f1_score(truth, probability >= cut) for cut in probability)
-        assert sk.f1_score(truth, answer) == pytest.approx(best)
+    columns = known_columns(model, label_rows(200, seed=1, noise=0.15))
+    shared = best_cut(*np.concatenate(columns, 1)[::2])
+    for (truth, _, probability), found in zip(columns, chosen.values(), strict=True):
+        rows = min(truth.sum(), len(truth) - truth.sum())
+        expected = np.average([shared, best_cut(truth, probability)], weights=[10, rows])
+        assert found == pytest.approx(expit(expected), abs=2e-3)
 
     trainer.test(model, noisy_data(), verbose=False)
     trainer.save_checkpoint("model.ckpt")

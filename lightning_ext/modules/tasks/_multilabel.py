@@ -28,6 +28,7 @@ from lightning_ext.stats import Gather
 
 _UNKNOWN = -1
 _MOST_POS_WEIGHT = 100.0  # beyond which one positive row is a spike in the loss
+_HALF_TRUST = 10  # with so many positive rows, a label's own threshold counts half; a rule of thumb
 
 
 class Multilabel(ClassTask):
@@ -127,10 +128,7 @@ class _MultilabelEvaluation(TaskEvaluation):
     def calibrate(self, gather: Gather) -> None:
         columns = self._columns(gather)
         if self._task.calibration.enabled:
-            self._task.calibration.thresholds = tuple(
-                best_threshold(logits, present) if len(present) >= FEWEST_ROWS else 0.5
-                for logits, present in columns
-            )
+            self._task.calibration.thresholds = shrunk_thresholds(columns)
 
     def scores(self, gather: Gather) -> dict[str, Tensor]:
         columns, counts = self._columns(gather), self._counts(gather)
@@ -199,6 +197,28 @@ class _MultilabelEvaluation(TaskEvaluation):
             given = torch.from_numpy(logits).sigmoid().double().numpy() > cut
             counts.append([(given & present).sum(), given.sum(), present.sum(), len(present)])
         return torch.from_numpy(np.array(counts).T)
+
+
+def shrunk_thresholds(
+    columns: Sequence[tuple[NDArray[np.float32], NDArray[np.bool_]]],
+) -> tuple[float, ...]:
+    """Return each label's threshold: the nearer to one for all labels, the rarer the label is.
+
+    Args:
+        columns: Each label's logits, and whether it is present, in the rows where it is known.
+    """
+    if max(len(present) for _, present in columns) < FEWEST_ROWS:
+        return (0.5,) * len(columns)
+    shared = best_threshold(*map(np.concatenate, zip(*columns, strict=True)))
+    thresholds = []
+    for logits, present in columns:
+        rows = min(present.sum(), (~present).sum())  # the scarcer kind limits what is known
+        trust = float(rows / (rows + _HALF_TRUST))
+        cuts = torch.tensor([shared, best_threshold(logits, present)], dtype=torch.float64)
+        start, end = cuts.logit(1e-12)
+        between = float(start.lerp(end, trust).sigmoid())
+        thresholds.append(float(f"{between:.6g}"))
+    return tuple(thresholds)
 
 
 def auroc(logits: NDArray[np.float32], present: NDArray[np.bool_]) -> float:
