@@ -5,8 +5,11 @@ returns it as the current one would have, so no other code knows that there were
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lightning_ext._utils import keys
 from lightning_ext._utils.errors import InputError
@@ -49,6 +52,42 @@ def upgrade_loader_state(state: Mapping[str, int]) -> dict[str, int]:
     """Upgrade a training loader's state. In version 1, no order depended on accumulation."""
     check_version("checkpoint", state, "The loader's state")
     return {"window": 1, **state}
+
+
+def upgrade_data_state(state: Mapping[str, Any], what: str) -> dict[str, Any]:
+    """Upgrade a DataModule's state. It took labels as they were typed, and blanks as unknown.
+
+    Its split cannot be upgraded without the rows. It has ``rows``, a checksum of their labels.
+    """
+    check_version("checkpoint", state, what)
+    if "labels" in state:
+        return dict(state)
+    split = state["split"]
+    if split is None and state["seed"] is not None:  # it trained on all rows
+        split = {"fraction": 0.1, "seed": 0, "rows": None}
+    rules = {"exact": True, "blank_is_no": False}
+    return {**state, "split": split, "labels": rules, "group_column": None}
+
+
+def held_out_by_place(strata: Sequence[Hashable], fraction: float, seed: int) -> NDArray[np.bool_]:
+    """Return the validation rows of a split that has ``rows``, which drew them by their places."""
+    codes: dict[Hashable, int] = {}
+    classes = np.fromiter((codes.setdefault(s, len(codes)) for s in strata), np.int64, len(strata))
+    sizes = np.bincount(classes)
+    random = np.random.RandomState(seed % 2**32)
+
+    shares = sizes * fraction
+    quotas = np.minimum(shares.astype(np.int64), sizes - 1)
+    wanted = max(round(len(strata) * fraction), int(fraction > 0))
+    by_remainder = np.lexsort((random.random_sample(len(sizes)), quotas - shares))
+    with_room = by_remainder[(quotas < sizes - 1)[by_remainder]]
+    quotas[with_room[: max(wanted - quotas.sum(), 0)]] += 1
+
+    order = np.lexsort((random.random_sample(len(strata)), classes))
+    place_in_class = np.arange(len(strata)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    chosen = np.zeros(len(strata), dtype=np.bool_)
+    chosen[order] = place_in_class < np.repeat(quotas, sizes)
+    return chosen
 
 
 def upgrade_description(

@@ -3,7 +3,7 @@
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import torch
@@ -11,14 +11,14 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_ext._migrations import check_version, stamp
+from lightning_ext._migrations import stamp, upgrade_data_state
 from lightning_ext._utils.arguments import overrides
 from lightning_ext._utils.errors import InputError, check_count, check_fraction
 from lightning_ext.data._batching import BatchOrder, FlatSequences, TrainingLoader, already_padded
-from lightning_ext.data._examples import Examples
+from lightning_ext.data._examples import Examples, LabelRules
 from lightning_ext.data._labels import SeveralLabelsError
-from lightning_ext.data._messages import shown
-from lightning_ext.data._splits import choose_split, hold_out
+from lightning_ext.data._messages import shown, warn
+from lightning_ext.data._splits import all_trained, choose_split, hold_out, report_overlap
 from lightning_ext.data._streaming import SentenceStream, StreamedBatches, TextStream
 from lightning_ext.data._targets import Encoded, FollowsTask, RowTask
 from lightning_ext.data.formats._files import check_exists
@@ -56,6 +56,8 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
         split_seed: int,
         group_by_length: bool,
         num_workers: int,
+        group_column: str | int | None,
+        rules: LabelRules,
         task: RowTask | None = None,
     ) -> None:
         super().__init__()
@@ -68,6 +70,8 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
         self.split_seed = split_seed
         self.group_by_length = group_by_length
         self.num_workers = num_workers
+        self.group_column = group_column
+        self._given_rules = self._rules = rules  # the second has what training has shown too
         self._sources: dict[Split, Source] = {}
         for split, source in zip(_SPLITS, sources, strict=True):
             if not isinstance(source, os.PathLike | Iterable | Sized | None):
@@ -77,16 +81,17 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
                 )
             if source is not None:
                 self._sources[split] = list(source) if isinstance(source, Iterator) else source
-        self._split: dict[str, Any] | None = None  # how validation rows were held out
+        self._split: dict[str, Any] | None = None  # which rows are trained on, and which held out
         self._shuffle_seed: int | None = None
         self._resumed = False
+        self._stage: str | None = None
         self._ask_for(task)
         self._forget()
 
     def _start_over(self) -> None:
         self._forget()
         if not self._resumed:
-            self._split = None
+            self._split, self._rules = None, self._given_rules
 
     def _forget(self) -> None:
         """Drop everything that was derived from the sources."""
@@ -117,6 +122,7 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
 
     def setup(self, stage: str | None = None) -> None:
         """Check that the stage has its data. A subclass's own loader may bring its own."""
+        self._stage = stage
         own = stage in _LOADERS and overrides(self, SequenceData, _LOADERS[stage])
         if stage == "validate" and not own:
             self._check_has_validation()
@@ -192,15 +198,25 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
         return DataLoader(rows, sampler=sampler, **options)
 
     def state_dict(self) -> dict[str, Any]:
-        return stamp("checkpoint") | {"split": self._split, "seed": self._shuffle_seed}
+        return stamp("checkpoint") | {
+            "split": self._split,
+            "seed": self._shuffle_seed,
+            "labels": asdict(self._rules),
+            "group_column": self.group_column,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "format_version" not in state_dict:  # from a subclass's own state_dict
             return
-        check_version("checkpoint", state_dict, f"The checkpoint's {type(self).__name__} state")
-        self._shuffle_seed, self._resumed = state_dict["seed"], True
-        if state_dict["split"] not in (None, self._split):
-            self._split = state_dict["split"]
+        state = upgrade_data_state(state_dict, f"The checkpoint's {type(self).__name__} state")
+        self._shuffle_seed, self._resumed = state["seed"], True
+        restored = (
+            state["split"] or self._split,
+            self._given_rules.over(LabelRules(**state["labels"])),
+            state["group_column"] if self.group_column is None else self.group_column,
+        )
+        if restored != (self._split, self._rules, self.group_column):
+            self._split, self._rules, self.group_column = restored
             self._forget()
 
     def _accumulation_steps(self) -> int:
@@ -212,6 +228,10 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
                 f"There is nothing to validate on. Give val{self._source_suffix}, or "
                 f"train{self._source_suffix} with a val_fraction above 0."
             )
+
+    def _groups_of(self, split: Split) -> str | int | None:
+        """Return the column of groups, for the one source that is split."""
+        return self.group_column if split == "train" and "val" not in self._sources else None
 
     def _source(self, split: Split) -> Source:
         if split not in self._sources:
@@ -245,18 +265,37 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
             return self._examples(split)
         if origin == "train":
             self._codec.describe(DataSpec(), examples)  # to refuse bad rows before they are split
+            self._rules = examples.rules
+            self._split = choose_split(
+                self.val_fraction, self.split_seed, self._split, holding_out=holding_out
+            )
         elif examples.labels and hasattr(self._sources.get("train"), "features"):
             # A file may give by number the classes that a Hugging Face Dataset has named.
             examples.class_names = examples.class_names or self._examples("train").class_names
         if holding_out:
             self._rows["train"], self._rows["val"] = self._hold_out(examples)
-        else:
-            self._rows[split] = examples
-        return self._rows[split]
+            return self._rows[split]
+        if self._split and split == "train":
+            self._split = all_trained(examples, self._split)
+        self._rows[split] = examples
+        return examples
 
     def _hold_out(self, examples: Examples) -> tuple[Examples, Examples]:
-        self._split = choose_split(examples, self.val_fraction, self.split_seed, self._split)
-        return hold_out(examples, self._codec.strata(examples), self._split)
+        assert self._split is not None
+        # A row that is new to a checkpoint may be an edited one that it was trained on.
+        only_scores = self._stage not in (None, "fit") and bool(self._split.get("trained"))
+        train, val, self._split = hold_out(
+            examples, self._codec, self._split, share_new=not only_scores
+        )
+        if not val.inputs and only_scores and self._stage == "validate":
+            raise InputError(
+                f"{examples.source} has no row that was held out when the model was trained. "
+                f"To score other rows, give them as val{self._source_suffix}."
+            )
+        if not val.inputs and self.val_fraction and not only_scores:
+            kind = "groups" if examples.groups else "different rows"
+            warn(f"{examples.source} has too few {kind} to hold any out, so nothing is validated.")
+        return train, val
 
     def _model_spec(self) -> DataSpec:
         model = self.trainer.lightning_module if self.trainer else None
@@ -272,6 +311,8 @@ class SequenceData(LightningDataModule, DescribesData, FollowsTask):
             raise self._untrained("class names")
         if split not in self._encoded or self._encoded[split].spec != spec:
             self._encoded[split] = self._encode(examples, spec)
+            if split in ("val", "test") and split in self._sources:
+                report_overlap(examples, self._split)
         return self._encoded[split].sequences
 
     def _untrained(self, lacking: str) -> InputError:

@@ -1,9 +1,8 @@
-"""What a cell holds: a text, a label, a number, a flag or a column's name."""
+"""What a cell holds: a text, a label, a flag or a column's name."""
 
 import ast
 import datetime
 import json
-import math
 import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Mapping
@@ -27,16 +26,15 @@ REGRESSOR = "SequenceRegressor (--model SequenceRegressor)"
 TAGGER = "TokenClassifier with TokenClassificationData (--model TokenClassifier)"
 SEPARATORS = "|;,"
 
-_MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-"})
-_FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
-_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_SPACED = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f](?=\d{3}(?!\d))")
-# With each decimal mark, a number whose thousands are set apart by the other.
-_GROUPED = {
-    ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
-    ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
-}
-_LARGEST = 3.4e38  # in float32
+# What programs write where they have no value. No class is called so.
+NO_VALUE = frozenset(
+    {"n/a", "#n/a", "#na", "<na>", "nan", "null", "(null)", "\\n", "#nv", "#div/0!", "#value!"}
+    | {"#ref!", "#name?", "#num!", "#null!", "#error!", "#spill!", "#calc!", "#wert!", "#n/d"}
+)
+MAYBE_NO_VALUE = frozenset({"na", "n.a.", "?", "-", "--", "\u2013", "\u2014"})
+_MISSING = NO_VALUE | MAYBE_NO_VALUE | {"", "none"}
+_FLAGS = dict.fromkeys(("1", "true", "yes", "y", "x", "✓", "✔", "☑", "✅"), True)
+_FLAGS |= dict.fromkeys(("0", "false", "no", "n", "☐"), False)
 
 # Each role's own name, and then the names that are used for it if no column has that one.
 TEXT_NAMES = (
@@ -84,10 +82,9 @@ def cell_text(value: Any) -> str:
     """
     text = value if type(value) is str else _spelled(value)
     if len(text) > MAX_CELL_LENGTH:
-        raise CellError(
-            f"a cell holds {len(text):,} characters, and the limit is {MAX_CELL_LENGTH:,}. "
-            "Shorten it."
-        )
+        check_length(text)
+    if text.isprintable():  # as nearly all are, and then none of the repairs below applies
+        return unicodedata.normalize("NFC", text).strip()
     if "\r" in text or "\0" in text:
         text = re.sub("\r{0,2}\n|\r", "\n", text.replace("\0", ""))
     if not text.isascii():
@@ -95,6 +92,18 @@ def cell_text(value: Any) -> str:
         text = unicodedata.normalize("NFC", _SURROGATES.sub("\ufffd", text)).strip()
         text = text.strip(_INVISIBLE)
     return text.strip()
+
+
+def check_length(value: Any) -> None:
+    """Refuse a text that is too long for a cell, at any depth of a row or a record."""
+    if isinstance(value, str | bytes) and len(value) > MAX_CELL_LENGTH:
+        raise CellError(
+            f"a cell holds {len(value):,} characters, and the limit is {MAX_CELL_LENGTH:,}. "
+            "Shorten it."
+        )
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            check_length(item)
 
 
 def _spelled(value: Any) -> str:
@@ -133,12 +142,29 @@ def label_name(value: Any) -> str:
     return whole[1] if whole else text
 
 
+def label_key(name: str) -> str:
+    """Return what the spellings of one label have in common.
+
+    Example:
+        >>> {label_key(name) for name in ("Not spam", "NOTSPAM", "not spam.")}, label_key("1 2")
+        ({'notspam'}, '1 2')
+    """
+    folded = re.sub(r"(?<!\d) | (?!\d)", "", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"(?<=\w\w)\.$", "", folded)
+
+
 def preview(value: Any) -> str:
     """Return enough of any cell to judge its column by. It may be in a column that is not used."""
     try:
         return cell_text(value[:500] if isinstance(value, str) else value)
     except CellError:
         return shown(value)
+
+
+def group_name(value: Any) -> str:
+    """Return the name of a row's group, which is empty if it has none."""
+    name = label_name(preview(value))
+    return "" if name.casefold() in NO_VALUE else name
 
 
 def is_missing(text: str) -> bool:
@@ -162,63 +188,14 @@ def flag(value: Any) -> bool | None:
         >>> [flag(value) for value in ("1.0", "No", True, "NA", None)]
         [True, False, True, None, None]
     """
-    text = label_name(value).casefold()
+    text = unicodedata.normalize("NFKC", label_name(value)).casefold().rstrip("\ufe0f")
     if text in _FLAGS or text in _MISSING:
         return _FLAGS.get(text)
-    hint = f' For numbers, use {REGRESSOR}, or task="regression".' if is_number(text) else ""
     raise CellError(
-        f"{shown(cell_text(value))} is not 0, 1, true, false, yes or no, or empty for a label "
-        f"that is not known. Fix it, or leave that column out of label_column.{hint}"
+        f"{shown(cell_text(value))} is not 0, 1, true, false, yes, no, x or empty. Fix it, or "
+        f"leave that column out of label_column. For numbers, use {REGRESSOR}, or "
+        'task="regression".'
     )
-
-
-def is_number(text: str) -> bool:
-    """Say whether a text is a number, with either decimal mark."""
-    return bool(_readings(text))
-
-
-def decimal_mark(texts: Iterable[str]) -> str | None:
-    """Return the decimal mark of some numbers, if those that show it agree."""
-    marks = {mark for each in map(_readings, texts) if len(each) == 1 for mark in each}
-    return marks.pop() if len(marks) == 1 else None
-
-
-def number(value: Any, mark: str | None = None) -> float:
-    """Return a cell's number, or NaN if it is missing. ``mark`` decides what ``1,250`` is.
-
-    Example:
-        >>> [number(value) for value in ("4,5", "1,250.5", "1e3", "NA")], number("1,250", ",")
-        ([4.5, 1250.5, 1000.0, nan], 1.25)
-    """
-    text = cell_text(value)
-    if is_missing(text):
-        return math.nan
-    readings = _readings(text)
-    if not readings:
-        raise CellError(
-            f"{shown(text)} is not a number. Fix it, leave it empty, or set label_column to a "
-            "column of numbers. For classes, use SequenceClassifier (--model SequenceClassifier)."
-        )
-    if "," in text and mark is None and len(readings) > 1:
-        raise CellError(
-            f"{shown(text)} could be {readings[',']:g} or {readings['.']:g}. Write the numbers "
-            "with a decimal point, and nothing between thousands."
-        )
-    own = mark if mark in readings and isinstance(value, str) else next(iter(readings))
-    if abs(found := readings[own or "."]) > _LARGEST:
-        raise CellError(f"{shown(text)} is too large for float32. Use a larger unit.")
-    return found
-
-
-def _readings(text: str) -> dict[str, float]:
-    """Return a text's value under each decimal mark with which it is a number."""
-    text = _SPACED.sub("", text.replace("\u2212", "-"))
-    found = {}
-    for mark, other in ".,", ",.":
-        digits = text.replace(other, "") if _GROUPED[mark].fullmatch(text) else text
-        if other not in digits and _PLAIN.fullmatch(digits := digits.replace(mark, ".")):
-            found[mark] = float(digits)
-    return found
 
 
 def as_list(value: Any) -> list[Any] | None:

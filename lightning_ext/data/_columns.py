@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple
 
@@ -22,24 +23,33 @@ from lightning_ext.data._cells import (
     is_flag,
     is_id,
     is_missing,
-    is_number,
 )
 from lightning_ext.data._labels import SeveralLabelsError
 from lightning_ext.data._messages import listed, shown
+from lightning_ext.data._numbers import is_number
 from lightning_ext.data._targets import Codec
 from lightning_ext.data.formats._table import Columns, Table, TableOptions, position, several
 
 _CODE = re.compile(r"[\W\d_TZ]*|[!-~]*\d[!-~]*|https?://\S+")  # a number, date, id or address
+_TITLE_NAMES = {"title", "subject", "headline", "heading", "summary"}
 _PAIR_NAMES = ({"premise", "hypothesis"}, {"question", "sentence"}, {"query", "passage"})
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """A column's position, its name (empty if it has none) and its first non-empty values."""
+    """A column of a table.
+
+    Attributes:
+        index: Its position.
+        name: Empty if it has none.
+        values: Its non-empty cells or, if they are many, an even sample from first to last.
+        filled: How many non-empty cells it has.
+    """
 
     index: int
     name: str
     values: list[str]
+    filled: int
 
     def __str__(self) -> str:
         return shown(self.name) if fold(self.name) else f"column {self.index}"
@@ -70,6 +80,8 @@ class Column:
     def flag_share(self) -> float:
         """The share of the values that say yes, no or not known."""
         flags = set(filter(is_flag, set(self.values)))
+        if {"x", "y"} <= set(map(str.lower, flags)):  # names, as they cannot both be the tick
+            return 0
         return sum(value in flags for value in self.values) / max(len(self.values), 1)
 
     @property
@@ -81,10 +93,21 @@ class Column:
     def holds_numbers(self) -> bool:
         """Whether most values are numbers, and they do not just count the rows."""
         known = [value for value in self.values if not is_missing(value)]
-        counting = [[str(start + row) for row in range(len(known))] for start in (0, 1)]
-        if is_id(self.name) or (known in counting and not fold(self.name)):
+        places = [int(value) for value in known if value.isdecimal() and len(value) < 20]
+        counts = len(places) == len(known) and all(a < b for a, b in pairwise(places))
+        if is_id(self.name) or (counts and not fold(self.name)):
             return False
         return sum(map(is_number, known)) > len(known) / 2
+
+    @property
+    def holds_texts(self) -> bool:
+        """Whether the values are prose that differs from row to row, and not dates in words."""
+        if not self.values or self.variety <= 0.3:
+            return False
+        if fold(self.name) in _TITLE_NAMES:
+            return self.holds_words
+        digits = fmean(sum(map(str.isdigit, value)) / len(value) for value in self.values)
+        return self.holds_sentences and digits < 0.2
 
     def pairs_with(self, other: "Column") -> bool:
         """Say whether two columns are plainly the two sides of a pair of texts."""
@@ -100,8 +123,8 @@ class Column:
 
 def mostly_filled(columns: list[Column]) -> list[Column]:
     """Keep the columns that have at least half as many values as the fullest."""
-    most = max((len(column.values) for column in columns), default=0)
-    return [column for column in columns if len(column.values) >= most / 2]
+    most = max((column.filled for column in columns), default=0)
+    return [column for column in columns if column.filled >= most / 2]
 
 
 def flag_of(option: str, columns: list[Column]) -> str:
@@ -118,6 +141,7 @@ class Chosen(NamedTuple):
     texts: list[Column]
     labels: list[Column]
     by_column: bool = False
+    group: Column | None = None
 
 
 def choose_columns(
@@ -125,6 +149,9 @@ def choose_columns(
 ) -> Chosen:
     """Choose the columns for a ``task``. With none, the table is to be classified."""
     used = [column for column in columns if column.values or fold(column.name)]
+    choice = _Choice(columns, used, table.name)
+    (group,) = choice.given("group_column", options.group_column) or (None,)
+    used = [column for column in used if column is not group]
     choice = _Choice(columns, used, table.name)
     wanted = len(several(options.text_column) or several(options.likely_text)) or 1
     unnamed_pair = wanted == 2 > len(choice.having(options.names)) and _could_be_pair(used, table)
@@ -164,7 +191,24 @@ def choose_columns(
     if twice := [name for name, count in names.items() if count > 1]:
         raise InputError(f"{table.name} has several columns named {twice[0]!r}. Rename them.")
     by_column = len(labels) > 1 or (task.holds_flags and _is_one_label(labels[0], options))
-    return Chosen(texts, labels, by_column)
+    if options.text_column is None and options.likely_text is None and len(texts) == 1:
+        _refuse_second_text(choice, texts[0], labels)
+    return Chosen(texts, labels, by_column, group)
+
+
+def _refuse_second_text(choice: "_Choice", text: Column, labels: list[Column]) -> None:
+    """Refuse to pass over a column of texts, which may hold half of what tells the label."""
+    rest = [c for c in choice.rest([text, *labels]) if fold(c.name) or not fold(text.name)]
+    others = [c for c in rest if c.filled >= text.filled / 4 and c.holds_texts]
+    # With no header, columns that thin out after the text are its pieces.
+    if others := [
+        c for c in others if fold(c.name) or c.index < text.index or c.filled == text.filled
+    ]:
+        both = sorted([text, others[0]], key=lambda column: column.index)
+        raise InputError(
+            f"{choice.source}: both {both[0]} and {both[1]} hold texts. To use the two, set "
+            f"{flag_of('text_column', both)}. To use one, set text_column to it."
+        )
 
 
 def _plain_labels(
@@ -180,6 +224,7 @@ def _plain_labels(
     if task.holds_flags and not isinstance(likely, str) and all(c.holds_flags for c in named):
         # A column with a few bad cells is taken too, so that those are refused and it is not lost.
         flags = [column for column in rest if column.flag_share > 0.7]
+        flags = [column for column in flags if fold(column.name)] or flags
         return flags if len(flags) > 1 else named
     is_words = named and named[0].values and named[0].holds_words and not named[0].holds_numbers
     if task.holds_numbers and is_words and any(column.holds_numbers for column in rest):
@@ -263,6 +308,8 @@ class _Choice:
         own, others = usual
         # A mostly empty column named "comment" holds someone's notes, not the texts.
         full = mostly_filled(self.used)
+        if usual is LABEL_NAMES:  # but labelling is often left unfinished
+            full = [c for c in self.used if c in full or (c.values and not c.holds_texts)]
         earlier = {fold(likely)} - {""} if isinstance(likely, str) else set()
         for names, among in (earlier, self.used), (own, self.used), (others, full):
             matches = [c for c in among if c not in taken and fold(c.name) in names]
@@ -335,6 +382,14 @@ def _could_be_text(columns: list[Column], alone: bool) -> list[Column]:
 def _could_be_label(choice: _Choice, texts: list[Column], task: Codec) -> list[Column]:
     """Keep the columns of numbers, or those whose values repeat. In a short table, none may."""
     columns = [column for column in choice.rest(texts) if fold(column.name) not in ("id", "index")]
+    # A column that is filled only in part has a claim too, unless it holds a few stray notes.
+    partial = [c for c in choice.used if c not in (*columns, *texts) and fold(c.name)]
+    columns += [
+        c
+        for c in partial
+        if c.filled >= 5
+        and (c.holds_numbers or c.holds_flags or 1 < len(set(c.values)) <= len(c.values) / 2)
+    ]
     numbers = [column for column in columns if column.holds_numbers]
     if task.holds_numbers and numbers:
         return numbers

@@ -1,29 +1,71 @@
 """Examples as they were read, before a model's tokenizer and labels turn them into numbers."""
 
-import unicodedata
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
-from lightning_ext._utils.errors import InputError
+from lightning_ext._utils.errors import InputError, check_choice
 from lightning_ext.data._cells import (
+    MAYBE_NO_VALUE,
     MULTILABEL,
+    NO_VALUE,
     REGRESSOR,
     CellError,
+    label_key,
     label_name,
 )
-from lightning_ext.data._messages import (
-    MAX_CLASSES,
-    Position,
-    Tally,
-    at,
-    listed,
-    shown,
-    warn,
-)
+from lightning_ext.data._messages import MAX_CLASSES, Position, Tally, at, inform, listed, shown
 from lightning_ext.text import Piece
+
+EXACT = "exact_labels=True (--data.exact_labels true)"
+
+
+class LabelSet(NamedTuple):
+    """The labels that apply to a row, and those of which that is not known."""
+
+    present: tuple[str, ...]
+    unknown: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LabelRules:
+    """How cells become labels: what the user has said, and what the training source has shown.
+
+    Attributes:
+        missing: The argument ``missing_labels``.
+        exact: The argument ``exact_labels``.
+        decimal_mark: The argument of that name.
+        likely_mark: The training source's, for numbers that do not show their own.
+        blank_is_no: Whether an empty cell in a label's own column is 0, and not unknown.
+    """
+
+    missing: Sequence[str] | None = None
+    exact: bool = False
+    decimal_mark: str | None = None
+    likely_mark: str | None = None
+    blank_is_no: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("decimal_mark", self.decimal_mark, (None, ".", ","))
+        if self.missing is not None:
+            given = [self.missing] if isinstance(self.missing, str) else self.missing
+            object.__setattr__(self, "missing", list(map(label_name, given)))
+
+    def over(self, stored: "LabelRules") -> "LabelRules":
+        """Return the user's rules, with a checkpoint's where the user has said nothing."""
+        return replace(
+            stored,
+            missing=stored.missing if self.missing is None else self.missing,
+            exact=self.exact or stored.exact,
+            decimal_mark=self.decimal_mark or stored.decimal_mark,
+        )
+
+    def is_missing(self, name: str) -> bool:
+        """Say whether a label's name stands for no label."""
+        return name in (self.missing or ()) or (not self.exact and name.casefold() in NO_VALUE)
 
 
 @dataclass
@@ -42,6 +84,9 @@ class Examples:
         class_names: What the labels 0, 1, ... stand for, if the source says so.
         columns: If each label has a column, their names. Those of a matrix are empty.
         separator: What stands between several labels in one cell.
+        delimiter: What stands between its cells, if it is a file of them.
+        groups: Beside each input its group, if a column of them was asked for.
+        rules: How its labels are read. What they show is added.
     """
 
     source: str
@@ -54,6 +99,9 @@ class Examples:
     class_names: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     separator: str | None = None
+    delimiter: str | None = None
+    groups: list[str] = field(default_factory=list)
+    rules: LabelRules = field(default_factory=LabelRules)
     _names: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
@@ -71,6 +119,8 @@ class Examples:
             raise error.at(self.source, self.unit, position) from None
         if self.class_names and type(cell) is not str:
             name = self._name_of(name)
+        elif self.rules.is_missing(name):
+            name = ""
         name = self._names.setdefault(name, name)  # all rows of a class share one string
         if type(cell) is str:
             self._names[cell] = name
@@ -96,7 +146,8 @@ class Examples:
             inputs=[self.inputs[index] for index in indices],
             labels=[self.labels[index] for index in indices],
             positions=[self.positions[index] for index in indices],
-            word_positions=[self.word_positions[i] for i in indices if self.word_positions],
+            word_positions=self.word_positions and [self.word_positions[i] for i in indices],
+            groups=[self.groups[index] for index in indices] if self.groups else [],
         )
 
     def in_pieces(self, pieces: Sequence[Piece]) -> "Examples":
@@ -110,10 +161,11 @@ class Examples:
                 for index, words in pieces
             ],
             word_positions=[self.word_positions[index][words] for index, words in pieces],
+            groups=[self.groups[index] for index, _ in pieces if self.groups],
         )
 
     def fingerprint(self) -> int:
-        """Return a checksum of the labels in their order, which is all that a split depends on."""
+        """Return a checksum of the labels in their order."""
         labels = self.labels
         if self.class_names:  # a checkpoint may know the classes by their numbers alone
             numbers = {name: str(number) for number, name in enumerate(self.class_names)}
@@ -129,19 +181,47 @@ class Examples:
         """Name the first few of some positions: ``lines 4, 9``."""
         return at(self.unit, positions)
 
-    def report_case_variants(self) -> None:
-        """Warn of labels that differ only by case. They stay apart, as they may be meant to."""
-        groups = defaultdict(list)
-        for name in self.classes:
-            groups[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
-        variants = [name for group in groups.values() if len(group) > 1 for name in group]
-        if variants:
-            warn(
-                f"{self.source} has labels that differ only by case, Unicode form or a full stop, "
-                f"and each is a class of its own: {self.located(variants)}. If they mean the same, "
-                "spell them alike."
+    def refuse_doubtful_labels(self) -> None:
+        """Refuse a label such as ``NA``, which may be a class or may stand for none."""
+        if self.rules.exact or self.class_names:
+            return
+        doubtful = [name for name in self.classes if name.casefold() in MAYBE_NO_VALUE]
+        if any(not any(map(str.isalnum, name)) for name in self.classes.keys() - doubtful):
+            doubtful = [name for name in doubtful if name[0].isalpha()]  # - is a class beside +
+        if doubtful:
+            raise InputError(
+                f"{self.source}: {self.located(doubtful)} could be a class, or stand for no label. "
+                f"To leave such rows out, set missing_labels={doubtful} (--data.missing_labels "
+                f'"{doubtful}"). For a class, set {EXACT}.'
             )
+
+    def merge_spellings(self, key: Callable[[str], str] = label_key) -> None:
+        """Give labels that have one ``key`` the commonest of their spellings."""
+        alike = defaultdict(list)
+        for name in sorted(self.classes):
+            alike[key(name)].append(name)
+        if self.rules.exact or self.class_names or len(alike) == len(self.classes):
+            return
+        counts = Counter(chain.from_iterable(map(_names_in, self.labels)))
+        usual = {n: max(names, key=counts.__getitem__) for names in alike.values() for n in names}
+        self.labels = [_respelled(label, usual) for label in self.labels]
+        self.classes = {name: place for name, place in self.classes.items() if usual[name] == name}
+        merged = [f"{shown(name)} as {shown(usual[name])}" for name in usual if usual[name] != name]
+        inform(f"{self.source}: reading {listed(merged)}. To keep them apart, set {EXACT}.")
 
     def located(self, names: Iterable[str]) -> str:
         """Name the first few of some classes, each with where it first appears."""
         return listed([f"{shown(n)} ({self.unit} {self.classes[n]})" for n in names], most=6)
+
+
+def _names_in(label: str | LabelSet | list[str]) -> Sequence[str]:
+    if isinstance(label, LabelSet):
+        return label.present
+    return [label] if isinstance(label, str) else label
+
+
+def _respelled(label: str | LabelSet | list[str], usual: dict[str, str]) -> Any:
+    names = [usual.get(name, name) for name in _names_in(label)]
+    if isinstance(label, LabelSet):
+        return LabelSet(tuple(sorted(set(names))))
+    return names[0] if isinstance(label, str) else names

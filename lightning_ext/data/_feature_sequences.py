@@ -3,7 +3,6 @@
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import chain, islice
 from typing import IO, Any
 
 import numpy as np
@@ -13,23 +12,28 @@ from torch import Tensor
 from lightning_ext._utils.errors import InputError
 from lightning_ext.data._base import SequenceData, Split
 from lightning_ext.data._cells import fold
-from lightning_ext.data._examples import Examples
+from lightning_ext.data._examples import Examples, LabelRules
 from lightning_ext.data._messages import (
     MAX_UNPACKED_BYTES,
-    Position,
     counted,
     inform,
     progress,
     shown,
     warn,
 )
+from lightning_ext.data._other_tasks import refuse_other_labels
 from lightning_ext.data._splits import DEFAULT_VAL_FRACTION
 from lightning_ext.data._targets import Codec, Encoded, RowTask
-from lightning_ext.data._texts import label_signs, report_signs
 from lightning_ext.data.formats._files import decode, open_bytes, peek, read_lines
-from lightning_ext.data.formats._records import class_names, is_json, json_records, named_records
-from lightning_ext.data.formats._sources import Source, as_path
-from lightning_ext.data.formats._table import SAMPLE_ROWS
+from lightning_ext.data.formats._records import (
+    class_names,
+    group_in,
+    is_json,
+    json_records,
+    named_records,
+    records_of,
+)
+from lightning_ext.data.formats._sources import Source, as_path, is_parquet, parquet_table
 from lightning_ext.text import DataSpec
 
 _Records = Iterable[tuple[int, Any]]
@@ -47,13 +51,18 @@ class FeatureSequenceData(SequenceData):
 
     Args:
         train: ``(arrays, labels)``, a list of ``(array, label)`` pairs, or the path of an ``.npz``,
-            JSON Lines or ``.ts`` file.
+            JSON Lines, Parquet or ``.ts`` file.
         val: In the same forms. Without it, part of the training sequences is held out.
         test: In the same forms.
         predict: A list of arrays, or a path.
         batch_size: Sequences in a batch, per device.
         task: ``"multiclass"``, ``"multilabel"`` or ``"regression"``. By default the model's. With
             a model that has none, it is multi-label if the labels are a matrix or lists.
+        group_column: A field of the records, or an array of the ``.npz`` file, such as a device's
+            id. Sequences that share a value stay on one side of the validation split.
+        missing_labels: Labels that stand for none, besides such as ``#N/A`` and ``NULL``.
+        exact_labels: Whether to take labels as they are typed. By default, spellings that differ
+            in case or spacing are one label, and such as ``#N/A`` are none.
         val_fraction: The share of each class to hold out when there is no ``val``.
         split_seed: The seed of that split.
         group_by_length: Whether to batch training sequences of similar length, to save padding.
@@ -78,6 +87,9 @@ class FeatureSequenceData(SequenceData):
         batch_size: int = 32,
         *,
         task: RowTask | None = None,
+        group_column: str | None = None,
+        missing_labels: list[str] | None = None,
+        exact_labels: bool = False,
         val_fraction: float = DEFAULT_VAL_FRACTION,
         split_seed: int = 0,
         group_by_length: bool = True,
@@ -90,14 +102,17 @@ class FeatureSequenceData(SequenceData):
             split_seed=split_seed,
             group_by_length=group_by_length,
             num_workers=num_workers,
+            group_column=group_column,
+            rules=LabelRules(missing_labels, exact_labels),
             task=task,
         )
 
     def _read(self, source: Source, name: str, split: Split) -> Examples:
         task = None if split == "predict" else self._codec
-        examples = read_feature_sequences(source, name, task)
-        if split == "train" and task and not task.takes_columns and not self._asked[0]:
-            report_signs(examples, label_signs(examples.classes))
+        examples = read_feature_sequences(source, name, task, self._rules, self._groups_of(split))
+        is_sure = bool(self._asked[0]) or self._resumed
+        if split == "train" and not self._codec.takes_columns and not is_sure:
+            refuse_other_labels(examples)
         return examples
 
     def _describes_inputs(self, spec: DataSpec) -> bool:
@@ -123,30 +138,33 @@ class FeatureSequenceData(SequenceData):
         return self._codec.with_targets(values, offsets, examples, spec)
 
 
-def read_feature_sequences(source: Source, name: str, task: Codec | None) -> Examples:
+def read_feature_sequences(
+    source: Source, name: str, task: Codec | None, rules: LabelRules, group: str | int | None
+) -> Examples:
     """Read float32 arrays ``[time, features]`` and, for a ``task``, a label for each."""
-    path = as_path(source)
-    if path is None:
-        records = named_records(source, name, ("features", "label"))
-        examples = Examples(name, "position", class_names=class_names(source, *_LABEL_FIELDS))
-        return _collect(enumerate(records), examples, task)
+
+    def collect(records: _Records, unit: str) -> Examples:
+        names = class_names(source, *_LABEL_FIELDS)
+        return _collect(records, Examples(name, unit, class_names=names, rules=rules), task, group)
+
+    if (path := as_path(source)) is None:
+        return collect(enumerate(named_records(source, name, ("features", "label"))), "position")
     with open_bytes(path) as stream:
         if peek(stream, 2) == b"PK":
-            return _collect(_npz_records(stream, name), Examples(name, "position"), task)
-        text = decode(stream, name, None)
+            return collect(_npz_records(stream, name, group), "position")
+        if is_parquet(stream):
+            return collect(records_of(parquet_table(stream, name)), "row")
+        text = decode(stream, name, None, ".npz, JSON Lines, Parquet or .ts")
         if is_json(text, name):
-            return _collect(json_records(text, name), Examples(name), task)
-        return _collect(_ts_records(read_lines(text, name), name), Examples(name), task)
+            return collect(json_records(text, name), "line")
+        return collect(_ts_records(read_lines(text, name), name), "line")
 
 
-def _collect(records: _Records, examples: Examples, task: Codec | None) -> Examples:
-    unlabelled: list[Position] = []
-    width, has_labels = None, task is None
-    records = iter(progress(records, f"Reading {examples.source}"))
-    first = list(islice(records, SAMPLE_ROWS))
-    sample = [_label(_fields(record)) for _, record in first]
-    read = task.reader(examples, sample, "") if task else None
-    for number, record in chain(first, records):
+def _collect(
+    records: _Records, examples: Examples, task: Codec | None, group: str | int | None
+) -> Examples:
+    width, cells = None, []
+    for number, record in progress(records, f"Reading {examples.source}"):
         where = f"{examples.source}, {examples.unit} {number}"
         fields = _fields(record)
         if fields.get("features") is None:
@@ -163,28 +181,36 @@ def _collect(records: _Records, examples: Examples, task: Codec | None) -> Examp
                     f"{counted(width, 'feature')}. Each must be [time, features]: transpose them "
                     "if time comes last."
                 )
-        if read:
-            cell = _label(fields)
-            has_labels |= cell is not None
-            if not (label := read(cell, number)):
-                unlabelled.append(number)
-                continue
-            examples.labels.append(label)
         examples.inputs.append(array)
         examples.positions.append(number)
-    if width is None or not (examples.inputs and has_labels):
-        lacking = "labels. Give one for each sequence" if width else "steps. Add some sequences"
-        raise InputError(f"{examples.source} has no {lacking}.")
-    if unlabelled:
+        cells.append(_label(fields))
+        if group is not None:
+            examples.groups.append(group_in(fields, group, where))
+    if width is None:
+        raise InputError(f"{examples.source} has no steps. Add some sequences.")
+    examples.inputs = [array.reshape(-1, width) for array in examples.inputs]  # empty ones too
+    if task:
+        examples = _labelled(examples, cells, task)
+    sequences = counted(len(examples.inputs), "sequence")
+    classes = f", {task.summary(examples)}" if task else ""
+    inform(f"{examples.source}: {sequences} of {counted(width, 'feature')}{classes}.")
+    return examples
+
+
+def _labelled(examples: Examples, cells: list[Any], task: Codec) -> Examples:
+    examples.labels = task.read(examples, cells)
+    kept = [index for index, label in enumerate(examples.labels) if label]
+    if not kept or all(cell is None for cell in cells):
+        raise InputError(f"{examples.source} has no labels. Give one for each sequence.")
+    pairs = zip(examples.positions, examples.labels, strict=True)
+    if unlabelled := [number for number, label in pairs if not label]:
         warn(
             f"{examples.source}: left out {counted(len(unlabelled), 'sequence')} with no label "
             f"({examples.at(unlabelled)})."
         )
-    examples.inputs = [array.reshape(-1, width) for array in examples.inputs]  # empty ones too
-    examples.report_case_variants()
-    sequences = counted(len(examples.inputs), "sequence")
-    classes = f", {task.summary(examples)}" if task else ""
-    inform(f"{examples.source}: {sequences} of {counted(width, 'feature')}{classes}.")
+    examples = examples.select(kept)
+    examples.refuse_doubtful_labels()
+    examples.merge_spellings()
     return examples
 
 
@@ -221,7 +247,7 @@ def _as_steps(value: Any, where: str) -> NDArray[np.float32]:
     return array
 
 
-def _npz_records(stream: IO[bytes], name: str) -> _Records:
+def _npz_records(stream: IO[bytes], name: str, group: str | int | None) -> _Records:
     """Read ``features``, padded or end to end, with their ``lengths`` and ``labels``."""
     members = zipfile.ZipFile(stream).infolist()
     if sum(m.file_size for m in members if m.compress_type) > MAX_UNPACKED_BYTES:
@@ -239,6 +265,7 @@ def _npz_records(stream: IO[bytes], name: str) -> _Records:
         raise InputError(f"{name} holds {shown(list(archive), 100)}. {form}")
     try:
         features, lengths, labels = map(archive.get, ("features", "lengths", "labels"))
+        groups = archive.get(str(group))
     except (ValueError, MemoryError) as error:
         raise InputError(f"{name} does not hold plain arrays ({error}). {form}") from None
 
@@ -250,15 +277,15 @@ def _npz_records(stream: IO[bytes], name: str) -> _Records:
         fits = len(lengths) == len(features) and (lengths <= features.shape[1]).all()
     elif fits:
         fits = features.shape[:1] == (lengths.sum(),)
-    if not fits or (labels is not None and labels.shape[:1] != lengths.shape):
-        shapes = {
-            key: archive[key].shape for key in ("features", "lengths", "labels") if key in archive
-        }
+    if not fits or any(a is not None and a.shape[:1] != lengths.shape for a in (labels, groups)):
+        keys = "features", "lengths", "labels", str(group)
+        shapes = {key: archive[key].shape for key in keys if key in archive}
         raise InputError(f"{name} has arrays that do not fit together: {shapes}. {form}")
     ends = np.cumsum(lengths)
     for index, (length, end) in enumerate(zip(lengths.tolist(), ends.tolist(), strict=True)):
         steps = features[index, :length] if padded else features[end - length : end]
-        yield index, {"features": steps, "label": None if labels is None else labels[index]}
+        record = {"features": steps, "label": None if labels is None else labels[index]}
+        yield index, record if groups is None else record | {str(group): groups[index]}
 
 
 def _ts_records(lines: Iterator[str], name: str) -> _Records:
@@ -272,9 +299,9 @@ def _ts_records(lines: Iterator[str], name: str) -> _Records:
             break
     if "@data" not in settings or "@timestamps true" in settings:
         raise InputError(
-            f"{name} is not .npz, JSON Lines, or a .ts file without time stamps. Convert it to one "
-            "of those, or pass (arrays, labels) in Python. For texts, use TextClassificationData "
-            "(--data.train_file)."
+            f"{name} is not .npz, JSON Lines, Parquet, or a .ts file without time stamps. Convert "
+            "it to one of those, or pass (arrays, labels) in Python. For texts, use "
+            "TextClassificationData (--data.train_file)."
         )
     for number, line in filled:
         series = line.split(":")

@@ -1,9 +1,13 @@
-"""From a row's cell to its label: one class, a set of labels, or numbers."""
+"""From a row's cell to its label: one class, a set of labels, or numbers.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+Each reader is shown all of the cells first, and decides from them how to read any one.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_ext._utils.errors import InputError
 from lightning_ext.data._cells import (
@@ -13,49 +17,88 @@ from lightning_ext.data._cells import (
     CellError,
     as_list,
     cell_text,
-    decimal_mark,
     flag,
     is_flag,
     is_list,
-    number,
+    label_key,
     preview,
 )
-from lightning_ext.data._examples import Examples
-from lightning_ext.data._messages import Position, shown
+from lightning_ext.data._examples import Examples, LabelSet
+from lightning_ext.data._messages import Position, listed, shown
+from lightning_ext.data._numbers import currencies, decimal_mark, number
 from lightning_ext.data.formats._delimited import PREFIX
 
 Reader = Callable[[Any, Position], Any]
 
 
 _REMEMBERED = 10_000  # different cells
+_ALSO_IN_NAMES = "/+& "  # these separate labels only where the other labels show it
 
 
-class SeveralLabelsError(InputError):
+class OtherTaskError(InputError):
+    """The rows are plainly for another model, which the command line's ``flag`` would give."""
+
+    flag: tuple[str, str]
+
+
+class SeveralLabelsError(OtherTaskError):
     """A row has several labels, and was being read as having one class."""
 
-
-class LabelSet(NamedTuple):
-    """The labels that apply to a row, and those of which that is not known."""
-
-    present: tuple[str, ...]
-    unknown: tuple[str, ...] = ()
+    flag = "--model.task", "multilabel"
 
 
-def class_reader(examples: Examples, sample: Sequence[Any], name: str) -> Reader:
-    """Read one class from each cell."""
-    return partial(_one_class, examples)
+class TaggedWordsError(OtherTaskError):
+    """The rows are words with their tags, and were being read as texts."""
+
+    flag = "--model", "TokenClassifier"
 
 
-def label_set_reader(examples: Examples, sample: Sequence[Any], name: str) -> Reader:
+def class_reader(examples: Examples, cells: Sequence[Any], name: str) -> Reader:
+    """Read one class from each cell. A column of ticks and blanks has the classes 1 and 0."""
+    if examples.rules.blank_is_no is None:
+        texts = sorted({preview(cell).casefold() for cell in _distinct(cells)})
+        is_ticked = len(texts) == 2 and not texts[0] and is_flag(texts[1]) and flag(texts[1])
+        examples.rules = replace(examples.rules, blank_is_no=bool(is_ticked))
+    if not examples.rules.blank_is_no:
+        return partial(_one_class, examples)
+
+    def read(cell: Any, position: Position) -> str:
+        value = flag(cell) if preview(cell) else False
+        return "" if value is None else examples.label(int(value), position)
+
+    return _located(read, examples)
+
+
+def label_set_reader(examples: Examples, cells: Sequence[Any], name: str) -> Reader:
     """Read a `LabelSet` from names, or from a flag for each column."""
-    examples.columns = examples.columns or _columns_within(sample, examples, flags=True)
-    return _located(_flags(examples) if examples.columns else _names(examples, sample), examples)
+    cells = _distinct(cells)
+    examples.columns = examples.columns or _columns_within(cells, examples, flags=True)
+    return _located((_flags if examples.columns else _names)(examples, cells), examples)
 
 
-def number_reader(examples: Examples, sample: Sequence[Any], name: str) -> Reader:
+def number_reader(examples: Examples, cells: Sequence[Any], name: str) -> Reader:
     """Read a number for each column."""
-    examples.columns = examples.columns or _columns_within(sample, examples, flags=False) or (name,)
-    return _located(_numbers(examples, sample), examples)
+    cells = _distinct(cells)
+    examples.columns = examples.columns or _columns_within(cells, examples, flags=False) or (name,)
+    return _located(_numbers(examples, cells), examples)
+
+
+def _distinct(cells: Sequence[Any]) -> Sequence[Any]:
+    try:
+        return list(dict.fromkeys(cells))
+    except TypeError:  # they are lists
+        return cells
+
+
+def _column_values(cells: Sequence[Any], columns: Sequence[str]) -> list[Sequence[Any]]:
+    """Return the different values in each column."""
+    rows = []
+    for cell in cells:
+        try:
+            rows.append(_values(cell, columns))
+        except CellError:  # it is refused with its line later
+            continue
+    return [_distinct(column) for column in zip(*rows, strict=True)]
 
 
 def _located(read: Reader, examples: Examples) -> Reader:
@@ -78,46 +121,41 @@ def _one_class(examples: Examples, cell: Any, position: Position) -> str:
     return examples.label(cell, position)
 
 
-def _names(examples: Examples, sample: Sequence[Any]) -> Reader:
-    has_lists = any(map(is_list, sample))  # then a lone text is one label, whatever it holds
-    if not (examples.separator or has_lists):
-        examples.separator = _separator(c for c in map(preview, sample) if c[:1] not in "[({")
-    known: dict[str, LabelSet] = {}
+def _names(examples: Examples, cells: Sequence[Any]) -> Reader:
+    # Among lists, a lone text is one label, whatever it holds.
+    if not (examples.separator or any(map(is_list, cells))):
+        texts = (cell for cell in cells if isinstance(cell, str))
+        examples.separator = _separator({c for c in map(preview, texts) if c[:1] not in "[({"})
 
-    def read(cell: Any, position: Position) -> LabelSet:
-        if type(cell) is str and cell in known:
-            return known[cell]
+    def read(cell: Any, position: Position) -> LabelSet | None:
         items = as_list(cell)
         if items is None and isinstance(cell, str):
             text = cell_text(cell)
-            if not (examples.separator or has_lists):
-                examples.separator = _separator([text])
+            if examples.rules.is_missing(text):  # unlike an empty cell, to which no label applies
+                return None
             if text.startswith(PREFIX):
                 items = [part.strip(SEPARATORS + " ") for part in text.split(PREFIX)]
             elif examples.separator:
-                items = text.split(examples.separator)
+                items = text.split(None if examples.separator == " " else examples.separator)
         names = {examples.label(item, position) for item in ([cell] if items is None else items)}
-        labels = LabelSet(tuple(sorted(names - {""})))
-        if type(cell) is str:
-            known[cell] = labels
-        return labels
+        return LabelSet(tuple(sorted(names - {""})))
 
     return read
 
 
-def _columns_within(sample: Sequence[Any], examples: Examples, *, flags: bool) -> tuple[str, ...]:
+def _columns_within(cells: Sequence[Any], examples: Examples, *, flags: bool) -> tuple[str, ...]:
     """Return the names of the values in each cell, if the cells are the rows of a matrix."""
-    if keys := [str(key) for cell in sample if isinstance(cell, Mapping) for key in cell]:
+    if keys := [str(key) for cell in cells if isinstance(cell, Mapping) for key in cell]:
         return tuple(dict.fromkeys(keys))
     rows = []
-    for cell in sample:
+    for cell in cells:
         with suppress(CellError):  # it is refused with its line later
             rows += [] if (row := as_list(cell)) is None else [row]
     if rows and flags:
         # Lists of label numbers differ in length, or hold more than 0 and 1.
         even = len(set(map(len, rows))) == 1 and len(rows[0]) > 1
-        listed = examples.class_names or any(isinstance(cell, set) for cell in sample)
-        if listed or not even or not all(map(is_flag, {preview(v) for row in rows for v in row})):
+        named = examples.class_names or any(isinstance(cell, set) for cell in cells)
+        if named or not even or not all(map(is_flag, _distinct([v for r in rows for v in r]))):
             return ()
     return ("",) * len(rows[0]) if rows else ()
 
@@ -126,8 +164,6 @@ def _values(cell: Any, columns: Sequence[str]) -> Sequence[Any]:
     """Return one value for each column."""
     if isinstance(cell, Mapping):
         named = {str(key): value for key, value in cell.items()}
-        if late := named.keys() - set(columns):
-            raise CellError(f"the first rows lack {shown(min(late))}. Name it in the first row.")
         return [named.get(column) for column in columns]
     values = cell if type(cell) is list else as_list(cell)
     if not values:
@@ -161,16 +197,64 @@ def _by_column(parse: Callable[[Any], Any], columns: Sequence[str]) -> Callable[
     return parsed
 
 
-def _numbers(examples: Examples, sample: Sequence[Any]) -> Reader:
-    values = (value for cell in sample for value in (cell if type(cell) is list else [cell]))
-    mark = decimal_mark({preview(value) for value in values if isinstance(value, str)})
-    parsed = _by_column(lambda value: number(value, mark), examples.columns)
+def _numbers(examples: Examples, cells: Sequence[Any]) -> Reader:
+    rules, columns = examples.rules, _column_values(cells, examples.columns)
+    texts = [[value.strip() for value in column if isinstance(value, str)] for column in columns]
+    if mixed := [signs for signs in map(currencies, texts) if len(signs) > 1]:
+        raise InputError(
+            f"{examples.source} has numbers in {listed(mixed[0])} in one column. Convert them to "
+            "one currency."
+        )
+    own = rules.decimal_mark or decimal_mark([text for column in texts for text in column])
+    examples.rules = replace(rules, likely_mark=own or rules.likely_mark)
+
+    def parse(value: Any) -> float:
+        if rules.missing and preview(value) in rules.missing:
+            return number(None)
+        has_comma = isinstance(value, str) and not {",", "\uff0c"}.isdisjoint(value)
+        return number(value, examples.rules.likely_mark or (None if has_comma else point))
+
+    # Spreadsheets put semicolons between cells where a comma is the decimal mark.
+    point = None if examples.delimiter == ";" else "."
+    parsed = _by_column(parse, examples.columns)
     return lambda cell, _: tuple(parsed(cell))
 
 
-def _flags(examples: Examples) -> Reader:
+def _blank_is_no(examples: Examples, cells: Sequence[Any], names: list[str]) -> bool | None:
+    """Say whether people have ticked what applies and left the rest, if there are blanks."""
+    ticked, with_zeros = [], []
+    for name, values in zip(names, _column_values(cells, examples.columns), strict=False):
+        texts = set(map(preview, values))
+        flags = {flag(text) for text in texts if is_flag(text)}
+        if "" in texts and False in flags:
+            with_zeros.append(name)
+        elif "" in texts and True in flags:
+            ticked.append(name)
+    if ticked and with_zeros and examples.rules.missing is None:
+        raise InputError(
+            f"{examples.source}: an empty cell could mean 0, as {shown(ticked[0])} has no 0, or "
+            f"not known, as {shown(with_zeros[0])} has both. For 0, set missing_labels=[] "
+            "(--data.missing_labels '[]'). For not known, set missing_labels=['']."
+        )
+    return bool(ticked) if ticked or with_zeros else None
+
+
+def _flags(examples: Examples, cells: Sequence[Any]) -> Reader:
     names = [name or str(index) for index, name in enumerate(examples.columns)]
-    parsed = _by_column(flag, examples.columns)
+    missing, is_no = examples.rules.missing, examples.rules.blank_is_no
+    if missing is not None and (not missing or "" in missing):
+        is_no = not missing
+    elif is_no is None:
+        is_no = _blank_is_no(examples, cells, names)
+    examples.rules = replace(examples.rules, blank_is_no=is_no)
+
+    def parse(value: Any) -> bool | None:
+        text = cell_text(value)
+        if not text:
+            return False if is_no else None
+        return None if text in (missing or ()) else flag(text)
+
+    parsed = _by_column(parse, examples.columns)
 
     def read(cell: Any, _: Position) -> LabelSet:
         marked = [pair for pair in zip(names, parsed(cell), strict=True) if pair[1] is not False]
@@ -182,12 +266,38 @@ def _flags(examples: Examples) -> Reader:
     return read
 
 
-def _separator(cells: Iterable[str]) -> str | None:
+def _separator(distinct: Collection[str]) -> str | None:
     """Return the separator that leaves the fewest labels, since another may be part of a name."""
-    distinct = set(cells)
-    used = [each for each in SEPARATORS if any(each in cell for cell in distinct)]
 
     def labels(separator: str) -> int:
-        return len({part.strip() for cell in distinct for part in cell.split(separator)})
+        parts = {part.strip() for cell in distinct for part in cell.split(separator)}
+        return len(set(map(label_key, parts - {""})))
 
-    return min(used, key=labels, default=None)
+    used = [each for each in SEPARATORS if any(each in cell for cell in distinct)]
+    unsplit = len({label_key(" ".join(cell.split())) for cell in distinct if cell})
+    used = used or [each for each in _ALSO_IN_NAMES if labels(each) < unsplit]
+    return min(used, key=labels) if used else joined_labels(distinct)[0]
+
+
+def joined_labels(names: Collection[str]) -> tuple[str | None, list[str]]:
+    """Return a separator, and the labels that it makes of others. A name with a comma is not one.
+
+    Example:
+        >>> joined_labels(["joy", "pride", "joy;pride"]), joined_labels(["Arts, Culture", "Sport"])
+        ((';', ['joy;pride']), (None, []))
+    """
+    spaced, keys = {name: " ".join(name.split()) for name in names}, set(map(label_key, names))
+    for separator in SEPARATORS + _ALSO_IN_NAMES:
+        split = {
+            name: [label_key(part.strip()) for part in text.split(separator)]
+            for name, text in spaced.items()
+            if separator in text
+        }
+        known, fewest = keys, 2
+        if separator in SEPARATORS:
+            # A level of a hierarchy keeps its place. A label also comes first, or alone.
+            known, fewest = known | {parts[0] for parts in split.values()}, 1
+        joined = [name for name, parts in split.items() if known.issuperset(parts)]
+        if len(joined) >= max(len(split) / 2, fewest):
+            return separator, joined
+    return None, []

@@ -1,11 +1,10 @@
-"""Where a table's examples are: its header, its columns, and each row's text and label."""
+"""Where a table's examples are: its header and its columns."""
 
 import re
 from collections import Counter, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from operator import itemgetter
+from itertools import chain, repeat
 from statistics import mean, median
 from typing import Any
 
@@ -14,34 +13,20 @@ from lightning_ext.data._cells import (
     ANY_LABEL_NAME,
     ANY_TEXT_NAME,
     USUAL_NAMES,
-    CellError,
-    cell_text,
     fold,
     is_id,
-    is_list,
     known_names,
     preview,
 )
 from lightning_ext.data._columns import Chosen, Column, choose_columns, mostly_filled
-from lightning_ext.data._messages import (
-    MAX_COLUMNS,
-    Position,
-    Tally,
-    at,
-    counted,
-    listed,
-    shown,
-    warn,
-)
+from lightning_ext.data._messages import MAX_COLUMNS, Position, at, counted, shown, warn
 from lightning_ext.data._targets import Codec
-from lightning_ext.data.formats._table import SAMPLE_ROWS, Row, Table, TableOptions
+from lightning_ext.data.formats._table import SAMPLE_ROWS, Row, Table, TableOptions, check_width
 
 _Previews = list[tuple[int, list[str]]]  # for each row that is not empty: its index, and its cells
 
 _MOST_TITLE_ROWS = 30
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
-
-Picked = tuple[Position, Any, Any, Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -52,7 +37,8 @@ class Layout:
         chosen: The columns of the texts and, unless the table is to be classified, the labels.
         columns: All of them.
         width: How many cells a row may fill.
-        used: How many of them are in use. Those after have no name, and are for notes if anything.
+        used: How many of them are in use. Those after have no name.
+        spills: Whether those hold the rest of texts that were split, or ``None`` if they may.
         labels: The label column's usual values.
         header: The number of the row that names the columns, if one does.
     """
@@ -61,6 +47,7 @@ class Layout:
     columns: list[Column]
     width: int
     used: int
+    spills: bool | None
     labels: frozenset[str]
     header: Position | None
 
@@ -78,26 +65,33 @@ class Layout:
 def lay_out(
     table: Table, options: TableOptions, task: Codec | None
 ) -> tuple[Layout, Iterator[Row]]:
-    """Judge a table by its first rows. Return its layout, and the rows below its header."""
+    """Return a table's layout, and the rows below its header.
+
+    A labelled table is judged by all of its rows. One to classify may be too large to hold, so it
+    is judged by its first.
+    """
     first, filled = _first_rows(table)
-    width = max(len(table.columns or ()), *(len(row) for _, row in filled))
+    later = _Held(table, table.rows if task else iter(()))
+    width = max(len(table.columns or ()), later.width, *(len(row) for _, row in filled))
     sample = [row + [""] * (width - len(row)) for _, row in filled]
-    names, header_number, above = table.columns or [], None, list[Row]()
+    names, header_number, above = table.columns or [], None, list[tuple[Row, list[str]]]()
     allowed = width if table.columns else _usual_width([row for _, row in filled])
-    header = None if table.columns is not None else _header(table, first, filled, sample, options)
+    header = None
+    if table.columns is None:
+        header = _header(table, first, filled, sample + later.sharing(sample[0]), options)
     if header is not None:
         index, names = filled[header]
         if omits_row_names(names, sample[header + 1 :]):
             names = ["", *names][:width]
         header_number, allowed = first[index][0], len(names)
-        above = [(first[i][0], row) for (i, _), row in zip(filled, sample[:header], strict=False)]
+        above = [(first[i], row) for (i, _), row in zip(filled, sample[:header], strict=False)]
         first, sample = first[index + 1 :], sample[header + 1 :]
     if not sample:
         raise InputError(f"{table.name} has a header but no rows. Add one example a row.")
 
     names = names + [""] * (width - len(names))
     columns = [
-        Column(index, name, [row[index] for row in sample if row[index]])
+        _column(index, name, [row[index] for row in sample if row[index]], later.filled(index))
         for index, name in enumerate(names)
     ]
     try:
@@ -109,31 +103,99 @@ def lay_out(
             if table.delimiter and any(cell.strip() for cell in row[1][allowed:]):
                 raise too_wide(row, table, allowed) from None
         raise
-    in_use = [column for column in columns if fold(column.name)] or mostly_filled(columns[:allowed])
-    used = 1 + max(column.index for column in (*in_use, *chosen.texts, *chosen.labels))
+    rows = [cells for _, cells in first] + later.rows
+    text = max(chosen.texts, key=lambda column: column.index)
+    last = max(c.index for c in (text, *chosen.labels, chosen.group or text))
+    in_use = [column for column in columns if fold(column.name)]
+    if not in_use and not (last == text.index and _spills(rows, columns, text, last + 1, table)):
+        in_use = mostly_filled(columns[:allowed])
+    used = 1 + max(last, *(column.index for column in in_use), 0)
+    if table.delimiter and header is None and width > text.index + 1:
+        numbered = chain(first, zip(later.numbers, later.rows, strict=True))
+        _refuse_shifted_rows(numbered, table, text, last)
     label = max(chosen.labels, key=lambda column: column.index, default=None)
     labels = set()
     if label:
         labels = {value for value, rows in Counter(label.values).items() if rows > 1}
         labels |= {row[label.index] for row in sample if not any(row[used:])}
-    layout = Layout(chosen, columns, allowed, used, frozenset(labels - {""}), header_number)
-    _report_examples_above(above, table, layout)
+        if used < width:
+            whole = (row for row in later.rows if len(row) > label.index and not any(row[used:]))
+            labels |= {preview(row[label.index]) for row in whole}
+    spills = _spills(rows, columns, text, used, table)
+    layout = Layout(chosen, columns, allowed, used, spills, frozenset(labels - {""}), header_number)
     if label is None:
-        _report_split_lines(columns, table, layout, options)
-    elif len(filled) == SAMPLE_ROWS and options.label_column is None:
-        _report_late_labels(columns, table, chosen)
-    return layout, chain(first, table.rows)
+        _report_rows_above(above, table, layout)
+        _refuse_split_lines(columns, table, layout, options)
+        return layout, chain(first, table.rows)
+    # Sorting a sheet can carry its header down among the examples.
+    examples = [row for row, c in above if c[layout.text.index] and c[label.index] in layout.labels]
+    return layout, chain(examples, first, zip(later.numbers, later.rows, strict=True))
+
+
+class _Held:
+    """The rows after a table's first, in memory."""
+
+    def __init__(self, table: Table, rows: Iterator[Row]) -> None:
+        self.numbers: list[Position] = []
+        self.rows: list[Sequence[Any]] = []
+        for number, cells in rows:
+            if len(cells) > MAX_COLUMNS:
+                check_width(len(cells), f"{table.name}, {table.unit} {number}")
+            self.numbers.append(number)
+            self.rows.append(tuple(cells))  # which the garbage collector need not visit
+        self.width = max(map(len, self.rows), default=0)
+
+    def filled(self, index: int) -> list[Any]:
+        """Return a column's cells, without most of the empty ones."""
+        cells = [row[index] for row in self.rows if len(row) > index]
+        if set(map(type, cells)) == {str}:
+            return list(filter(None, cells))
+        return [cell for cell in cells if not isinstance(cell, str | float | None) or preview(cell)]
+
+    def sharing(self, top: list[str]) -> list[list[str]]:
+        """Return a row that has a cell of the top one, unless that is plainly a header."""
+        if known_names(top, set()) < 2:
+            for row in self.rows:
+                if any(type(b) is str and a == b != "" for a, b in zip(top, row, strict=False)):
+                    return [[*map(preview, row), *repeat("", len(top) - len(row))]]
+        return []
+
+
+def _column(index: int, name: str, early: list[str], later: list[Any]) -> Column:
+    step = 1 + len(later) // SAMPLE_ROWS
+    values = early[::step] + [text for text in map(preview, later[::step]) if text]
+    return Column(index, name, values, len(early) + len(later))
+
+
+def _spills(
+    rows: list[Sequence[Any]], columns: list[Column], text: Column, used: int, table: Table
+) -> bool | None:
+    """Tell pieces of texts from notes, in the columns after the ``used`` ones."""
+    rest = [value for column in columns[used:] for value in column.values]
+    if not rest:
+        return None
+    pairs = [row[used - 1 : used + 1] for row in rows if len(row) > used and preview(row[used])]
+    if sum(reads_on(*pair) for pair in pairs) > len(pairs) / 3:
+        return True
+    notes = Column(used, "", rest, len(rest))
+    is_a_column = len(rest) > 2 and (notes.variety <= 0.5 or not notes.holds_words)
+    are_quoted = any((table.delimiter or ",") in value for value in text.values)
+    return False if not pairs or is_a_column or are_quoted else None
+
+
+def reads_on(cell: Any, after: Any) -> bool:
+    """Say whether two cells were one text: with a space after its comma, or a number split."""
+    if not isinstance(cell, str) or not isinstance(after, str):
+        return False
+    in_a_number = re.search(r" \D?\d{1,3}$", cell) and re.match(r"\d{3} ", after)
+    return bool(in_a_number) or (after.startswith(" ") and not cell.startswith(" "))
 
 
 def _first_rows(table: Table) -> tuple[list[Row], _Previews]:
     first: list[Row] = []
     filled: _Previews = []
     for number, cells in table.rows:
-        if len(cells) > MAX_COLUMNS:
-            raise InputError(
-                f"{table.name}, {table.unit} {number}: there are {len(cells):,} columns, and the "
-                f"limit is {MAX_COLUMNS:,}. Put each example in a row of its own."
-            )
+        check_width(len(cells), f"{table.name}, {table.unit} {number}")
         previews = list(map(preview, cells))
         if any(previews):
             filled.append((len(first), previews))
@@ -153,35 +215,33 @@ def _header(
     sample: list[list[str]],
     options: TableOptions,
 ) -> int | None:
-    """Return the header's index in ``sample``, and warn of a row that could be read either way."""
+    """Return the header's index in ``sample``, and refuse a row that could be read either way."""
     gap = next((above for above, (index, _) in enumerate(filled) if index > above), 0)
     header = find_header(sample, options, gap=gap, plain=table.plain)
     doubt = header.doubt
     could_be_a_text = table.plain and table.delimiter not in ("\t", " ") and options.header is None
     if could_be_a_text and header.index is not None:
-        doubt = header.index if known_names(sample[header.index], options.names) == 1 else doubt
+        row = sample[header.index]
+        is_sure = known_names(row, options.names) != 1 or {*map(fold, row)} & {
+            "text",
+            *options.names,
+        }
+        doubt = doubt if is_sure else header.index
     if doubt is not None:
         index, row = filled[doubt]
-        reading = "an example" if header.index is None else "the header"
-        warn(
-            f"{table.name}, {table.unit} {first[index][0]}: {shown(row, 80)} was read as "
-            f"{reading}. If that is wrong, set header to {str(header.index is None).lower()}."
+        raise InputError(
+            f"{table.name}, {table.unit} {first[index][0]}: {shown(row, 80)} could be the header "
+            "or an example. Set header to true or false (--data.header)."
         )
     return header.index
 
 
-def _report_examples_above(above: list[Row], table: Table, layout: Layout) -> None:
-    """Warn of rows above the header that have an example's form, which a title has not."""
-    label = layout.label
+def _report_rows_above(above: list[tuple[Row, list[str]]], table: Table, layout: Layout) -> None:
+    """Count the rows above the header that get no prediction, though they have a text's form."""
     numbers = [
         number
-        for number, cells in above
-        if cells[layout.text.index]
-        and (
-            cells[label.index] in layout.labels
-            if label
-            else table.plain or all(cells[: layout.used])
-        )
+        for (number, _), cells in above
+        if cells[layout.text.index] and (table.plain or all(cells[: layout.used]))
     ]
     if numbers:
         warn(
@@ -191,10 +251,10 @@ def _report_examples_above(above: list[Row], table: Table, layout: Layout) -> No
         )
 
 
-def _report_split_lines(
+def _refuse_split_lines(
     columns: list[Column], table: Table, layout: Layout, options: TableOptions
 ) -> None:
-    """Warn if lines with no header were split, although each may be one text to classify."""
+    """Refuse to split lines with no header, if each may be one text to classify."""
     others = [c for c in columns[: layout.used] if c not in layout.chosen.texts and c.values]
     if layout.header or not table.delimiter or options.delimiter or options.text_column is not None:
         return
@@ -202,23 +262,23 @@ def _report_split_lines(
     # Labels repeat and ids come first, so any other column could be a piece of the texts.
     pieces = [c for c in others if c.variety > 0.8 and (c.index > 0 or c.holds_words)]
     if any(by_punctuation or mean(" " in value for value in c.values) > 0.5 for c in pieces):
-        warn(
-            f"{table.name}: every line was split at {table.delimiter!r}, and only {layout.text} "
-            "is classified. If that is right, set text_column. If each line is one text, put a "
-            "line that reads text above them."
+        raise InputError(
+            f"{table.name}: each line could be one text, or cells split at {table.delimiter!r}. "
+            f"For cells, set text_column, perhaps to {layout.text.index}. For whole lines, set "
+            "delimiter to tab."
         )
 
 
-def _report_late_labels(columns: list[Column], table: Table, chosen: Chosen) -> None:
-    """Warn of a column that is named as labels are, and lost for being empty in the first rows."""
-    label = chosen.labels[0]
-    empty = [c for c in columns if fold(c.name) and not c.values and c not in chosen.labels]
-    late = [c for c in empty if chosen.by_column or fold(c.name) in ANY_LABEL_NAME]
-    if late and fold(label.name) not in ANY_LABEL_NAME:
-        warn(
-            f"{table.name}: the labels are taken from {listed(chosen.labels)}, as {late[0]} is "
-            f"empty in the first {SAMPLE_ROWS:,} rows. Set label_column to the right one."
-        )
+def _refuse_shifted_rows(rows: Iterator[Row], table: Table, text: Column, last: int) -> None:
+    """Refuse split texts that have cells after them, where no header says how many there are."""
+    width, split = MAX_COLUMNS, dict[int, Row]()
+    for row in rows:
+        if len(cells := row[1]) > last:
+            width = min(width, len(cells))
+        if len(cells) > text.index + 1 and reads_on(*cells[text.index : text.index + 2]):
+            split.setdefault(len(cells), row)
+    if max(split, default=0) > width > text.index + 1:
+        raise too_wide(split[max(split)], table, width)
 
 
 def _usual_width(rows: list[list[str]]) -> int:
@@ -286,7 +346,7 @@ def find_header(rows: list[list[str]], options: TableOptions, *, gap: int, plain
         if _shares_a_value(rows[index - 1], rows[index:]) or not _looks_like_names(rows[index - 1]):
             break
         if _judge(rows[index], rows[index + 1 :]) == (True, True):
-            return Header(index, doubt=index)  # above it are details of the export: "Author, Ana"
+            return Header(index)  # above it are details of the export: "Author, Ana"
     return Header(first if is_header else None, None if sure else first)
 
 
@@ -324,11 +384,8 @@ def _header_of_one_column(
             titled = not plain and not any(above[0].islower() for above in cells[:index])
             if options.header or index in (0, gap) or titled:
                 return Header(index)
-            return Header(None, None if plain else index)
-    if options.header:
-        return Header(0)
-    doubtful = _looks_like_names(rows[0]) and _shorter_than_prose(rows[0], rows[1:])
-    return Header(None, 0 if doubtful else None)
+            break
+    return Header(0 if options.header else None)
 
 
 def _heads(row: list[str], below: list[list[str]]) -> bool:
@@ -356,12 +413,17 @@ def _judge(row: list[str], below: list[list[str]]) -> tuple[bool, bool]:
     for cell, column in zip(row, columns, strict=True):
         if cell and len(column) > 1 and all(map(_NUMBER.fullmatch, column)):
             return True, True
-    # Where every other label comes more than once, one that does not is probably no label.
-    odd_one_out = any(column and min(Counter(column).values()) > 1 for column in columns)
+    # It may be a label in another case, or the name of a column whose labels are spam and ham.
+    folded = [[cell.casefold() for cell in each] for each in (row, *below)]
+    if _shares_a_value(folded[0], folded[1:]):
+        return False, not (_looks_like_names(row) and _shorter_than_prose(row, below))
+    # Where every other label but a few comes more than once, one that does not is probably none.
+    lone = [list(Counter(column).values()).count(1) for column in columns]
+    odd_one_out = any(count < len(c) / 50 for count, c in zip(lone, columns, strict=True))
     if not _looks_like_names(row):
         return False, not odd_one_out
     shorter = _shorter_than_prose(row, below)
-    return shorter or odd_one_out, shorter and odd_one_out
+    return shorter or odd_one_out, odd_one_out and (shorter or len(below) >= 20)
 
 
 def _looks_like_names(row: list[str]) -> bool:
@@ -376,97 +438,3 @@ def _shorter_than_prose(row: list[str], below: list[list[str]]) -> bool:
 def _size(cell: str) -> int:
     """Count words, or pairs of characters in a script that has no spaces."""
     return len(cell.split()) + sum(character >= "\u2e80" for character in cell) // 2
-
-
-def picked(rows: Iterator[Row], table: Table, layout: Layout) -> Iterator[Picked]:
-    """Yield each row's number, its text or pair, its label's cell or cells, and all of its cells.
-
-    A pair of two empty texts is one empty text.
-    """
-    chosen, used = layout.chosen, layout.used
-    text_of = itemgetter(*(column.index for column in chosen.texts))
-    labels_at = [column.index for column in chosen.labels or chosen.texts]
-    spilled = Tally()
-    for number, cells in rows:
-        size = len(cells)
-        if size > used and any(cells[used:]) and _spills((number, cells), table, layout):
-            spilled.extend([number])
-        full = cells if size >= used else [*cells, *[None] * (used - size)]
-        text = text_of(full)
-        try:
-            if type(text) is not str and is_list(text) and len(text) == 2:
-                text = pair if any(pair := tuple(map(cell_text, text))) else ""
-            else:
-                text = cell_text(text)
-        except CellError as error:
-            raise error.at(table.name, table.unit, number) from None
-        label = [full[index] for index in labels_at] if chosen.by_column else full[labels_at[0]]
-        yield number, text, label, cells
-    if spilled:
-        warn(
-            f"{table.name}: left out what unnamed columns hold in {counted(len(spilled), 'row')} "
-            f"({at(table.unit, spilled)}), which may be the rest of the text. Put each text in one "
-            "cell, in quotes if it holds the delimiter, or name those columns."
-        )
-
-
-def _spills(row: Row, table: Table, layout: Layout) -> bool:
-    """Say whether a text may go on in unnamed columns. Refuse a row that a split has shifted."""
-    _, cells = row
-    extra = list(map(preview, cells[layout.used :]))
-    if not any(extra):
-        return False
-    text_at, label_at = layout.text.index, layout.label.index if layout.label else -1
-    label_in_place = text_at < label_at and preview(cells[label_at]) in layout.labels
-    if table.delimiter:
-        beyond = [cell.strip() for cell in cells[layout.width :]]
-        label_pushed_out = not layout.labels.isdisjoint(beyond) or (
-            text_at < label_at and not label_in_place and not layout.labels.isdisjoint(extra)
-        )
-        if label_pushed_out or (any(beyond[:1]) and not label_in_place):
-            raise too_wide(row, table, layout.used)
-    # A split text pushes the cells after it along, so it leaves no gap unless it is the last.
-    return not label_in_place and (text_at == layout.used - 1 or bool(extra[0]))
-
-
-class SwallowedRows:
-    """Finds two stray quotes, which are valid CSV and make one cell of the rows between them."""
-
-    def __init__(self, table: Table, classes: Collection[str] = ()) -> None:
-        self._table, self._classes = table, classes
-        self._found, self._lines = Tally(), 0
-
-    def look(self) -> None:
-        """Judge the rows so far that span lines, and have the table forget them."""
-        table = self._table
-        found = {
-            number: cell.count("\n") + 1
-            for number, cells in table.spanning
-            for cell in cells
-            if "\n" in cell and _holds_rows(cell, len(cells), table.delimiter or "", self._classes)
-        }
-        table.spanning.clear()
-        self._found.extend(found)
-        self._lines += sum(found.values())
-
-    def report(self) -> None:
-        """Warn of all that there are."""
-        self.look()
-        if found := self._found:
-            warn(
-                f"{self._table.name}, {at(self._table.unit, found)}: a quoted text spans lines "
-                f"that look like rows of their own, so {self._lines:,} lines were read as "
-                f"{counted(len(found), 'row')}. If its opening quote is part of the text, write it "
-                'as "", or set quotes to false.'
-            )
-
-
-def _holds_rows(cell: str, width: int, delimiter: str, classes: Collection[str]) -> bool:
-    """Say whether a cell's lines hold labels or, if there are none, as many cells as rows do."""
-    first, *middle, last = (line.split(delimiter) for line in cell.split("\n"))
-    if classes:
-        parts = chain(first[1:], last[:-1], *(line for line in middle if len(line) > 1))
-        return any(part.strip() in classes for part in parts)
-    # A comma in a sentence has a space after it, and one between cells has none.
-    delimiters = re.findall(re.escape(delimiter) + ("(?! )" if delimiter in ",;" else ""), cell)
-    return len(delimiters) >= (1 + sum(map(any, middle))) * (width - 1)

@@ -1,37 +1,54 @@
-"""Sentences with a tag for each word, from CoNLL-style files, JSON Lines or lists."""
+"""Sentences with a tag for each word, from CoNLL-style files, tables, records or lists."""
 
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from itertools import repeat
+from itertools import islice, repeat
 from pathlib import Path
 from statistics import fmean
-from typing import Any, cast
+from typing import IO, Any, cast
 
 from lightning_ext._utils.errors import InputError
-from lightning_ext.data._cells import CellError, cell_text, fold, is_list
+from lightning_ext.data._cells import CellError, as_list, cell_text, fold, is_list, label_key
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._layout import lay_out
 from lightning_ext.data._messages import Tally, counted, inform, progress, shown, silence, warn
 from lightning_ext.data._texts import text_blocks
-from lightning_ext.data.formats._conll import TagOptions, Word, sentences_in_lines
-from lightning_ext.data.formats._files import decode, open_bytes
-from lightning_ext.data.formats._records import class_names, is_json, json_records, named_records
-from lightning_ext.data.formats._sources import Source, as_path, open_table
-from lightning_ext.data.formats._table import TableOptions
+from lightning_ext.data.formats._conll import (
+    ONE_WORD_NAMES,
+    Sentence,
+    TagOptions,
+    sentences_in_lines,
+)
+from lightning_ext.data.formats._files import decode, open_bytes, peek, read_lines
+from lightning_ext.data.formats._records import (
+    class_names,
+    group_in,
+    is_json,
+    json_records,
+    named_records,
+    records_of,
+)
+from lightning_ext.data.formats._sources import Source, as_path, is_fasta, is_parquet, open_table
+from lightning_ext.data.formats._spans import tagged_by_spans
+from lightning_ext.data.formats._table import SAMPLE_ROWS, Row, TableOptions
+from lightning_ext.data.formats._word_tables import (
+    has_a_word_in_each_row,
+    headed,
+    options_for_words,
+    sentences_in_rows,
+)
 from lightning_ext.text import split_words
 
-_Sentence = tuple[int, list[Word]]  # where it starts, and its words
-_Opened = tuple[Iterable[_Sentence], Examples]  # a file's sentences, and what to collect them in
+_Opened = tuple[Iterable[Sentence], str]  # a source's sentences, and what its positions count
 
 _TEXTS_AT_ONCE = 2048
 _WORD_FIELDS = ("tokens", "words", "text")
 _TAG_FIELDS = ("tags", "labels", "ner tags", "pos tags")
 
 _BINARY, _DELIMITED = {".parquet", ".pq", ".xlsx"}, {".csv", ".tsv"}
-_ONE_WORD = {"word", "token", "form"}
 
 
 def read_sentences(source: Source, name: str, options: TagOptions, *, labelled: bool) -> Examples:
@@ -44,25 +61,64 @@ def sentence_blocks(
     source: Source, name: str, options: TagOptions, size: int | None, *, labelled: bool
 ) -> Iterator[Examples]:
     """Yield the sentences, ``size`` at a time or all at once, and then report on them all."""
-    collect = partial(_collect, size=size, labelled=labelled)
-    if (path := as_path(source)) is None:
-        examples = Examples(name, "position", class_names=class_names(source, *_TAG_FIELDS))
+    with _opened(source, name, options, labelled) as (sentences, unit):
+        names = class_names(source, *_TAG_FIELDS)
+        examples = Examples(name, unit, class_names=names, rules=options.rules)
+        yield from _collect(sentences, examples, size, labelled)
+
+
+@contextmanager
+def _opened(source: Source, name: str, options: TagOptions, labelled: bool) -> Iterator[_Opened]:
+    """Choose the reader: of a table of words, of records, of a table of texts, or of lines."""
+    path = as_path(source)
+    if (as_table := _as_table(source, name, options)) is not None:
+        with open_table(source, name, as_table, labelled=True) as table:
+            if found := headed(table, options):
+                names, first, rows = found
+                if has_a_word_in_each_row(names, first, options):
+                    yield sentences_in_rows(table, *found, options, labelled=labelled), table.unit
+                    return
+                if path is None or (labelled and not _has_texts_alone(first)):
+                    records = records_of(replace(table, columns=names, rows=rows))
+                    where = f"{name}, {table.unit}"
+                    yield _from_records(records, where, options, labelled), table.unit
+                    return
+    if path is None:
         records = enumerate(named_records(source, name, ("tokens", "tags")))
-        yield from collect(_from_records(records, examples, labelled), examples)
-        return
-    is_table = path.is_file() and is_table_of_texts(path, options.encoding)
-    read = _from_table if is_table and not labelled else partial(_from_file, labelled=labelled)
-    try:
-        with read(path, name, options) as (sentences, examples):
-            yield from collect(sentences, examples)
-    except InputError:
-        if not (is_table and labelled):
-            raise
+        yield _from_records(records, f"{name}, position", options, labelled), "position"
+    elif not (path.is_file() and is_table_of_texts(path, options.encoding)):
+        with open_bytes(path) as stream:
+            text = decode(stream, name, options.encoding)
+            yield _from_text(text, name, options, labelled), "line"
+    elif labelled:
         raise InputError(
-            f"{name} is a table, but a tagger learns from a word and its tag on each line, or "
-            "from JSON Lines with lists of 'tokens' and 'tags'. For a label on each whole text, "
-            "use SequenceClassifier (--model SequenceClassifier)."
-        ) from None
+            f"{name} is a table of whole texts, but a tagger learns from a word and its tag in "
+            "each row, under the names 'word' and 'tag'. For a label on each whole text, use "
+            "SequenceClassifier (--model SequenceClassifier)."
+        )
+    else:
+        plain = TableOptions(encoding=options.encoding)
+        with open_table(path, name, plain, labelled=False) as table:
+            blocks = text_blocks(table, *lay_out(table, plain, None), _TEXTS_AT_ONCE)
+            where = f"{name}, {table.unit}"
+            yield _from_records(_as_records(blocks), where, options, False), table.unit
+
+
+def _as_table(source: Source, name: str, options: TagOptions) -> TableOptions | None:
+    """Return how to read a source as a table that may have tagged words, if it is one."""
+    if (path := as_path(source)) is None:
+        return TableOptions() if hasattr(source, "itertuples") else None
+    with silence(), open_bytes(path) as stream:
+        if is_parquet(stream) or peek(stream, 2) == b"PK":
+            return TableOptions()
+        text = decode(stream, name, options.encoding)
+        if is_json(text, name):
+            return None
+        return options_for_words(list(islice(read_lines(text, name), SAMPLE_ROWS)), options)
+
+
+def _has_texts_alone(first: list[Row]) -> bool:
+    return all(as_list(cell) is None for _, cells in first[:1] for cell in cells)
 
 
 def has_a_row_for_each(source: Source, name: str, encoding: str | None) -> bool:
@@ -71,15 +127,6 @@ def has_a_row_for_each(source: Source, name: str, encoding: str | None) -> bool:
         return True
     with open_bytes(path) as stream:
         return is_json(decode(stream, name, encoding), name)
-
-
-@contextmanager
-def _from_table(path: Path, name: str, options: TagOptions) -> Iterator[_Opened]:
-    table_options = TableOptions(encoding=options.encoding)
-    with open_table(path, name, table_options, labelled=False) as table:
-        blocks = text_blocks(table, *lay_out(table, table_options, None), _TEXTS_AT_ONCE)
-        examples = Examples(name, table.unit)
-        yield _from_records(_as_records(blocks), examples, False), examples
 
 
 def _as_records(blocks: Iterable[tuple[Examples, Any]]) -> Iterator[tuple[int, Any]]:
@@ -92,30 +139,28 @@ def _as_records(blocks: Iterable[tuple[Examples, Any]]) -> Iterator[tuple[int, A
             yield cast(int, number), {"text": text}
 
 
-@contextmanager
-def _from_file(path: Path, name: str, options: TagOptions, labelled: bool) -> Iterator[_Opened]:
-    examples = Examples(name)
-    with open_bytes(path) as stream:
-        text = decode(stream, name, options.encoding)
-        if is_json(text, name):
-            sentences = _from_records(json_records(text, name), examples, labelled)
-        else:
-            if not labelled and path.suffix.lower() == ".csv" and "," in text.readline(10_000):
-                warn(
-                    f"{name} is read line by line, commas included. If it is a table, give it a "
-                    "header that calls the column to tag 'text'."
-                )
-            in_lines = sentences_in_lines(text, name, options, labelled=labelled)
-            sentences = ((words[0][0], words) for words in in_lines)
-        yield sentences, examples
+def _from_text(text: IO[str], name: str, options: TagOptions, labelled: bool) -> Iterator[Sentence]:
+    if is_json(text, name):
+        return _from_records(json_records(text, name), f"{name}, line", options, labelled)
+    if is_fasta(text, name):
+        raise InputError(
+            f"{name} is FASTA, which has no words. Give each sequence as the list of 'tokens' of "
+            "a record in JSON Lines."
+        )
+    if not labelled and name.lower().endswith(".csv") and "," in next(read_lines(text, name), ""):
+        warn(
+            f"{name} is read line by line, commas included. If it is a table, give it a header "
+            "that calls the column to tag 'text'."
+        )
+    return sentences_in_lines(text, name, options, labelled=labelled)
 
 
 def _collect(
-    sentences: Iterable[_Sentence], examples: Examples, size: int | None, labelled: bool
+    sentences: Iterable[Sentence], examples: Examples, size: int | None, labelled: bool
 ) -> Iterator[Examples]:
     untagged, num_sentences, num_words = Tally(), 0, 0
     spellings: dict[str, str] = {}  # so that a word's occurrences share one string
-    for start, sentence in progress(sentences, f"Reading {examples.source}", " sentences"):
+    for start, sentence, group in progress(sentences, f"Reading {examples.source}", " sentences"):
         if len(examples.inputs) == size:
             yield examples
             examples = replace(examples, inputs=[], labels=[], positions=[], word_positions=[])
@@ -137,6 +182,8 @@ def _collect(
         examples.word_positions.append(array("I", [word[0] for word in sentence]))
         if labelled:
             examples.labels.append(tags)
+        if group is not None:
+            examples.groups.append(group)
     if not num_words:
         raise InputError(f"{examples.source} is empty. It should hold one word and tag a line.")
     if untagged:
@@ -144,33 +191,53 @@ def _collect(
             f"{examples.source} has {counted(len(untagged), 'word')} with no tag "
             f"({examples.at(untagged)}). The model sees such words, but is not scored on them."
         )
-    examples.report_case_variants()
+    examples.merge_spellings(_tag_key)
     found = f"{counted(num_sentences, 'sentence')}, {counted(num_words, 'word')}"
     tags_read = f", {counted(len(examples.classes), 'tag')}" if labelled else ""
     inform(f"{examples.source}: {found}{tags_read}.")
     yield examples
 
 
+def _tag_key(tag: str) -> str:
+    """Return what the spellings of an entity's tag share. Case tells other tags apart."""
+    is_entity = re.match(r"(?i)[BIESLUM][-_ ]\w|O$", tag)
+    return label_key(re.sub(r"^(.)[-_ ]", r"\1-", tag)) if is_entity else tag
+
+
 def _from_records(
-    records: Iterable[tuple[int, Any]], examples: Examples, labelled: bool
-) -> Iterator[_Sentence]:
+    records: Iterable[tuple[int, Any]], at: str, options: TagOptions, labelled: bool
+) -> Iterator[Sentence]:
+    word_fields, tag_fields = (
+        (fold(given), *usual) if isinstance(given, str) else usual
+        for given, usual in [
+            (options.text_column, _WORD_FIELDS),
+            (options.label_column, _TAG_FIELDS),
+        ]
+    )
     for number, record in records:
+        where = f"{at} {number}"
         fields = {fold(k): v for k, v in record.items()} if isinstance(record, Mapping) else {}
-        words: Any = next((fields[key] for key in _WORD_FIELDS if key in fields), None)
-        tags: Any = next((fields[key] for key in _TAG_FIELDS if key in fields), None)
-        if isinstance(words, str) and not labelled:
-            words = split_words(words)
-        where = f"{examples.source}, {examples.unit} {number}"
+        words: Any = next((fields[key] for key in word_fields if key in fields), None)
+        tags: Any = next((fields[key] for key in tag_fields if key in fields), None)
+        if not labelled:
+            words = split_words(words) if isinstance(words, str) else words
+        elif isinstance(words, str) and isinstance(tags, str):  # lists that were saved as text
+            words, tags = as_list(words), as_list(tags)
+        else:
+            words, tags = tagged_by_spans(fields, where) or (words, tags)
         if not is_list(words) or (labelled and not is_list(tags)):
             raise InputError(
                 f"{where}: found {shown(record, 80)}, but a sentence needs a list of 'tokens'"
-                + (" and a list of 'tags'." if labelled else "")
+                + (" and a list of 'tags', or a 'text' and a list of 'spans'." if labelled else "")
             )
         if labelled and len(words) != len(tags):
             raise InputError(
                 f"{where}: there are {len(words)} words and {len(tags)} tags. Give each word one."
             )
-        yield number, list(zip(repeat(number), words, tags if labelled else repeat(None)))
+        column = options.group_column
+        group = None if column is None else group_in(fields, column, where)
+        tagged = zip(repeat(number), words, tags if labelled else repeat(None))
+        yield Sentence(number, list(tagged), group)
 
 
 def is_table_of_texts(path: Path, encoding: str | None) -> bool:
@@ -184,6 +251,6 @@ def is_table_of_texts(path: Path, encoding: str | None) -> bool:
             layout, _ = lay_out(table, options, None)
     except InputError:  # the reader of lines judges it
         return False
-    has_words = any(fold(column.name) in _ONE_WORD for column in layout.columns)
+    has_words = any(fold(column.name) in ONE_WORD_NAMES for column in layout.columns)
     spaced = fmean([" " in value for value in layout.text.values] or [0])
     return layout.header is not None and not has_words and spaced >= 0.5

@@ -1,72 +1,201 @@
-"""Which rows are held out for validation."""
+"""Which rows are held out for validation.
 
-from collections.abc import Hashable, Sequence
+A row is known by a checksum of its input. Two inputs that happen to share one are treated as
+copies, which costs nothing. A split is stored as the checksums on each of its sides.
+"""
+
+import base64
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_ext._migrations import held_out_by_place
+from lightning_ext._utils.errors import InputError
 from lightning_ext.data._examples import Examples
-from lightning_ext.data._messages import inform, warn
+from lightning_ext.data._messages import counted, inform, warn
+from lightning_ext.data._targets import Codec
 
 DEFAULT_VAL_FRACTION = 0.1
 
+Keys = NDArray[np.uint32]
+Mask = NDArray[np.bool_]
+
+_TEXTS_AT_ONCE = 4096
+_ASCII = bytes(range(128))
+
 
 def choose_split(
-    examples: Examples, fraction: float, seed: int, stored: dict[str, Any] | None
+    fraction: float, seed: int, stored: dict[str, Any] | None, *, holding_out: bool
 ) -> dict[str, Any]:
     """Prefer a restored model's split, so that it is not validated on what it learned."""
-    asked, rows = (float(fraction), seed), examples.fingerprint()
-    if stored is None or stored["rows"] != rows:
-        if stored is not None:
-            warn(
-                f"{examples.source} is not as it was when the checkpoint was trained, so the "
-                "validation rows differ, and may include some that the model was trained on."
-            )
-        return {"fraction": asked[0], "seed": asked[1], "rows": rows}
-    if asked not in ((stored["fraction"], stored["seed"]), (DEFAULT_VAL_FRACTION, 0)):
+    asked = {"fraction": float(fraction), "seed": seed}
+    if stored is None or ("rows" in stored and not (holding_out and fraction)):
+        return asked | {"trained": "", "held": ""}
+    kept = stored["fraction"], stored["seed"]
+    if holding_out and (fraction, seed) not in (kept, (DEFAULT_VAL_FRACTION, 0)):
         warn(
-            f"val_fraction={asked[0]} and split_seed={asked[1]} are ignored: the checkpoint "
-            f"was trained with {stored['fraction']} and {stored['seed']}, and keeps its split."
+            f"val_fraction={fraction} and split_seed={seed} are ignored: the checkpoint was "
+            f"trained with {kept[0]} and {kept[1]}, and keeps its split."
         )
     return stored
 
 
 def hold_out(
-    examples: Examples, strata: Sequence[Hashable], split: dict[str, Any]
-) -> tuple[Examples, Examples]:
-    """Return the training and the validation rows, by a result of `choose_split`."""
-    chosen = held_out(strata, split["fraction"], split["seed"] % 2**32)
-    if chosen.any():
-        inform(f"Holding out {chosen.sum():,} of {len(chosen):,} rows for validation.")
-    elif split["fraction"]:
-        warn(f"{examples.source} has too few rows to hold any out, so nothing is validated.")
-    train, val = (examples.select(np.flatnonzero(m).tolist()) for m in (~chosen, chosen))
-    return train, val
+    examples: Examples, codec: Codec, split: dict[str, Any], *, share_new: bool
+) -> tuple[Examples, Examples, dict[str, Any]]:
+    """Return the training rows, the validation rows, and the split with both recorded.
+
+    Args:
+        examples: All of the training source's.
+        codec: Says what to keep in proportion.
+        split: From `choose_split`. A row that it knows stays on its side.
+        share_new: Whether some of the other rows are held out too.
+    """
+    if "rows" in split:
+        held = _by_place(examples, codec, split)
+        return _rows(examples, ~held), _rows(examples, held), split
+    keys, trained_before = _keys(examples.inputs), _unpacked(split["trained"])
+    units = keys
+    if examples.groups:  # a row that names no group stands alone
+        units = np.where(list(map(bool, examples.groups)), _keys(examples.groups), keys)
+    held = np.isin(units, units[np.isin(keys, _unpacked(split["held"]))])
+    is_new = ~held & ~np.isin(units, units[np.isin(keys, trained_before)])
+    if share_new and split["fraction"] and is_new.any():
+        new = np.flatnonzero(is_new)
+        new = new[np.argsort(keys[new])]  # so that the order of the file plays no part
+        strata = codec.strata(replace(examples, labels=[examples.labels[i] for i in new.tolist()]))
+        held[new] = held_out(units[new], strata, split["fraction"], split["seed"])
+    trained = np.concatenate([trained_before, keys[~held]])
+    scored = held & ~np.isin(keys, trained) if examples.groups else held
+    if scored.any():
+        copies = int(held.sum() - scored.sum())
+        inform(
+            f"Holding out {scored.sum():,} of {len(held):,} rows for validation."
+            + (f" Not using {copies:,} more, which copy another group's rows." if copies else "")
+        )
+    recorded = split | {"trained": _packed(trained), "held": _packed(keys[scored])}
+    return _rows(examples, ~held), _rows(examples, scored), recorded
 
 
-def held_out(strata: Sequence[Hashable], fraction: float, seed: int) -> NDArray[np.bool_]:
-    """Choose ``fraction`` of the rows, each class in proportion, leaving every class a row.
+def all_trained(examples: Examples, split: dict[str, Any]) -> dict[str, Any]:
+    """Return the split once all of these rows are trained on."""
+    trained = np.concatenate([_unpacked(split["trained"]), _keys(examples.inputs)])
+    held = _unpacked(split["held"])
+    return split | {"trained": _packed(trained), "held": _packed(held[~np.isin(held, trained)])}
+
+
+def report_overlap(examples: Examples, split: dict[str, Any] | None) -> None:
+    """Say how many rows of a separate source were also in the training source."""
+    if split is None or "rows" in split:
+        return
+    seen = np.concatenate([_unpacked(split["trained"]), _unpacked(split["held"])])
+    shared = np.flatnonzero(np.isin(_keys(examples.inputs), seen))
+    if len(shared):
+        where = examples.at([examples.positions[index] for index in shared.tolist()])
+        warn(
+            f"{examples.source}: {len(shared):,} of {counted(len(examples.inputs), 'row')} are "
+            f"also in the training data ({where}). They are scored, so new rows may score lower."
+        )
+
+
+def held_out(units: Keys, strata: Sequence[Any], fraction: float, seed: int) -> Mask:
+    """Choose the rows of a ``fraction`` of the units, each class in proportion.
+
+    The rows of a unit stay together, and every class keeps a unit for training.
 
     Example:
-        >>> held_out(["a"] * 8 + ["b"] * 4 + ["c"], 0.25, seed=0).nonzero()[0].size
+        >>> units = np.arange(13, dtype=np.uint32)
+        >>> int(held_out(units, ["a"] * 8 + ["b"] * 4 + ["c"], 0.25, seed=0).sum())
         3
     """
-    codes: dict[Hashable, int] = {}
-    classes = np.fromiter((codes.setdefault(s, len(codes)) for s in strata), np.int64, len(strata))
+    codes = {stratum: code for code, stratum in enumerate(dict.fromkeys(strata))}
+    of_row = np.fromiter(map(codes.__getitem__, strata), np.int64, len(strata))
+    # Units are numbered in the order in which they are drawn.
+    _, unit, rows = np.unique(_scrambled(units, seed), return_inverse=True, return_counts=True)
+    classes = np.empty(len(rows), np.int64)
+    classes[unit] = of_row
+    classes[unit[classes[unit] != of_row]] = len(codes)  # those of several classes are one more
+
+    # The last unit of each class is not free to go, and nor is one that is most of the data.
+    last = np.zeros(len(codes), np.int64)
+    np.maximum.at(last, of_row, unit)
+    is_free = rows <= max(fraction, 0.5) * len(units)
+    is_free[last] = False
     sizes = np.bincount(classes)
-    # RandomState's numbers are fixed for good, so a checkpoint's split survives a NumPy upgrade.
-    random = np.random.RandomState(seed)
+    room = np.bincount(classes[is_free], minlength=len(sizes))
 
     shares = sizes * fraction
-    quotas = np.minimum(shares.astype(np.int64), sizes - 1)
-    wanted = max(round(len(strata) * fraction), int(fraction > 0))
-    by_remainder = np.lexsort((random.random_sample(len(sizes)), quotas - shares))
-    with_room = by_remainder[(quotas < sizes - 1)[by_remainder]]
+    quotas = np.minimum(shares.astype(np.int64), room)
+    wanted = max(round(len(rows) * fraction), int(fraction > 0))
+    by_remainder = np.lexsort((_scrambled(np.arange(len(sizes)), seed), quotas - shares))
+    with_room = by_remainder[(quotas < room)[by_remainder]]
     quotas[with_room[: max(wanted - quotas.sum(), 0)]] += 1
 
-    order = np.lexsort((random.random_sample(len(strata)), classes))
-    place_in_class = np.arange(len(strata)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    chosen = np.zeros(len(strata), dtype=np.bool_)
-    chosen[order] = place_in_class < np.repeat(quotas, sizes)
-    return chosen
+    free = np.flatnonzero(is_free)
+    free = free[np.argsort(classes[free], kind="stable")]
+    place_in_class = np.arange(len(free)) - np.repeat(np.cumsum(room) - room, room)
+    chosen = np.zeros(len(rows), np.bool_)
+    chosen[free] = place_in_class < np.repeat(quotas, room)
+    return chosen[unit]
+
+
+def _by_place(examples: Examples, codec: Codec, split: dict[str, Any]) -> Mask:
+    """Repeat a split that was stored as a checksum of the labels in their order."""
+    if split["rows"] != examples.fingerprint():
+        raise InputError(
+            f"The checkpoint cannot tell which rows of {examples.source} it was trained on: it "
+            "held none out, or the rows have changed since. Give validation rows of their own "
+            "(--data.val_file)."
+        )
+    return held_out_by_place(codec.strata(examples), split["fraction"], split["seed"])
+
+
+def _rows(examples: Examples, chosen: Mask) -> Examples:
+    return examples.select(np.flatnonzero(chosen).tolist())
+
+
+def _keys(inputs: Sequence[Any]) -> Keys:
+    return np.fromiter(map(zlib.crc32, _contents(inputs)), np.uint32, len(inputs))
+
+
+def _contents(inputs: Sequence[Any]) -> Iterator[bytes]:
+    """Yield each array's bytes, or each text's without its case and spacing."""
+    if isinstance(inputs[0], np.ndarray):
+        yield from (array.tobytes() for array in inputs)
+        return
+    for start in range(0, len(inputs), _TEXTS_AT_ONCE):  # joined, they are several times as fast
+        block = inputs[start : start + _TEXTS_AT_ONCE]
+        joined = "\0".join(block if isinstance(block[0], str) else map("\x1f".join, block))
+        data = joined.encode()
+        rare = data.translate(None, _ASCII).decode()
+        if _folded(rare) != rare:  # which is slow, and seldom needed
+            data = _folded(joined).encode()
+        yield from data.lower().translate(None, b" \t\n\v\f").split(b"\0")
+
+
+def _folded(text: str) -> str:
+    for space in "\u00a0\u2009\u200b\u202f\u3000":
+        text = text.replace(space, "")
+    return text.casefold()
+
+
+def _scrambled(values: NDArray[Any], seed: int) -> NDArray[np.uint64]:
+    """Map numbers one to one onto others in no order, with the last step of SplitMix64."""
+    mixed = values.astype(np.uint64) + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return mixed
+
+
+def _packed(keys: Keys) -> str:
+    ordered = np.sort(keys).astype("<u4")
+    distinct = np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
+    return base64.b64encode(distinct.tobytes()).decode()
+
+
+def _unpacked(text: str) -> Keys:
+    return np.frombuffer(base64.b64decode(text), "<u4")

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from lightning_ext._utils.errors import InputError, check_choice
 from lightning_ext._utils.masks import IGNORED
 from lightning_ext.data._batching import FlatSequences, SparseTargets, Targets
-from lightning_ext.data._cells import MULTILABEL, REGRESSOR, TAGGER, fold
+from lightning_ext.data._cells import MULTILABEL, REGRESSOR, TAGGER, fold, label_key
 from lightning_ext.data._examples import Examples
 from lightning_ext.data._labels import Reader, class_reader, label_set_reader, number_reader
-from lightning_ext.data._messages import counted, listed, shown, warn
+from lightning_ext.data._messages import counted, inform, listed, shown, warn
 from lightning_ext.text import DataSpec, EncodedTexts, TaskName
 
 _MOST_BANDS, _ROWS_IN_A_BAND = 10, 20
@@ -67,15 +67,24 @@ class Codec(ABC):
         return self.holds_flags or self.holds_numbers
 
     @abstractmethod
-    def reader(self, examples: Examples, sample: Sequence[Any], name: str) -> Reader:
+    def reader(self, examples: Examples, cells: Sequence[Any], name: str) -> Reader:
         """Return a function from a row's cell and position to its label, empty if it has none.
 
         Args:
             examples: Those being read. If they have ``columns``, each cell is a list with a value
                 for each. If not, the cells may turn out to be a matrix's rows, and that is set.
-            sample: The first cells.
+            cells: All that will be read.
             name: Their column's name, if it has one.
         """
+
+    def read(self, examples: Examples, cells: Sequence[Any], name: str = "") -> list[Any]:
+        """Return the label in each example's cell, with the arguments of `reader`."""
+        read, positions = self.reader(examples, cells, name), examples.positions
+        if set(map(type, cells)) != {str}:
+            return list(map(read, cells, positions))
+        first = dict(zip(reversed(cells), reversed(positions), strict=True))
+        labels = {cell: read(cell, first[cell]) for cell in dict.fromkeys(cells)}
+        return list(map(labels.__getitem__, cells))
 
     @abstractmethod
     def summary(self, examples: Examples) -> str:
@@ -176,6 +185,10 @@ def in_order(examples: Examples) -> tuple[str, ...]:
 def class_indices(examples: Examples, names: Sequence[str]) -> dict[str, int]:
     """Return the index of each of a model's classes, which must include all of these."""
     indices = _with_aliases({name: index for index, name in enumerate(names)}, examples.class_names)
+    if not examples.rules.exact:
+        by_key = {label_key(name): index for index, name in enumerate(names)}
+        alike = {n: by_key[label_key(n)] for n in examples.classes if label_key(n) in by_key}
+        indices = alike | indices
     unseen = [name for name in examples.classes if name not in indices]
     if unseen:
         by_case = {name.casefold(): name for name in names}
@@ -208,6 +221,7 @@ class LabelSetCodec(Codec):
         parts = [counted(len(examples.columns or examples.classes), "label")]
         if examples.columns:
             parts.append(f"{sum(len(row.unknown) for row in rows):,} cells unknown")
+            parts += ["an empty cell is 0"] if examples.rules.blank_is_no else []
         elif examples.separator:
             parts.append(f"split at {examples.separator!r}")
         if without := sum(not row.present for row in rows):
@@ -264,7 +278,8 @@ class NumberCodec(Codec):
 
     def summary(self, examples: Examples) -> str:
         gaps = sum(map(math.isnan, chain.from_iterable(examples.labels)))
-        return f"{counted(len(examples.columns), 'number')} a row, {gaps:,} missing"
+        mark = ", decimal commas" if examples.rules.likely_mark == "," else ""
+        return f"{counted(len(examples.columns), 'number')} a row, {gaps:,} missing{mark}"
 
     def unnamed_columns(self, count: int) -> tuple[str, ...]:
         return ("value",) if count == 1 else super().unnamed_columns(count)
@@ -353,7 +368,7 @@ def column_indices(examples: Examples, labels: Sequence[str], codec: Codec) -> l
     unnamed = not any(columns) or (None in found and labels == codec.unnamed_columns(len(labels)))
     if len(columns) == len(labels) and (unnamed or found == [None]):
         if not unnamed:
-            warn(f"{source} has no column {known}, so {shown(columns[0])} is read in its place.")
+            inform(f"{source} has no column {known}, so {shown(columns[0])} is read in its place.")
         return list(range(len(labels)))
     if not any(columns):
         raise InputError(

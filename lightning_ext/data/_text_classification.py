@@ -9,23 +9,17 @@ from lightning_ext._utils.arguments import overrides
 from lightning_ext._utils.errors import InputError
 from lightning_ext.data._base import SequenceData, Split
 from lightning_ext.data._batching import FlatSequences
-from lightning_ext.data._examples import Examples
-from lightning_ext.data._labels import SeveralLabelsError
+from lightning_ext.data._cells import fold
+from lightning_ext.data._examples import Examples, LabelRules
 from lightning_ext.data._layout import Layout
-from lightning_ext.data._messages import warn
+from lightning_ext.data._other_tasks import check_classes, refuse_tagged_words, refuse_totals
 from lightning_ext.data._splits import DEFAULT_VAL_FRACTION
 from lightning_ext.data._streaming import ROW_HOOKS, TextStream
 from lightning_ext.data._targets import Encoded, RowTask
-from lightning_ext.data._texts import (
-    check_classes,
-    read_texts,
-    report_second_text,
-    report_totals,
-    tagging_signs,
-)
+from lightning_ext.data._texts import read_texts
 from lightning_ext.data._tokenizing import TokenizerOptions
 from lightning_ext.data.formats._sources import Source, as_path
-from lightning_ext.data.formats._table import TableOptions
+from lightning_ext.data.formats._table import TableOptions, several
 from lightning_ext.text import DataSpec
 
 # These say what the model learned from. The other options describe how one file was saved, so they
@@ -56,6 +50,12 @@ class TextClassificationData(SequenceData):
             a model that has none, it is multi-label if rows clearly have several labels.
         label_separator: The separator between labels in one cell. For a multi-label model, a
             comma, a semicolon or a bar is detected by default.
+        decimal_mark: ``"."`` or ``","``, for numbers that do not show which they have.
+        group_column: A column such as a person's or a document's id. Rows that share a value
+            stay on one side of the validation split.
+        missing_labels: Labels that stand for none, besides such as ``#N/A`` and ``NULL``.
+        exact_labels: Whether to take labels as they are typed. By default, spellings that differ
+            in case or spacing are one label, and such as ``#N/A`` are none.
         val_fraction: The share of each class to hold out when there is no ``val_file``.
         split_seed: The seed of that split. The order of training follows ``seed_everything``.
         max_length: Texts are truncated at this many tokens: 256, unless the model has a tokenizer.
@@ -67,7 +67,7 @@ class TextClassificationData(SequenceData):
         delimiter: The character between cells, ``tab`` or ``space``. By default it is detected.
         encoding: The files' encoding. By default it is detected.
         sheet: The sheet to read, if several in a workbook hold data.
-        quotes: ``False`` if quotes never enclose a cell, and are always part of a text.
+        quotes: ``False`` if quotes never enclose a cell, and ``True`` if they always do.
         group_by_length: Whether to batch training texts of similar length, to save padding.
         num_workers: ``DataLoader`` worker processes. Batches are cheap, so 0 is usually fastest.
 
@@ -90,6 +90,10 @@ class TextClassificationData(SequenceData):
         *,
         task: RowTask | None = None,
         label_separator: str | None = None,
+        decimal_mark: str | None = None,
+        group_column: str | int | None = None,
+        missing_labels: list[str] | None = None,
+        exact_labels: bool = False,
         val_fraction: float = DEFAULT_VAL_FRACTION,
         split_seed: int = 0,
         max_length: int | None = None,
@@ -111,6 +115,8 @@ class TextClassificationData(SequenceData):
             split_seed=split_seed,
             group_by_length=group_by_length,
             num_workers=num_workers,
+            group_column=group_column,
+            rules=LabelRules(missing_labels, exact_labels, decimal_mark),
             task=task,
         )
         self._tokenizing = TokenizerOptions(max_length, max_vocab_size, min_frequency, lowercase)
@@ -171,30 +177,26 @@ class TextClassificationData(SequenceData):
         if stored["likely_label"] is None and self._codec.takes_columns:
             stored["likely_label"] = model.labels
         given = {key: value for key, value in asdict(self._given).items() if value is not None}
-        return TableOptions(**stored | given)
+        return replace(TableOptions(**stored | given), group_column=self._groups_of(split))
 
     def _read(self, source: Source, name: str, split: Split) -> Examples:
         unread = self._trained_with.likely_text is None and self._model_spec().tokenizer is None
         if split != "train" and unread and self._has_training_rows_at_hand(split):
             self._examples("train")  # whose columns this source is read by
         options = self._options(split, self._model_spec())
+        if split == "predict":
+            return read_texts(source, name, options, None, self._rules)[0]
+        is_sure = bool(self._asked[0]) or self._resumed  # the user or a checkpoint has said so
+        if split == "train" and not is_sure:
+            refuse_tagged_words(as_path(source), options.encoding)
+        examples, layout = read_texts(source, name, options, self._codec, self._rules)
+        if self._codec.holds_numbers and not self._rules.exact:
+            refuse_totals(examples)
         if split != "train":
-            task = None if split == "predict" else self._codec
-            return read_texts(source, name, options, task)[0]
-        tagged = "" if self._asked[0] else tagging_signs(as_path(source), options.encoding)
-        try:
-            examples, layout = read_texts(source, name, options, self._codec)
-            if not self._codec.takes_columns:
-                check_classes(examples, layout, options, sure=bool(self._asked[0] or tagged))
-        except InputError as error:
-            if not tagged or (isinstance(error, SeveralLabelsError) and self._task_is_open):
-                raise
-            raise InputError(f"{error} {tagged}") from None
-        if tagged:
-            warn(f"{name} was read with one text in each row. {tagged}")
-        if self._codec.holds_numbers:
-            report_totals(examples)
-        report_second_text(examples, layout, options)
+            _refuse_other_column(examples, options)
+            return examples
+        if not self._codec.takes_columns:
+            check_classes(examples, layout, options, sure=is_sure)
         self._trained_with = _as_found(options, examples, layout)
         return examples
 
@@ -234,9 +236,21 @@ def _takes_pairs(spec: DataSpec) -> bool:
     return spec.tokenizer is not None and spec.tokenizer.separator is not None
 
 
+def _refuse_other_column(examples: Examples, options: TableOptions) -> None:
+    """Refuse to score on another column than the one trained on. No number would show it."""
+    names = [*several(options.likely_label), *examples.columns]
+    if len(examples.columns) != 1 or len(names) != 2 or options.label_column is not None:
+        return
+    if len(set(map(fold, names)) - {"", "label", "value"}) == 2:
+        raise InputError(
+            f"{examples.source} has no column {names[0]!r}, which the model was trained on. If "
+            f"{names[1]!r} holds the same, set label_column to it (--data.label_column)."
+        )
+
+
 def _as_found(options: TableOptions, examples: Examples, layout: Layout) -> TableOptions:
     """Return the options with what the training file has shown, for other files to be read by."""
-    texts, labels, by_column = layout.chosen
+    texts, labels, by_column, _ = layout.chosen
     pair = (texts[0].name, texts[1].name) if len(texts) == 2 else ("", "")
     return replace(
         options,

@@ -8,7 +8,8 @@ from typing import Any
 from lightning_ext._utils.arguments import overrides
 from lightning_ext._utils.errors import InputError
 from lightning_ext.data._base import SequenceData, Split
-from lightning_ext.data._examples import Examples
+from lightning_ext.data._examples import Examples, LabelRules
+from lightning_ext.data._other_tasks import refuse_mistyped_tags
 from lightning_ext.data._sentences import has_a_row_for_each, read_sentences
 from lightning_ext.data._splits import DEFAULT_VAL_FRACTION
 from lightning_ext.data._streaming import ROW_HOOKS, SentenceStream, TextStream
@@ -29,15 +30,20 @@ class TokenClassificationData(SequenceData):
     label on its first token, and -100 on its other tokens, on special tokens and on padding.
 
     Args:
-        train_file: A CoNLL-style file, JSON Lines with ``tokens`` and ``tags``, or a list of
-            ``(words, tags)`` pairs.
+        train_file: A CoNLL-style file, a table with a word in each row, JSON Lines with ``tokens``
+            and ``tags`` or with a ``text`` and its spans, or a list of ``(words, tags)`` pairs.
         val_file: In the same forms. Without it, part of the training sentences is held out.
         test_file: In the same forms.
         predict_file: Sentences to tag: one word or one sentence per line, or a list of texts or
             of lists of words.
-        text_column: The words' column, counted from 0. By default it is detected.
+        text_column: The words' column: a name, or a position from 0. By default it is detected.
         label_column: The tags' column, likewise.
         batch_size: Sentences in a batch, per device.
+        group_column: A column or a field such as a document's id. Sentences that share a value
+            stay on one side of the validation split.
+        missing_labels: Tags that stand for none, besides such as ``#N/A`` and ``NULL``.
+        exact_labels: Whether to take tags as they are typed. By default, spellings such as
+            ``B_PER`` and ``B-PER`` are one tag, and one that looks mistyped is refused.
         val_fraction: The share of sentences to hold out when there is no ``val_file``.
         split_seed: The seed of that split.
         max_length: The most tokens in a sequence: 256, unless the model has a tokenizer. A longer
@@ -65,10 +71,13 @@ class TokenClassificationData(SequenceData):
         val_file: Source | None = None,
         test_file: Source | None = None,
         predict_file: Source | None = None,
-        text_column: int | None = None,
-        label_column: int | None = None,
+        text_column: str | int | None = None,
+        label_column: str | int | None = None,
         batch_size: int = 32,
         *,
+        group_column: str | int | None = None,
+        missing_labels: list[str] | None = None,
+        exact_labels: bool = False,
         val_fraction: float = DEFAULT_VAL_FRACTION,
         split_seed: int = 0,
         max_length: int | None = None,
@@ -86,14 +95,16 @@ class TokenClassificationData(SequenceData):
             split_seed=split_seed,
             group_by_length=group_by_length,
             num_workers=num_workers,
+            group_column=group_column,
+            rules=LabelRules(missing_labels, exact_labels),
         )
         check_encoding(encoding)
         self._encoding = encoding
         self._tokenizing = TokenizerOptions(max_length, max_vocab_size, min_frequency, lowercase)
         self._columns = {"text_column": text_column, "label_column": label_column}
         for name, column in self._columns.items():
-            if not isinstance(column, int | None):
-                raise InputError(f"{name} is {column!r}, but must be a position, counted from 0.")
+            if not isinstance(column, str | int | None):
+                raise InputError(f"{name} is {column!r}, but must be a name or a position.")
 
     @property
     def predict_sentences(self) -> list[list[str]]:
@@ -161,7 +172,11 @@ class TokenClassificationData(SequenceData):
 
     def _read(self, source: Source, name: str, split: Split) -> Examples:
         options = self._options(None if split == "train" else self._spec().labels)
-        return read_sentences(source, name, options, labelled=split != "predict")
+        options = replace(options, group_column=self._groups_of(split), rules=self._rules)
+        examples = read_sentences(source, name, options, labelled=split != "predict")
+        if split == "train" and not self._rules.exact:
+            refuse_mistyped_tags(examples)
+        return examples
 
     def _hold_out(self, examples: Examples) -> tuple[Examples, Examples]:
         """First cut up what is too much of the file to go to one side, as with no blank lines."""

@@ -101,7 +101,7 @@ def test_kept_columns_are_untouched_and_the_top_labels_are_those_of_classify(out
 
 
 def test_pairs_get_both_texts_and_all_probabilities():
-    model, pairs = trained("pairs"), [*zip(TEXTS, TEXTS[::-1], strict=True), ("", "")]
+    model, pairs = trained("pairs"), [*zip(TEXTS, TEXTS[::-1], strict=True), ("", "a fox")]
     rows = [(*pair, index) for index, pair in enumerate(pairs)]
     write_csv("new.csv", rows, ("premise", "hypothesis", "n"))
     predict("--top_k=all", "--keep_columns=n")
@@ -171,6 +171,20 @@ def test_blank_and_cut_rows_keep_their_place_and_are_reported_once(capsys):
     assert "9 rows with no text (lines 3, 6, 9, 12, 15 and 4 more)" in blank
     assert "truncated 9 of 27 texts at 12 tokens (lines 4, 7, 10, 13, 16 and 4 more)" in cut
     assert printed.out.count("27 rows") == 1
+    assert [bool(row["label"]) for row in read("predictions.csv")] == list(map(bool, texts))
+
+    write_csv("new.csv", enumerate([""] * 20 + ["a fox"]), ("id", "text"))
+    predict("--output=out.parquet", "--top_k=1", "--data.batch_size=2")
+    *blanks, last = (list(row.values()) for row in read("out.parquet"))
+    assert blanks == [["", None, None, None, None]] * 20
+    assert all(last)
+
+
+def test_a_pair_of_empty_texts_gets_no_answer():
+    trained("pairs")
+    write_csv("new.csv", [("", ""), ("a fox", "a saw")], ("premise", "hypothesis"))
+    predict("--output=out.jsonl")
+    assert list(read("out.jsonl")[0].values()) == ["", "", None, None]
 
 
 def test_a_flag_that_cannot_be_followed_is_refused():
@@ -183,6 +197,7 @@ def test_a_flag_that_cannot_be_followed_is_refused():
         "--keep_columns=[id, 0]": "names 'id' twice",
         "--top_k=0": "--top_k is 0",
         "--output=.": "it is a folder",
+        "--output=out.xls": ".xls is not a format of predictions",
     }.items():
         with pytest.raises(SystemExit, match=re.escape(message)):
             predict(flag)

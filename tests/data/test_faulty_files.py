@@ -21,6 +21,7 @@ from tests.data.support import (
     ROWS,
     delimited,
     json_lines,
+    records,
     save,
     save_csv,
     save_parquet,
@@ -46,21 +47,38 @@ def test_missing_values_of_a_data_frame_are_reported():
         assert read_labelled_texts(frame) == [("a", "1"), ("c", "2")]
 
 
-def test_labels_that_differ_only_by_case_are_reported_and_kept():
-    with pytest.warns(UserWarning, match=r"only by case.*'pos' \(line 2\), 'Pos' \(line 4\)"):
-        rows = read_labelled_texts(save("text,label\na,pos\nb,neg\nc,Pos\n"))
-    assert [label for _, label in rows] == ["pos", "neg", "Pos"]
+def test_spellings_of_a_label_are_one_class_unless_they_are_to_be_exact():
+    typed = ["Not spam", "not spam", "NOT  SPAM.", "notspam", "not spam", "spam", "N/A"]
+    path = save_csv([HEADER, *((f"text {i}", label) for i, label in enumerate(typed))])
+    with pytest.warns(UserWarning, match=r"1 row with no label \(line 8\)"):
+        assert [label for _, label in read_labelled_texts(path)] == ["not spam"] * 5 + ["spam"]
+    exact = read_labelled_texts(path, exact_labels=True)
+    assert [label for _, label in exact] == [" ".join(label.split()) for label in typed]
 
 
-def test_two_stray_quotes_that_swallow_rows_are_reported():
-    with pytest.warns(UserWarning, match="line 2: a quoted text spans lines that look like rows"):
-        read_labelled_texts(save('text,label\n"so good,pos\nbad,neg\nwide 5",neg\nfine,pos\n'))
-
-
-def test_stray_quotes_in_a_column_that_is_not_used_are_reported():
-    path = save('text,label,note\ngood,pos,"see\nbad,neg,\nwide,neg,5"\npoor,neg,\n')
-    with pytest.warns(UserWarning, match="line 2: .* 3 lines were read as 1 row"):
+@pytest.mark.filterwarnings("ignore:.*left out")
+@pytest.mark.parametrize("label", ["NA", "?", "-"])
+def test_a_label_that_may_stand_for_none_is_refused_until_an_option_says(label):
+    path = save_csv([HEADER, *ROWS, ("Who knows", label)])
+    with pytest.raises(InputError, match=r"\(line 9\) could be a class.*missing_labels.*exact_lab"):
         read_labelled_texts(path)
+    assert read_labelled_texts(path, missing_labels=[label]) == ROWS
+    assert read_labelled_texts(path, exact_labels=True) == [*ROWS, ("Who knows", label)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text,label\n"so good,pos\nbad,neg\nwide 5",neg\nfine,pos\n',
+        'label,text\npos,"so good\nNeg,bad\nneg,wide 5"\nneg,poor\n',
+        'text,label,note\ngood,pos,"see\nbad,neg,\nwide,neg,5"\npoor,neg,\n',
+    ],
+)
+def test_two_stray_quotes_that_swallow_rows_are_refused_until_the_option_says(content):
+    with pytest.raises(InputError, match=r"line 2: a quote makes one cell of 3 lines.*quotes"):
+        read_labelled_texts(save(content))
+    assert len(read_labelled_texts("data.csv", quotes=False)) == 4
+    assert len(read_labelled_texts("data.csv", quotes=True)) == 2
 
 
 @pytest.mark.parametrize(
@@ -72,16 +90,15 @@ def test_stray_quotes_in_a_column_that_is_not_used_are_reported():
         lambda rows: pd.read_csv(save_csv([("label", "text", "", ""), rows[0], rows[0], *rows])),
     ],
 )
-def test_texts_that_spill_into_unnamed_columns_are_reported(make):
+def test_texts_that_spill_into_unnamed_columns_are_read_whole(make):
     rows = [(label, text.replace("\n", " "), "", "") for text, label in ROWS]
-    rows += [("pos", "Come home", " feed the cat", " and rest"), ("neg", "Wait", "", "what")]
-    with pytest.warns(UserWarning, match=r"unnamed columns hold in 2 rows \(\w+ 8, 9\)"):
-        read_labelled_texts(make(rows))
+    rows += [("pos", "Come home", " feed the cat", " and rest"), ("neg", "Wait now", "", "what")]
+    whole = [("Come home, feed the cat, and rest", "pos"), ("Wait now,,what", "neg")]
+    assert read_labelled_texts(make(rows))[-2:] == whole
 
 
-def test_examples_above_the_header_are_reported():
-    with pytest.warns(UserWarning, match=r"left out 2 rows above the header \(lines 1, 2\)"):
-        assert read_labelled_texts(save_csv([*ROWS[:2], HEADER, *ROWS[2:]])) == ROWS[2:]
+def test_examples_above_the_header_are_read():
+    assert read_labelled_texts(save_csv([*ROWS[:2], HEADER, *ROWS[2:]])) == ROWS
 
 
 def test_a_cell_that_a_json_column_lacks_shifts_no_other():
@@ -104,25 +121,23 @@ def test_a_label_field_that_starts_late_is_used(give, other_fields, name, column
     assert rows == [("text 0", "x"), ("text 1", "y")]
 
 
-def test_a_late_field_that_may_hold_the_labels_is_reported():
-    with pytest.warns(UserWarning, match="taken from 'source', as 'class' is empty in the first"):
-        read_labelled_texts(late_field("class", ["source"]))
+@pytest.mark.filterwarnings("ignore:.*left out")
+def test_a_label_column_that_is_filled_only_late_does_not_lose_to_a_full_one():
+    for give in list, pd.DataFrame, lambda rows: save(pd.DataFrame(rows).to_csv(index=False)):
+        rows = late_field("class", ["source"])
+        assert read_labelled_texts(give(rows)) == [("text 0", "x"), ("text 1", "y")]
+        rows = late_field("mood", ["source"])
+        with pytest.raises(InputError, match=r"could be the label: 'source'.*'mood'"):
+            read_labelled_texts(give(rows + rows[-2:] * 3))
 
 
-def test_a_first_row_that_may_be_a_header_is_reported_and_the_option_settles_it():
-    path = save_csv([("What did you think of it?", "Urteil"), *ROWS])
-    with pytest.warns(
-        UserWarning, match="read as an example. If that is wrong, set header to true"
-    ):
-        assert len(read_labelled_texts(path)) == 7
-    assert read_labelled_texts(path, header=True) == ROWS
+def test_a_first_row_is_kept_if_its_label_comes_again_however_late():
+    rows = [("Thanks", "rare"), *ROWS * 200, ("A word of thanks", "rare")]
+    assert read_labelled_texts(save_csv(rows)) == rows
 
 
 def test_details_above_an_unusual_header_do_not_become_an_example():
-    with pytest.warns(UserWarning, match="line 2.*read as the header"):
-        assert (
-            read_labelled_texts(save_csv([("Autor", "Ana"), ("Meinung", "Urteil"), *ROWS])) == ROWS
-        )
+    assert read_labelled_texts(save_csv([("Autor", "Ana"), ("Meinung", "Urteil"), *ROWS])) == ROWS
 
 
 @pytest.mark.parametrize(
@@ -142,6 +157,16 @@ def test_details_above_an_unusual_header_do_not_become_an_example():
             delimited([(*HEADER, "label"), *((*row, "x") for row in ROWS)]),
             r"'label' \(position 1\), 'label' \(position 2\)",
             {"label_column": "1"},
+        ),
+        (
+            delimited([("title", "body", "label"), *((f"On {t[:6]}", t, k) for t, k in ROWS)]),
+            r"both 'title' and 'body' hold texts.*--data.text_column '\[title, body\]'",
+            {"text_column": "body"},
+        ),
+        (
+            delimited([("What did you think of it?", "Urteil"), *ROWS]),
+            "line 1: .* could be the header or an example. Set header",
+            {"header": True},
         ),
         (delimited([HEADER, *ROWS], "~"), "set delimiter", {"delimiter": "~"}),
     ],
@@ -206,7 +231,8 @@ def test_several_sheets_with_data_need_the_sheet_option():
         ("text,label,,\nok,a,,\nno,b,,\nWell, fine,b,\n", "line 4: there are 4 cells.*2 columns"),
         ("id,text,label\n1,Well, fine,a\n2,No, poor,b\n", "line 2: there are 4 cells"),
         ('text,label\n"' + "a word\n" * 150_000 + '",a\n', "line 2: .*limit of 1,000,000"),
-        ("pos,good\nneg,bad\npos,Well, fine\n", "line 3: there are 3 cells"),
+        ("label,text\npos,good\nneg,bad,check\n", "line 3: 'check' .* a note or the rest"),
+        (">one\nACGT\nAC\n>two\nGGCC\n", "is FASTA, which has no labels"),
         (CLEAN.encode() + "déjà,pos\n".encode("cp1252"), "mixes encodings.*line 9"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "damaged or cut short"),
         (random.Random(0).randbytes(4000), "is not .* text"),
@@ -229,6 +255,24 @@ def test_a_faulty_file_is_refused_with_its_cause(content, message):
     with pytest.raises(InputError, match=f"^data.csv.*{message}"):
         read_labelled_texts(save(content))
     assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize(
+    ("notes", "message"),
+    [(["x" * 1_000_001], "limit is 1,000,000"), (["x" * 999_000] * 17, "limit of 16,000,000")],
+    ids=["cell", "record"],
+)
+def test_a_limit_holds_in_each_format_for_columns_that_are_not_used(notes, message):
+    rows = records(ROWS[3:])
+    rows[-1] |= {f"note {index}": note for index, note in enumerate(notes)}
+    paths = [save(json_lines(rows), "a.jsonl"), save(json.dumps(rows), "a.json")]
+    paths.append(save(pd.DataFrame(rows).to_csv(index=False)))
+    if len(notes) == 1:
+        pd.DataFrame(rows).to_parquet("a.parquet")
+        paths.append("a.parquet")
+    for path in paths:
+        with pytest.raises(InputError, match=message):
+            read_labelled_texts(path, quotes=False, text_column="text", label_column="label")
 
 
 def test_a_missing_file_or_column_is_refused():

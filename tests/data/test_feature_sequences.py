@@ -1,8 +1,10 @@
 from functools import partial
 
 import numpy as np
+import pyarrow
 import pytest
 import torch
+from pyarrow import parquet
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
@@ -50,13 +52,22 @@ def test_every_form_gives_the_arrays_padded_and_unscaled(make):
 
 
 def test_mean_and_spread_are_those_of_the_training_steps_alone():
-    data = FeatureSequenceData((ARRAYS * 3, LABELS * 3), val_fraction=0.4, batch_size=99)
+    arrays = [array + shift for shift in range(3) for array in ARRAYS]
+    data = FeatureSequenceData((arrays, LABELS * 3), val_fraction=0.4, batch_size=99)
     (features, lengths), _ = next(iter(data.train_dataloader()))
     steps = np.concatenate([f[:n] for f, n in zip(features.double().numpy(), lengths, strict=True)])
     spec = data.complete_spec(DataSpec())
     assert len(lengths) == 7
     np.testing.assert_allclose(spec.feature_mean, steps.mean(0))
     np.testing.assert_allclose(spec.feature_std, steps.std(0))
+
+
+def test_a_parquet_file_gives_the_sequences_of_its_records():
+    rows = [{"features": array.tolist(), "label": label} for array, label in PAIRS]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
+    (features, _), targets = next(iter(FeatureSequenceData(PAIRS, "a.parquet").val_dataloader()))
+    assert torch.equal(features, PADDED)
+    assert targets.tolist() == LABELS
 
 
 def test_known_statistics_are_kept_and_a_constant_feature_is_not_scaled():
@@ -79,7 +90,7 @@ def test_known_statistics_are_kept_and_a_constant_feature_is_not_scaled():
         (lambda: npz(x=ARRAYS[0]), r"holds \['x'\]"),
         (lambda: npz(features=PADDED.numpy(), lengths=[9, 1, 1, 1], labels=LABELS), "do not fit"),
         (lambda: npz(features=np.array(ARRAYS, object), labels=LABELS), "not hold plain arrays"),
-        (lambda: save("a,b\n1,2\n"), "is not .npz, JSON Lines, or a .ts file"),
+        (lambda: save("a,b\n1,2\n"), "is not .npz, JSON Lines, Parquet, or a .ts file"),
     ],
 )
 def test_faulty_sequences_are_refused_with_their_cause(make, message):

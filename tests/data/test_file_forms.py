@@ -15,6 +15,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
 from lightning_ext.data import read_labelled_texts
+from lightning_ext.data.formats import _files
 from tests.data.support import (
     HEADER,
     ROWS,
@@ -97,6 +98,9 @@ FORMS = {
     "no header, semicolons": delimited(ROWS, ";"),
     "no header, label first": delimited(row[::-1] for row in ROWS),
     "no header, ids": delimited((f"r{i}", *row) for i, row in enumerate(ROWS)),
+    "a column named as a label": delimited(
+        [("Meinung", "n", "POS"), *((text, at, label) for at, (text, label) in enumerate(ROWS))]
+    ),
     "label first": delimited(row[::-1] for row in [HEADER, *ROWS]),
     "case and spaces": delimited([(" TEXT ", "Label "), *ROWS]),
     "other usual names": delimited([("Review", "Sentiment"), *ROWS]),
@@ -155,27 +159,28 @@ def tidy(alphabet):
     return st.text(alphabet, min_size=1, max_size=30).map(str.strip).filter(bool)
 
 
-@pytest.mark.filterwarnings("ignore:.*look like rows of their own")
 @pytest.mark.parametrize("form", FORMATS)
 @settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     rows=st.lists(
         st.tuples(
             tidy("ab1 ,;\t|\"'\\\n=#{}[]é€я文😀"),
-            st.sampled_from(["pos", "NA", "null", "None", "7", "a, b", 'say "x"', "größe", "肯"]),
+            st.sampled_from(["pos", "None", "7", "a, b", 'say "x"', "größe", "肯"]),
         ),
         min_size=1,
         max_size=8,
     )
 )
 def test_what_is_written_in_any_format_reads_back_equal(form, rows):
-    assert read_labelled_texts(FORMATS[form](rows)) == rows
+    assert read_labelled_texts(FORMATS[form](rows), quotes=True) == rows
 
 
 @pytest.mark.parametrize("form", FORMATS)
-def test_words_for_missing_stay_as_typed(form):
-    rows = [("NA", "None"), ("null", "NA"), ("None", "null"), ("nan", "N/A")]
-    assert read_labelled_texts(FORMATS[form](rows)) == rows
+def test_a_marker_of_a_missing_value_is_no_label_but_stays_a_text(form):
+    rows = [("NA", "None"), ("null", "a"), ("#N/A", "None"), ("nan", "a")]
+    marked = [("some text", marker) for marker in ("#N/A", "NULL", "N/A", "NaN", "#DIV/0!")]
+    with pytest.warns(UserWarning, match="left out 5 rows with no label"):
+        assert read_labelled_texts(FORMATS[form](rows + marked)) == rows
 
 
 def test_one_number_in_any_spelling_is_one_class():
@@ -211,6 +216,13 @@ def test_json_records_are_whole_across_the_readers_buffer():
     assert read_labelled_texts(save(json.dumps(records(rows)), "data.json")) == rows
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])
+def test_a_line_ending_is_whole_across_the_readers_blocks(ending, monkeypatch):
+    for size in range(1, 6):
+        monkeypatch.setattr(_files, "_BLOCK", size)
+        assert read_labelled_texts(save(CLEAN.replace("\n", ending))) == ROWS
+
+
 def test_a_windows_character_late_in_a_large_file_is_found():
     rows = [("plain text." * 100, "a")] * 1200 + [("café", "b")]
     assert read_labelled_texts(save(delimited([HEADER, *rows]), encoding="cp1252")) == rows
@@ -224,10 +236,15 @@ def test_the_sheet_with_the_examples_is_found():
 
 def test_the_columns_that_were_chosen_are_printed(caplog):
     with caplog.at_level(logging.INFO, "lightning_ext"):
-        read_labelled_texts(save("Title\n" + delimited([("Review", "Stars"), *ROWS], ";")))
+        rows = [
+            ("id", "Review", "Stars"),
+            *((i, *row) for i, row in enumerate([*ROWS, ("Hm", "")])),
+        ]
+        with pytest.warns(UserWarning, match="left out"):
+            read_labelled_texts(save("Title\n" + delimited(rows, ";")))
     assert caplog.messages == [
         "data.csv (utf-8, semicolons, header on line 2): 6 rows, text from 'Review', "
-        "label from 'Stars' (2 classes)."
+        "label from 'Stars' (2 classes), left out 1 row with no label. Not used: 'id'."
     ]
 
 

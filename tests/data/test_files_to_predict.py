@@ -1,10 +1,11 @@
-"""Each text to classify keeps its own row, whole, or a warning says where one may not have."""
+"""Each text to classify keeps its own row, whole, or the file is refused."""
 
 import csv
 
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
+from lightning_ext import InputError
 from lightning_ext.data import TextClassificationData
 from tests.data.support import delimited, json_lines, save, texts_to_predict
 
@@ -58,21 +59,7 @@ def test_a_text_file_that_a_program_quoted_loses_its_quotes():
 @pytest.mark.parametrize(
     ("name", "content", "message", "options", "texts"),
     [
-        ("a.txt", "text\nhi\n", "line 1: .* as the header", {"header": False}, ["text", "hi"]),
-        (
-            "a.csv",
-            "Hi\ntext\nho\n",
-            r"above the header \(line 1\)",
-            {"header": False},
-            ["Hi", "text", "ho"],
-        ),
-        (
-            "a.csv",
-            "hi\ntext\nho\n",
-            "line 2: .* as an example",
-            {"header": False},
-            ["hi", "text", "ho"],
-        ),
+        ("a.txt", "Review\nhi\n", "line 1: .* header", {"header": False}, ["Review", "hi"]),
         ("a.csv", 'text\n"a\nb\n5"\n', "line 2: .* 3 lines", {"quotes": False}, ['"a', "b", '5"']),
         (
             "a.tsv",
@@ -83,14 +70,34 @@ def test_a_text_file_that_a_program_quoted_loses_its_quotes():
         ),
         ("a.csv", 'text,id\n"a,1\n5",2\n', "line 2: .* 2 lines", {"quotes": False}, ['"a', '5"']),
         ("a.txt", "It costs 1,000\n", "split at ','", {"text_column": 0}, ["It costs 1"]),
+        ("a.txt", "It costs 1,000\n", "to tab", {"delimiter": "tab"}, ["It costs 1,000"]),
     ],
 )
-def test_a_doubtful_reading_is_reported_and_an_option_settles_it(
+def test_a_doubtful_reading_is_refused_and_an_option_settles_it(
     name, content, message, options, texts
 ):
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(InputError, match=message):
         texts_to_predict(save(content, name))
     assert texts_to_predict(name, **options) == texts
+
+
+def test_a_column_name_among_the_lines_is_a_header_only_where_one_can_be():
+    assert texts_to_predict(save("text\nhi\n", "a.txt")) == ["hi"]
+    assert texts_to_predict(save("hi\ntext\nho\n")) == ["hi", "text", "ho"]
+    with pytest.warns(UserWarning, match=r"above the header \(line 1\)"):
+        assert texts_to_predict(save("Hi\ntext\nho\n")) == ["ho"]
+
+
+@pytest.mark.parametrize("header", [("text",), ("text", "id")])
+def test_letters_of_several_lines_are_not_taken_for_rows(header):
+    texts = ["Hello,\nplease call", "It cost 1,000\nThanks,\nAna", "Fine"]
+    rows = [(text, at)[: len(header)] for at, text in enumerate(texts)]
+    assert texts_to_predict(save(delimited([header, *rows]))) == texts
+
+
+def test_a_fasta_record_is_one_text():
+    path = save(">one, first\nACGT\nAC\n\n>two\nMKV*\n", "new.fa")
+    assert texts_to_predict(path) == ["ACGTAC", "MKV*"]
 
 
 def test_each_row_knows_its_line():

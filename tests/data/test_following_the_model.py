@@ -77,6 +77,9 @@ def test_a_mismatch_names_the_flag_to_use(task, data, advice):
         (lambda: labelled("4", "27", "4,27"), "--model.task multilabel"),
         (lambda: labelled("a|b", "b|c", "c|a"), "--model.task multilabel"),
         (lambda: labelled('["a", "b"]', '["a"]'), "--model.task multilabel"),
+        (lambda: labelled("a", "b", "c", "a b", "b c"), "--model.task multilabel"),
+        (lambda: labelled("3", "4", "5", "4,5"), "--model SequenceRegressor"),
+        (lambda: [*labelled("a", "b"), ("20 rows", 20)], "row of totals"),
         (flags, "--model.task multilabel"),
         (lambda: labelled(1, 2.5, 3.25, 4.1), "--model SequenceRegressor"),
         (lambda: labelled("1,5", "2,25", "3,75"), "--model SequenceRegressor"),
@@ -84,9 +87,9 @@ def test_a_mismatch_names_the_flag_to_use(task, data, advice):
         (lambda: save(TAGGED.replace("B-", "").replace("O", "X")), "--model TokenClassifier"),
     ],
 )
-def test_classes_that_look_like_another_task_train_with_a_warning(source, flag):
-    with pytest.warns(UserWarning, match=flag):
-        TextClassificationData(source()).train_dataloader()
+def test_classes_that_look_like_another_task_are_refused_unless_they_are_meant(source, flag):
+    with pytest.raises(InputError, match=flag):
+        fit("multiclass", TextClassificationData(source()))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*--model")
         TextClassificationData(source(), task="multiclass").train_dataloader()

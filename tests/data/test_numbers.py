@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -72,9 +74,46 @@ def test_a_column_with_no_number_is_refused_and_a_constant_one_is_not_scaled():
     assert data.complete_spec(DataSpec()).target_std == (1,)
 
 
-def test_a_row_of_totals_is_reported():
-    with pytest.warns(UserWarning, match="line 7: .* row of totals"):
-        read_as("regression", rated(1, 2, "", 4, 5.5, 12.5))
+def test_a_row_of_totals_is_left_out_if_it_is_called_so_and_else_refused():
+    values = 1, 2, 3, 4, 5.5
+    with pytest.raises(InputError, match=r"line 7: .* row of totals"):
+        read_as("regression", rated(*values, 15.5))
+    path = save(Path(rated(*values)).read_text() + "Total:,15.5\n")
+    with pytest.warns(UserWarning, match=r"left out 1 row of totals \(line 7\)"):
+        assert read_as("regression", path)[1] == [[value] for value in values]
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["$1,250", "-$3", "#DIV/0!"], [1250, -3, None]),
+        (["1.250 €", "1\u202f000,5 €"], [1250, 1000.5]),
+        (["1.250", "12.400", "3.000", "980"], [1250, 12400, 3000, 980]),
+        (["1.250", "12.500", "3.000"], [1.25, 12.5, 3]),
+        (["1,25,000", "\uff11\uff12\uff0e\uff15"], [125_000, 12.5]),
+        (["1,250", *"1" * 1100, "4,5"], [1.25, *[1] * 1100, 4.5]),
+    ],
+)
+def test_numbers_are_read_as_people_write_them(cells, numbers):
+    assert read_as("regression", rated(*cells))[1] == [[number] for number in numbers]
+
+
+def test_the_decimal_mark_of_training_reads_later_files_and_an_option_gives_it():
+    trained = TextClassificationData(rated("4,5", "1"), task="regression", val_fraction=0)
+    trained.setup("fit")
+    data = TextClassificationData(rated(7, 8), test_file=save('text,rating\nhi,"1,250"', "b.csv"))
+    data._follow("regression")
+    data.load_state_dict(trained.state_dict())
+    assert table_of(data)[1] == [[1.25]]
+    assert read_as("regression", "b.csv", decimal_mark=".")[1] == [[1250]]
+
+
+def test_two_currencies_or_another_column_than_the_one_trained_on_are_refused():
+    with pytest.raises(InputError, match=r"numbers in \$, € in one column"):
+        read_as("regression", rated("$3", "4 €"))
+    data = TextClassificationData(rated(1, 2), save("text,size\nhi,3", "b.csv"), task="regression")
+    with pytest.raises(InputError, match=r"no column 'rating'.*label_column"):
+        data.val_dataloader()
 
 
 def test_feature_sequences_take_numbers_from_every_source():

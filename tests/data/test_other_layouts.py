@@ -33,7 +33,7 @@ def test_the_first_words_of_sentences_are_not_taken_for_labels_unasked():
     with pytest.raises(InputError, match="set delimiter, which may be space"):
         read_labelled_texts(path)
     path = save("i think i can\nit is what it is\ni like it\nit works\n")
-    with pytest.warns(UserWarning, match=r"first word was read as its label \(i, it\)"):
+    with pytest.raises(InputError, match=r"first word could be its label \(i, it\)"):
         read_labelled_texts(path)
     assert read_labelled_texts(path, delimiter="space")[0] == ("think i can", "i")
 

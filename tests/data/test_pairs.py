@@ -101,15 +101,13 @@ def test_a_pair_with_an_empty_side_is_kept_and_reported():
         assert len(TextClassificationData(rows, val_fraction=0).train_dataloader().dataset) == 2
 
 
-def test_one_side_of_a_pair_is_read_alone_only_with_a_warning_or_on_purpose():
+def test_one_side_of_a_pair_is_read_alone_only_on_purpose():
     flag = r"--data.text_column '\[premise, hypothesis\]'"
     alike = save_csv(
         [(*NAMES, "label"), *((a, a + "!", label) for a, _, label in TRIPLES)], "b.csv"
     )
     with pytest.raises(InputError, match=flag):
         TextClassificationData(alike).setup("fit")
-    with pytest.warns(UserWarning, match=flag):
-        TextClassificationData(in_file(), text_column="premise").setup("fit")
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        TextClassificationData(in_file(), text_column=["premise"]).setup("fit")
+        TextClassificationData(in_file(), text_column="premise").setup("fit")

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from lightning_ext import FeatureSequenceData, InputError, TextClassificationData
+from lightning_ext.data import read_labelled_texts
 from lightning_ext.text import DataSpec
 from tests.data.support import delimited, json_lines, read_as, save, save_csv, table_of
 
@@ -40,6 +41,9 @@ FORMS = {
     ),
     "columns": in_columns,
     "words in columns": lambda: in_columns(matrix=np.where(MATRIX, "Yes", "FALSE").tolist()),
+    "ones and blanks": lambda: in_columns(matrix=np.where(MATRIX, "1", "").tolist()),
+    "ticks": lambda: in_columns(matrix=np.where(MATRIX, "x", "").tolist()),
+    "other case": lambda: in_cells(lambda names: "|".join(names).replace("joy|", "Joy|joy|")),
     "floats in columns": lambda: in_columns(matrix=np.array(MATRIX, float).tolist()),
     "lists": lambda: (TEXTS, SETS),
     "sets": lambda: list(zip(TEXTS, map(set, SETS), strict=True)),
@@ -140,6 +144,26 @@ def test_a_cell_that_is_not_a_flag_is_refused_with_its_line_and_column():
         read_as(None, name, label_column=list(NAMES))
     with pytest.raises(InputError, match="line 5: in 'joy'"):
         read_as("multilabel", name)
+
+
+def test_blanks_that_could_be_zeros_or_unknown_are_refused_until_the_option_says():
+    name = in_columns(matrix=[[0, 1, ""], ["", 1, 1], [1, 0, ""], [1, 0, 1]])
+    with pytest.raises(InputError, match=r"could mean 0, as 'pride'.*missing_labels"):
+        read_as("multilabel", name)
+    assert read_as("multilabel", name, missing_labels=[])[1][:2] == [[0, 1, 0], [0, 1, 1]]
+    assert read_as("multilabel", name, missing_labels=[""])[1][:2] == [[0, 1, None], [None, 1, 1]]
+
+
+def test_blanks_in_a_later_file_mean_what_they_did_in_training():
+    train = in_columns(matrix=[[0, 1, 0], ["", 0, 1], [1, 0, 0], [1, 0, 1]])
+    later = in_columns(matrix=[[1, "", 1]] * 3 + [["", 1, 1]], name="b.csv")
+    data = TextClassificationData(train, later, task="multilabel")
+    assert table_of(data, "val")[1][0] == [1, None, 1]
+
+
+def test_one_column_of_ticks_is_two_classes():
+    rows = [("text", "spam"), *zip(TEXTS, ["x", "", "X", ""], strict=True)]
+    assert read_labelled_texts(save_csv(rows)) == list(zip(TEXTS, "1010", strict=True))
 
 
 def test_two_label_columns_of_one_name_are_refused():

@@ -1,10 +1,12 @@
 """A tagged file in any usual layout gives its words and tags, and no comment or header."""
 
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
+from lightning_ext import InputError
 from lightning_ext.data import TokenClassificationData
-from tests.data.support import json_lines, save
+from tests.data.support import delimited, json_lines, save, save_workbook
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -85,7 +87,6 @@ def test_the_word_hash_is_kept_with_a_tag_of_its_own(tag):
     [
         (written([PLAIN], "{word} {tag}", "# note\n"), r"\(line 1\). Each was read as a comment"),
         (written([PLAIN], "{word} NN {tag}", "# O\n"), r"\(line 1\). Each was read as a comment"),
-        (written([PLAIN], "{word} {tag}", "Wort Marke\n"), "line 1: .* was read as the header"),
     ],
 )
 def test_a_line_that_may_have_been_a_word_is_reported(content, message):
@@ -103,12 +104,13 @@ def test_plain_tags_before_the_words_are_found_or_asked_about():
     sentences = [[(f"word{i}", "noun"), (f"other{i}", "verb")] for i in range(60)]
     many = save(written(sentences, "{tag} {word}"), "many")
     few = save(written(sentences[:3], "{tag} {word}"), "few")
-    with pytest.warns(UserWarning, match="words were taken from column 1.*label_column"):
-        assert read(many) == sentences
-    with pytest.warns(UserWarning, match="words were taken from column 0.*label_column"):
+    assert read(many) == sentences
+    with pytest.raises(
+        InputError, match=r"tags could be in column 1, or in column 0.*label_column"
+    ):
         read(few)
     assert read(few, label_column=0) == read(few, text_column=1) == sentences[:3]
-    trained = [(["a", "b"], ["noun", "verb"])] * 9
+    trained = [([word, "b"], ["noun", "verb"]) for word in "cdefg"]
     assert read(few, train_file=trained) == sentences[:3]
 
 
@@ -129,11 +131,12 @@ def test_raw_text_to_tag_keeps_every_word(texts):
     assert to_tag(save(json_lines({"text": text} for text in texts))) == sentences
 
 
-def test_columns_to_tag_are_known_by_the_training_tags_or_reported():
-    trained = [(["a", "b"], ["noun", "verb"])] * 9
+def test_columns_to_tag_are_known_by_the_training_tags_or_asked_about():
+    trained = [([word, "b"], ["noun", "verb"]) for word in "cdefg"]
     assert to_tag(save("Ana noun\nsings verb\n"), trained) == [["Ana", "sings"]]
-    with pytest.warns(UserWarning, match="2 lines from line 1, so they were read as a word and"):
-        assert to_tag(save("Ana NNP\nsings VBZ\n"), trained) == [["Ana", "sings"]]
+    with pytest.raises(InputError, match=r"2 lines from line 1, which could be.*text_column"):
+        to_tag(save("Ana NNP\nsings VBZ\n"), trained)
+    assert to_tag("data.csv", trained, text_column=0) == [["Ana", "sings"]]
 
 
 def test_a_list_of_words_is_tagged_whatever_column_training_had():
@@ -143,3 +146,79 @@ def test_a_list_of_words_is_tagged_whatever_column_training_had():
 def test_a_line_of_text_that_is_taken_for_a_comment_is_reported():
     with pytest.warns(UserWarning, match=r"\(line 1\). Each was read as a comment"):
         assert to_tag(save("#1 fan of Ana\nHello\n")) == [["Hello"]]
+
+
+AWKWARD = [[("Zoë", "B-per"), (",", "O"), ('"', "O"), ("NA", "B-org")], PLAIN, PLAIN]
+TABLES = {
+    "csv": lambda rows: save(delimited(rows)),
+    "semicolons and a title": lambda rows: save("Names\n\n" + delimited(rows, ";"), "a.txt"),
+    "tsv": lambda rows: save("".join("\t".join(row) + "\n" for row in rows), "a.tsv"),
+    "xlsx": lambda rows: save_workbook(Sheet=rows),
+    "data frame": lambda rows: pd.DataFrame(rows[1:], columns=rows[0]),
+}
+
+
+@pytest.mark.parametrize("form", TABLES)
+@pytest.mark.parametrize("on_each_row", [False, True])
+def test_a_table_with_a_word_in_each_row_gives_its_sentences(form, on_each_row):
+    rows = [
+        (f"Sentence: {number}" if on_each_row or not at else "", word, "NN", tag)
+        for number, sentence in enumerate(AWKWARD)
+        for at, (word, tag) in enumerate(sentence)
+    ]
+    source = TABLES[form]([("Sentence #", "Word", "POS", "Tag"), *rows])
+    assert read(source) == AWKWARD
+    assert to_tag(source) == [[word for word, _ in sentence] for sentence in AWKWARD]
+    assert {tag for _, tag in read(source, label_column="POS")[0]} == {"NN"}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda text, spans: {"text": text, "label": spans},
+        lambda text, spans: {
+            "text": text,
+            "entities": [{"start_offset": a, "end_offset": b, "label": k} for a, b, k in spans],
+        },
+        lambda text, spans: {
+            "text": text,
+            "tokens": [{"text": word} for word in text.split()],
+            "spans": [{"start": a, "end": b, "label": k} for a, b, k in spans],
+        },
+        lambda text, spans: {
+            "data": {"text": text},
+            "annotations": [
+                {"result": [{"value": {"start": a, "end": b, "labels": [k]}} for a, b, k in spans]}
+            ],
+        },
+    ],
+)
+def test_spans_become_the_tags_of_their_words(record):
+    rows = [("Ana, New York-born.", [[5, 13, "loc"], [0, 3, "per"]]), ("Hi", [])]
+    words, tags = ["Ana", ",", "New", "York", "-born", "."], ["B-per", "O", "B-loc", "I-loc", *"OO"]
+    expected = [list(zip(words, tags, strict=True)), [("Hi", "O")]]
+    assert read(save(json_lines(record(*row) for row in rows))) == expected
+    for spans, message in ([[0, 9, "a"]], "within the 2"), ([[0, 2, "a"], [1, 2, "b"]], "overlap"):
+        with pytest.raises(InputError, match=f"line 1: .*{message}"):
+            read(save(json_lines([record("Hi", spans)])))
+
+
+@pytest.mark.parametrize("typed", ["B_per", "b-PER", "0", "per", "B-pre", "S-per"])
+def test_a_mistyped_tag_is_read_as_it_was_meant_or_refused_with_its_line(typed):
+    path = save(written([*[PLAIN] * 40, [("Bob", typed)]], "{word} {tag}"))
+    data = TokenClassificationData(path, val_fraction=0)
+    if typed in ("B_per", "b-PER"):
+        assert data._examples("train").labels[-1] == ["B-per"]
+        return
+    with pytest.raises(InputError, match=rf"'{typed}' \(line 201\).*exact_labels"):
+        data.setup("fit")
+    data = TokenClassificationData(path, val_fraction=0, exact_labels=True)
+    assert data._examples("train").labels[-1] == [typed]
+
+
+@pytest.mark.parametrize("line", ["{word} {tag} O", "{word} {tag} NN", "{word} {tag} B-other"])
+def test_several_columns_that_could_be_the_tags_need_the_option(line):
+    path = save(written([PLAIN] * 3, line))
+    with pytest.raises(InputError, match=r"several columns that could be the tags.*label_column"):
+        read(path)
+    assert read(path, label_column=1) == [PLAIN] * 3

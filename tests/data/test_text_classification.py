@@ -3,6 +3,7 @@ import pickle
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies as st
@@ -89,7 +90,7 @@ def test_a_very_long_text_is_cut_and_reported():
 )
 def test_each_class_is_held_out_in_proportion_and_keeps_a_training_row(sizes, fraction, seed):
     labels = [label for label, size in enumerate(sizes) for _ in range(size)]
-    chosen = held_out(labels, fraction, seed)
+    chosen = held_out(np.arange(len(labels), dtype=np.uint32), labels, fraction, seed)
     counts = Counter(label for label, out in zip(labels, chosen, strict=True) if out)
     for label, size in enumerate(sizes):
         assert counts[label] < size
@@ -123,9 +124,11 @@ def test_nothing_is_validated_with_a_fraction_of_zero():
 
 
 def test_a_test_label_never_seen_is_refused_before_training():
-    test_file = save_csv([HEADER, ("fine", "pos"), ("poor", "Neg")], "test.csv")
+    test_file = save_csv([HEADER, ("fine", "pos"), ("poor", "nega"), ("bad", "Neg")], "test.csv")
     model = Keeper()
-    with pytest.raises(InputError, match=r"never seen in training: 'Neg' \(line 3\).*be 'neg'\?"):
+    with pytest.raises(
+        InputError, match=r"never seen in training: 'nega' \(line 3\)\. .*be 'neg'\?"
+    ):
         fitted(TextClassificationData(ROWS, test_file=test_file), model)
     assert not model.rows("train")
 
@@ -200,8 +203,14 @@ def test_validating_a_checkpoint_uses_the_split_that_it_was_trained_with():
     assert validated(TextClassificationData(rows)) == trained.rows("val")
     with pytest.warns(UserWarning, match="split_seed=9 are ignored"):
         assert validated(TextClassificationData(rows, split_seed=9)) == trained.rows("val")
-    with pytest.warns(UserWarning, match="is not as it was when the checkpoint was trained"):
-        validated(TextClassificationData(rows[1:]))
+    edited = [(f"{text} again", label) for text, label in rows]
+    [found] = validated(TextClassificationData(edited + rows[::-1]))
+    assert sorted(found) == sorted(*trained.rows("val"))
+    with pytest.raises(InputError, match="no row that was held out"):
+        validated(TextClassificationData(edited))
+    trained = fitted(TextClassificationData(rows, rows[:3]))
+    with pytest.raises(InputError, match="no row that was held out"):
+        validated(TextClassificationData(rows))
 
 
 def test_state_written_by_the_first_release_opens_and_a_newer_one_is_refused():
@@ -218,7 +227,12 @@ def test_state_written_by_the_first_release_opens_and_a_newer_one_is_refused():
     assert loader.state_dict() == stored["loader"] | {"window": 1} | stamp("checkpoint")
     for other in TokenClassificationData(), FeatureSequenceData():
         other.load_state_dict(stored[type(other).__name__])
-        assert other.state_dict() == stored[type(other).__name__] | stamp("checkpoint")
+        kept = stored[type(other).__name__] | stamp("checkpoint")
+        assert kept.items() <= other.state_dict().items()
+    changed = TextClassificationData(numbered_rows(12)[::-1])
+    changed.load_state_dict(stored["TextClassificationData"])
+    with pytest.raises(InputError, match="cannot tell which rows"):
+        changed.val_dataloader()
     with pytest.raises(InputError, match="format version 99"):
         data.load_state_dict({"format_version": 99})
 

@@ -102,7 +102,7 @@ def run_on(count):
 
 
 def test_a_file_with_no_blank_lines_is_trained_and_validated_on_every_word():
-    words = run_on(3000)
+    words = [(f"{i}" if i % 50 == 1 else w, tag) for i, (w, tag) in enumerate(run_on(3000))]
     path = save("".join(f"{word}\t{tag}\n" for word, tag in words))
     data, model = TokenClassificationData(path, max_length=50), Keeper()
     with pytest.warns(UserWarning, match=r"split 1 of 1 sentence into .* \(line 1\)"):

@@ -14,7 +14,9 @@ MOLECULES = ["CC(=O)Oc1ccccc1C(=O)O", "CCO", "Clc1ccccc1Cl", "c1ccncc1", "CN1CCC
 
 def tokenizer_of(texts, **options):
     rows = [(text, "ab"[i % 2]) for i, text in enumerate(texts * 4)]
-    return TextClassificationData(rows, **options).complete_spec(DataSpec()).tokenizer
+    return (
+        TextClassificationData(rows, val_fraction=0, **options).complete_spec(DataSpec()).tokenizer
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import zlib
 from pathlib import Path
 
 import pytest
@@ -134,7 +135,12 @@ def test_a_run_that_accumulates_resumes_in_the_order_that_it_began_with():
 
 def test_a_loaders_state_of_either_format_gives_the_batches_that_it_did():
     for stored in json.loads((Path(__file__).parent / "fixtures/loader_v2.json").read_text()):
-        loader = TextClassificationData(numbered_rows(20), batch_size=2).train_dataloader()
+        rows = numbered_rows(20)
+        data = TextClassificationData(rows, batch_size=2)
+        checksum = zlib.crc32(repr([label for _, label in rows]).encode())
+        split = {"fraction": 0.1, "seed": 0, "rows": checksum}
+        data.load_state_dict({"format_version": 2, "seed": None, "split": split})
+        loader = data.train_dataloader()
         loader.accumulation = lambda: 3
         loader.load_state_dict(stored["state"])
         assert [lengths.tolist() for (_, lengths), _ in loader] == stored["lengths"]

@@ -3,16 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
 from statistics import mean
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from lightning_ext._utils.errors import InputError
-from lightning_ext.data._cells import fold
-from lightning_ext.data._messages import at, counted, inform, shown, warn
+from lightning_ext.data._cells import fold, group_name
+from lightning_ext.data._examples import LabelRules
+from lightning_ext.data._messages import at, counted, inform, listed, shown, warn
 from lightning_ext.data.formats._files import read_lines
-from lightning_ext.data.formats._table import SAMPLE_ROWS
+from lightning_ext.data.formats._table import SAMPLE_ROWS, position
 from lightning_ext.text import split_words
 
 Word = tuple[int, Any, Any]  # where it is, the word, and its tag
@@ -22,27 +23,39 @@ _METADATA = re.compile(r"#\s*\w[\w. -]{0,100}=|#(begin|end) |# new(doc|par)|# id
 Line = tuple[int, list[str]]  # its number, and its cells
 
 CONLL_U_WIDTH = 10
-_WORD_NAMES = ("word", "words", "token", "tokens", "form", "text")
-_TAG_NAMES = (  # in the order of preference
+ONE_WORD_NAMES = ("word", "words", "token", "tokens", "form")
+WORD_NAMES = (*ONE_WORD_NAMES, "text")
+TAG_NAMES = (  # in the order of preference
     *("tag", "tags", "label", "labels", "ner", "ner tag", "ner tags", "ne", "bio", "iob", "entity"),
     *("class", "upos", "pos", "pos tag", "pos tags"),
 )
 _SPAN_TAG = re.compile(r"[OBI]|[BIESLUM][-_]\S+")
+_CHUNKS = {"B-NP", "I-NP", "B-VP", "I-VP"}
+
+
+class Sentence(NamedTuple):
+    """Where a sentence starts, its words, and its group if one was asked for."""
+
+    start: int
+    words: list[Word]
+    group: str | None = None
 
 
 @dataclass(frozen=True)
 class TagOptions:
     """What is known beforehand: the user's options, and the tags that were trained on."""
 
-    text_column: int | None = None
-    label_column: int | None = None
+    text_column: str | int | None = None
+    label_column: str | int | None = None
     encoding: str | None = None
     tags: Collection[str] = ()
+    group_column: str | int | None = None
+    rules: LabelRules = field(default_factory=LabelRules)
 
 
 def sentences_in_lines(
     text: IO[str], name: str, options: TagOptions, *, labelled: bool
-) -> Iterator[list[Word]]:
+) -> Iterator[Sentence]:
     """Yield a file's sentences."""
     sample = list(islice((line for line in _split(read_lines(text, name)) if line[1]), SAMPLE_ROWS))
     # A word can be # or a hashtag, so the other lines must first show what a word's line is like.
@@ -56,10 +69,10 @@ def sentences_in_lines(
         inform(f"{name}: each line is read as a sentence, and split at spaces and punctuation.")
         for number, line in enumerate(read_lines(text, name), 1):
             if words := split_words(line):
-                yield [(number, word, None) for word in words]
+                yield Sentence(number, [(number, word, None) for word in words])
         return
     columns = choose_tag_columns(sure, name, options, labelled=labelled)
-    if columns.tag < columns.word and labelled:
+    if labelled and (columns.tag < columns.word or columns.width > 2):
         inform(f"{name}: tags from column {columns.tag}, words from column {columns.word}.")
     yield from _sentences(_split(read_lines(text, name)), name, columns)
 
@@ -86,6 +99,7 @@ class TagColumns:
         width: How many cells a line has.
         word: The word's position among them.
         tag: The tag's.
+        group: The group's, if there is one.
         numbered: Whether the first cell numbers the words.
         header: The cells of the line that names the columns, if one does.
         tags: Those that were seen, here or in training.
@@ -94,20 +108,22 @@ class TagColumns:
     width: int
     word: int
     tag: int
+    group: int | None
     numbered: bool
     header: list[str] | None
     tags: frozenset[str]
 
 
-def _sentences(lines: Iterable[Line], name: str, columns: TagColumns) -> Iterator[list[Word]]:
+def _sentences(lines: Iterable[Line], name: str, columns: TagColumns) -> Iterator[Sentence]:
     width, word_at, tag_at = columns.width, columns.word, columns.tag
     conll_u = columns.numbered and width == CONLL_U_WIDTH
     doubtful: dict[bool, list[int]] = {True: [], False: []}  # by whether taken for a comment
     sentence: list[Word] = []
+    group = None if columns.group is None else ""
     for number, cells in lines:
         if not cells or cells == columns.header:
             if sentence:
-                yield sentence
+                yield Sentence(sentence[0][0], sentence, group)
             sentence = []
             continue
         if cells[0].startswith("#") and (columns.numbered or not sentence):
@@ -126,8 +142,9 @@ def _sentences(lines: Iterable[Line], name: str, columns: TagColumns) -> Iterato
             )
         elif not conll_u or cells[0].isdigit():  # a range such as 1-2 repeats the words after it
             sentence.append((number, cells[word_at], cells[tag_at]))
+            group = None if columns.group is None else group_name(cells[columns.group])
     if sentence:
-        yield sentence
+        yield Sentence(sentence[0][0], sentence, group)
     for is_comment, numbers in doubtful.items():
         if numbers:
             reading = "a comment, and left out" if is_comment else "a word with its tag"
@@ -192,10 +209,10 @@ def has_columns(lines: list[Line], name: str, options: TagOptions, *, marked: bo
     if _names_columns(rows[0]) or (grouped and coded):
         return True
     if (grouped or coded) and options.text_column is None:
-        warn(
-            f"{name} has {width} cells on each of {len(rows):,} lines from line {lines[0][0]}, so "
-            "they were read as a word and its annotations. If that is right, set text_column. If "
-            "each line is a sentence, give it as the 'text' of a record in JSON Lines."
+        raise InputError(
+            f"{name} has {width} cells on each of {len(rows):,} lines from line {lines[0][0]}, "
+            "which could be a word and its annotations, or a sentence. For a word, set "
+            "text_column to its position. Give sentences as the 'text' of records in JSON Lines."
         )
     return grouped or coded
 
@@ -225,25 +242,68 @@ def choose_tag_columns(
     numbered = numbered or (not labelled and _counts_up(columns[0], width))
 
     guess = _guess(columns, header or [], numbered, options.tags)
-    word, tag = options.text_column, options.label_column if labelled else None
-    if width == 1 and not labelled:
-        word = 0  # the training file's columns say nothing of a bare list of words
+    if width == 1 and not labelled:  # the training file's columns say nothing of a list of words
+        options = replace(options, text_column=0)
+    word, tag, group = (
+        find_column(option, header or [], width, options, name)
+        for option in ("text_column", "label_column" if labelled else None, "group_column")
+    )
     if word is None and tag is None and not header:
-        _report_varied_tags(columns, *guess, name, options.tags)
+        _refuse_varied_tags(columns, *guess, name, options.tags)
     if word is None:
-        word = guess[1] if tag is not None and tag % width == guess[0] else guess[0]
+        word = guess[1] if tag is not None and tag == guess[0] else guess[0]
     if tag is None:
-        tag = guess[0] if word % width == guess[1] else guess[1]
-    used = [word, tag] if labelled else [word]
-    if len({at % width for at in used if -width <= at < width}) < len(used):
+        tag = guess[0] if word == guess[1] else guess[1]
+        if labelled and not options.tags and not (numbered and width == CONLL_U_WIDTH):
+            tag = sole_tag_column(columns, header or [], word, tag, name)
+    if labelled and word == tag:
         raise InputError(
-            f"{name} has {counted(width, 'column')}, as in {shown(rows[0], 80)}, but "
-            f"{counted(len(used), 'column')} at {used} should hold each word"
-            f"{' and its tag' if labelled else ''}. Separate columns by tabs or spaces, or set "
+            f"{name} has {counted(width, 'column')}, as in {shown(rows[0], 80)}, but needs one for "
+            "each word and one for its tag. Separate columns by tabs or spaces, or set "
             "text_column and label_column to positions counted from 0."
         )
     tags = frozenset({*options.tags, *columns[tag]})
-    return TagColumns(width, word % width, tag % width, numbered, header, tags)
+    return TagColumns(width, word, tag, group, numbered, header, tags)
+
+
+def find_column(
+    option: str | None, header: list[str], width: int, options: TagOptions, name: str
+) -> int | None:
+    """Return the position of the column that an option names, if it names one."""
+    if option is None or (wanted := getattr(options, option)) is None:
+        return None
+    at = position(wanted)
+    at = named(header, [fold(wanted)]) if at is None else at
+    if at is None or not -width <= at < width:
+        names = f" ({listed(list(map(shown, header)), 20)})" if header else ""
+        raise InputError(
+            f"{name} has {counted(width, 'column')}{names}, but {option} is {wanted!r}. Set it to "
+            "a name in the header, or a position counted from 0."
+        )
+    return at % width
+
+
+def sole_tag_column(
+    columns: Sequence[Sequence[str]], header: list[str], word: int, likely: int | None, name: str
+) -> int:
+    """Return the tags' column, unless another than the ``likely`` one has as good a claim."""
+    if likely is not None and header and fold(header[likely]) in TAG_NAMES[:4]:
+        return likely
+    spans = [
+        at
+        for at, column in enumerate(columns)
+        if at != word and _share_of_tags(column, ()) > 0.9 and set(column) != {"O"}
+    ]
+    entities = [at for at in spans if _CHUNKS.isdisjoint(columns[at])]
+    rivals = sorted({*entities, *([] if likely is None else [likely])})
+    if len(rivals) == 1:
+        return rivals[0]
+    rivals = rivals or [at for at in range(len(columns)) if at != word]
+    described = [f"{at} ({listed(sorted(set(columns[at])), 3)})" for at in rivals]
+    raise InputError(
+        f"{name} has several columns that could be the tags: {listed(described)}. Set "
+        "label_column to the right one's position (--data.label_column)."
+    )
 
 
 def _usual_rows(lines: list[Line]) -> tuple[int, list[list[str]]]:
@@ -262,13 +322,14 @@ def _share_of_tags(column: Sequence[str], known: Collection[str]) -> float:
     return mean(is_tag(cell, known) for cell in column)
 
 
-def _named(header: list[str], names: Sequence[str]) -> int | None:
+def named(header: list[str], names: Sequence[str]) -> int | None:
+    """Return the position of the first of some folded names that a header has."""
     folded = list(map(fold, header))
     return next((folded.index(name) for name in names if name in folded), None)
 
 
 def _names_columns(row: list[str]) -> bool:
-    return _named(row, _WORD_NAMES) is not None and _named(row, _TAG_NAMES) is not None
+    return named(row, WORD_NAMES) is not None and named(row, TAG_NAMES) is not None
 
 
 def _header(
@@ -281,17 +342,14 @@ def _header(
         return None
     columns = list(zip(cells, zip(*below, strict=True), strict=True))
     if _names_columns(cells):
-        cell, column = columns[_named(cells, _TAG_NAMES) or 0]
+        cell, column = columns[named(cells, TAG_NAMES) or 0]
         return None if cell in column or cell in known else cells
     if any(
         cell in column or is_tag(cell.upper(), known) or cell in known for cell, column in columns
     ):
         return None
     if any(_share_of_tags(column, ()) == 1 and max(map(len, column)) > 1 for _, column in columns):
-        warn(
-            f"{name}, line {number}: {shown(cells, 80)} was read as the header. If it is a word, "
-            "give it a tag like the others."
-        )
+        inform(f"{name}, line {number}: {shown(cells, 80)} has no tag, so it is the header.")
         return cells
     return None
 
@@ -301,7 +359,7 @@ def _guess(
 ) -> tuple[int, int]:
     """Return the positions of the word and the tag."""
     first, last = int(numbered), len(columns) - 1
-    word, tag = _named(header, _WORD_NAMES), _named(header, _TAG_NAMES)
+    word, tag = named(header, WORD_NAMES), named(header, TAG_NAMES)
     if word is not None and tag is not None:
         return word, tag
     if numbered and len(columns) == CONLL_U_WIDTH:
@@ -316,14 +374,13 @@ def _guess(
     return first, last
 
 
-def _report_varied_tags(
+def _refuse_varied_tags(
     columns: list[tuple[str, ...]], word: int, tag: int, name: str, known: Collection[str]
 ) -> None:
-    """Warn if the choice rests on position or on numbers alone, and the other order would do."""
+    """Refuse to go by position alone, if the tags would then be more varied than the words."""
     words, tags = len(set(columns[word])), len(set(columns[tag]))
-    if _share_of_tags(columns[tag], known) < 0.5 and (tag < word or tags > words):
-        warn(
-            f"{name}: the words were taken from column {word} ({words:,} different ones in the "
-            f"first lines), and the tags from column {tag} ({tags:,}). To confirm or change that, "
-            "set text_column and label_column."
+    if _share_of_tags(columns[tag], known) < 0.5 and tags > words:
+        raise InputError(
+            f"{name}: the tags could be in column {tag}, or in column {word}, which has fewer "
+            f"different values ({words:,} against {tags:,}). Set label_column to the right one."
         )

@@ -11,9 +11,9 @@ from typing import IO, Any, NamedTuple
 
 from lightning_ext._utils.errors import InputError
 from lightning_ext.data._cells import ANY_LABEL_NAME, ANY_TEXT_NAME, USUAL_NAMES, fold, known_names
-from lightning_ext.data._messages import MAX_CELL_LENGTH, listed, warn
+from lightning_ext.data._messages import MAX_CELL_LENGTH, listed
 from lightning_ext.data.formats._files import read_lines
-from lightning_ext.data.formats._table import Row, Table, TableOptions
+from lightning_ext.data.formats._table import Row, Table, TableOptions, check_cells
 
 DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 ONE_COLUMN = "\x1f"  # a delimiter that no text holds: quotes still work, and nothing is split
@@ -58,7 +58,7 @@ def _table(text: IO[str], name: str, options: TableOptions, labelled: bool) -> T
         delimiter = find_delimiter(sample, name, options, labelled=labelled, plain=plain)
     if delimiter == AFTER_LABEL:
         if not options.delimiter:
-            report_ordinary_words(sample, name)
+            _refuse_ordinary_words(sample, name)
         return label_line_table(read_lines(text, name), name, options.header)
 
     quotes, trusted = options.quotes, options.quotes is True
@@ -70,9 +70,7 @@ def _table(text: IO[str], name: str, options: TableOptions, labelled: bool) -> T
     skipped, spanning = int(bool(declared)), list[Row]()
     lines: Iterable[str] = islice(read_lines(text, name), skipped, None)
     if quotes is False:
-        rows: Iterator[Row] = enumerate(
-            (_split_plainly(line, delimiter) for line in lines), skipped + 1
-        )
+        rows = _split_at_each(lines, skipped, delimiter, name)
     else:
         if escapes_quotes(sample):
             lines = (line.replace('\\"', '""') for line in lines)
@@ -85,7 +83,7 @@ def _split(
     lines: Iterable[str], skipped: int, delimiter: str, name: str, spanning: list[Row]
 ) -> Iterator[Row]:
     """Yield each row with the line on which it starts. Add those of several to ``spanning``."""
-    line = ""
+    line, spaced = "", delimiter + " "
     # The reader is strict, since a lenient one takes the rest of the file into an unclosed quote.
     # The empty last line makes such a quote span two lines even if it is in the last row.
     remembered = (line := each for each in chain(lines, [""]))
@@ -106,7 +104,19 @@ def _split(
             return
         if (end := skipped + reader.line_num) > start:
             spanning.append((start, cells))
+        elif len(cells) > 2 and delimiter != " " and spaced in line[line.rfind('"') + 1 :]:
+            # The reader skips the space after a delimiter, which shows where a text was split.
+            _, *last = _split_plainly(line[line.rfind('"') + 1 :], delimiter)
+            cells[-len(last) :] = last
         yield start, cells
+
+
+def _split_at_each(lines: Iterable[str], skipped: int, delimiter: str, name: str) -> Iterator[Row]:
+    for number, line in enumerate(lines, skipped + 1):
+        cells = _split_plainly(line, delimiter)
+        if len(line) > MAX_CELL_LENGTH:
+            check_cells(cells, name, "line", number)
+        yield number, cells
 
 
 def _split_plainly(line: str, delimiter: str) -> list[str]:
@@ -170,7 +180,9 @@ def find_delimiter(
         return ONE_COLUMN
     best = max(fits, key=fits.__getitem__)
     named, _, even, tight = fits[best]
-    if not named:
+    in_each_row = [d for d in fits if labelled and mean(len(row) > 1 for row in tables[d]) >= 0.95]
+    in_sentences = in_each_row == [","] and fits[","].tight < 0.5
+    if not named and (in_sentences or not in_each_row):
         if starts_with_name(sample, options) and (tight < 0.8 or not labelled):
             return ONE_COLUMN
         # A list of sentences has commas too, but on some lines only, or with a space after them.
@@ -185,13 +197,17 @@ def find_delimiter(
                 "Give each row a text and a label, or set delimiter to the character between them: "
                 "to space, if each line is a label and then the text."
             )
-    rivals = [DELIMITERS[other] for other in fits if fits[other] == fits[best]]
-    if len(rivals) > 1 and best != "\t":
+    rivals = [each for each in fits if fits[each] == fits[best]]
+    # Numbers and labels can put a comma in every row, but seldom any other delimiter.
+    if not named and in_each_row and (best == "," or best not in in_each_row):
+        rivals = [d for d in in_each_row if d != "," or fits[d].tight >= 0.5] or in_each_row
+    if len(rivals) > 1 and "\t" not in rivals:
+        both = " and at ".join(DELIMITERS[each] for each in rivals)
         raise InputError(
-            f"{name} splits equally well at {' and at '.join(rivals)}. Set delimiter to the one "
-            "that separates its columns."
+            f"{name} splits equally well at {both}. Set delimiter to the one that separates its "
+            "columns."
         )
-    return best
+    return rivals[0]
 
 
 def _split_at_spaces(sample: list[str], options: TableOptions) -> str:
@@ -317,14 +333,15 @@ def _is_code(first: str, rest: str) -> bool:
     return in_capitals or first.startswith(PREFIX) or bool(_CODE.fullmatch(first))
 
 
-def report_ordinary_words(sample: list[str], name: str) -> None:
-    """Warn if the labels are words that the texts often use, as the openings of sentences are."""
+def _refuse_ordinary_words(sample: list[str], name: str) -> None:
+    """Refuse labels that are words that the texts often use, as the openings of sentences are."""
     lines = [line.split() for line in sample if line.strip()]
     labels = {words[0] for words in lines if not _CODE.fullmatch(words[0])}
     if mean(not labels.isdisjoint(words[1:]) for words in lines) > 0.2:
-        warn(
-            f"{name}: each line's first word was read as its label ({listed(sorted(labels))}). If "
-            "that is right, set delimiter to space. If not, give each line a label."
+        raise InputError(
+            f"{name}: each line's first word could be its label ({listed(sorted(labels))}), or "
+            "part of its text. If it is the label, set delimiter to space. If not, give each "
+            "line a label."
         )
 
 

@@ -19,7 +19,11 @@ import fsspec.compression
 from lightning_ext._utils.errors import InputError
 from lightning_ext.data._messages import MAX_RECORD_LENGTH, MAX_UNPACKED_BYTES, inform, listed
 
-_CHUNK = 2**20
+_CHUNK, _BLOCK = 2**20, 2**16
+# Fixed-width exports pad with zeros. Python's csv module on Windows ends lines in CR CR LF if the
+# file is opened carelessly. Joined files have end-of-file and byte-order marks inside.
+_TIDIED = [("\0", ""), *((end, "\n") for end in ("\r\r\n", "\r\n", "\r", "\x1a\n", "\n\ufeff"))]
+_TABLES = "CSV, xlsx, JSON Lines or Parquet"
 _FOREIGN = {
     b"\xd0\xcf\x11\xe0": "an old (.xls) or password-protected workbook",
     b"%PDF-": "a PDF",
@@ -99,12 +103,17 @@ def _check_unpacked_size(stream: IO[bytes], path: Path) -> None:
             )
 
 
-def decode(stream: IO[bytes], name: str, encoding: str | None) -> io.TextIOWrapper:
-    """Return a stream as text with its line endings untouched, after checking all of it."""
+def decode(
+    stream: IO[bytes], name: str, encoding: str | None, formats: str = _TABLES
+) -> io.TextIOWrapper:
+    """Return a stream as text with its line endings untouched, after checking all of it.
+
+    ``formats`` are those that the caller reads, for the advice on a file that is not text.
+    """
     start = peek(stream, 2**16)
     for magic, what in _FOREIGN.items():
         if start.startswith(magic):
-            raise InputError(f"{name} is {what}. Save it as CSV, xlsx, JSON Lines or Parquet.")
+            raise InputError(f"{name} is {what}. Save it as {formats}.")
     given = None if start.startswith(_MARKS) else encoding
     codec = given or "utf-8"
     fault = _first_fault(stream, codec)  # a chunk at a time, so a UTF-8 file is never in memory
@@ -114,8 +123,8 @@ def decode(stream: IO[bytes], name: str, encoding: str | None) -> io.TextIOWrapp
     opening = start.decode(codec, "replace").rstrip("\0")
     if len(_CONTROL.findall(opening)) > 2 + len(opening) / 20:
         raise InputError(
-            f"{name} is not {codec} text, nor another format that can be read. Save it as CSV, "
-            "xlsx, JSON Lines or Parquet."
+            f"{name} is not {codec} text, nor another format that can be read. Save it as "
+            f"{formats}."
         )
     if fault:
         raise InputError(
@@ -170,17 +179,21 @@ def _first_fault(stream: IO[bytes], codec: str) -> int | None:
 def read_lines(text: IO[str], name: str) -> Iterator[str]:
     """Yield the lines from the start, each ending in one line feed whatever it ended in."""
     text.seek(0)
-    number, after_return = 0, False
-    while line := text.readline(MAX_RECORD_LENGTH + 1):
-        # Python's csv module on Windows ends lines in CR CR LF if the file is opened carelessly.
-        doubled, after_return = after_return and line == "\r\n", line[-1] == "\r"
-        if doubled:
-            continue
-        number += 1
-        if len(line) > MAX_RECORD_LENGTH:
+    number, rest = 1, ""
+    while True:  # tidying a block is several times as fast as tidying each of its lines
+        more = text.read(min(max(_BLOCK, len(rest)), _CHUNK))
+        block = rest + more
+        if len(block) > MAX_RECORD_LENGTH and not re.search("[\r\n]", block[:MAX_RECORD_LENGTH]):
             raise InputError(
                 f"{name}, line {number}: the line is longer than the limit of "
                 f"{MAX_RECORD_LENGTH:,} characters. Put each example on a line of its own."
             )
-        # Joined files have byte-order marks inside, and fixed-width exports pad with zeros.
-        yield line.replace("\0", "").rstrip("\r\n\x1a").lstrip("\ufeff") + "\n"
+        # A carriage return at the very end may be the start of a longer line ending.
+        end = (block.rfind("\n") + 1 or block.rstrip("\r").rfind("\r") + 1) if more else len(block)
+        block, rest = block[:end].lstrip("\ufeff"), block[end:]
+        for old, new in _TIDIED:
+            block = block.replace(old, new)
+        yield from io.StringIO(block if more or block[-1:] in "\n" else block.rstrip("\x1a") + "\n")
+        if not more:
+            return
+        number += block.count("\n")

@@ -8,9 +8,9 @@ from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 from lightning_ext._utils.errors import InputError
-from lightning_ext.data._cells import USUAL_NAMES, fold, is_list, label_name
-from lightning_ext.data._messages import MAX_JSON_DEPTH, MAX_RECORD_LENGTH, shown
-from lightning_ext.data.formats._table import SAMPLE_ROWS, Row, Table
+from lightning_ext.data._cells import USUAL_NAMES, fold, group_name, is_list, label_name
+from lightning_ext.data._messages import MAX_CELL_LENGTH, MAX_JSON_DEPTH, MAX_RECORD_LENGTH, shown
+from lightning_ext.data.formats._table import SAMPLE_ROWS, Row, Table, check_cells, check_width
 
 _CHUNK = 2**16
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
@@ -25,10 +25,12 @@ class Fields(NamedTuple):
     Attributes:
         late: Fields that are known to come later.
         wanted: The folded names of fields that must not be passed over.
+        grows: Whether any later field is added to the columns, for a reader that holds all rows.
     """
 
     late: Sequence[str] = ()
     wanted: Collection[str] = ()
+    grows: bool = False
 
 
 class LateFieldError(Exception):
@@ -54,8 +56,7 @@ def named_records(source: Any, name: str, keys: tuple[str, str]) -> Iterator[Any
     if _is_two_columns(source):
         source = dict(zip(keys, source, strict=True))
     if isinstance(source, Mapping) or hasattr(source, "itertuples"):
-        table = python_table(source, name, Fields())
-        source = (dict(zip(table.columns or (), row, strict=True)) for _, row in table.rows)
+        source = (record for _, record in records_of(python_table(source, name, Fields())))
     for example in source:
         if isinstance(example, Mapping):
             yield example
@@ -63,6 +64,22 @@ def named_records(source: Any, name: str, keys: tuple[str, str]) -> Iterator[Any
             yield dict(zip(keys, example, strict=True))
         else:
             yield {keys[0]: example}
+
+
+def records_of(table: Table) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield each row's number, and its cells by the names of their columns."""
+    return ((at, dict(zip(table.columns or (), row, strict=False))) for at, row in table.rows)
+
+
+def group_in(fields: Mapping[str, Any], column: str | int, where: str) -> str:
+    """Return the group of a record whose fields have folded names."""
+    flat = {fold(key): value for key, value in _flatten(fields)}
+    if fold(column) not in flat:
+        raise InputError(
+            f"{where}: group_column is {column!r}, but the fields are {shown(list(flat), 100)}. "
+            "Give each example that field, or set group_column to one of these."
+        )
+    return group_name(flat[fold(column)])
 
 
 def class_names(source: Any, *columns: str) -> tuple[str, ...]:
@@ -150,9 +167,8 @@ def _record_table(
     if mappings:
         spelled = {fold(key): str(key) for each in mappings for key, _ in _flatten(each)}
         spelled |= {fold(key): key for key in fields.late}
-        unseen = {key for key in fields.wanted if key not in spelled}
-        rows = _keyed_rows(records, list(spelled), unseen, f"{name}, {unit}")
-        return Table(name, rows, unit, list(spelled.values()))
+        names = list(spelled.values())
+        return Table(name, _keyed_rows(records, names, fields, f"{name}, {unit}"), unit, names)
     width = max((len(record) if is_list(record) else 1 for _, record in sample), default=1)
     columns = ["text", "label"][:width] if width == 1 or (pairs and width == 2) else None
     rows = ((number, list(each) if is_list(each) else [each]) for number, each in records)
@@ -160,18 +176,25 @@ def _record_table(
 
 
 def _keyed_rows(
-    records: Iterable[tuple[int, Any]], keys: Sequence[str], unseen: set[str], at: str
+    records: Iterable[tuple[int, Any]], names: list[str], fields: Fields, at: str
 ) -> Iterator[Row]:
+    keys = dict.fromkeys(map(fold, names))
     for number, record in records:
         if not isinstance(record, Mapping | None):
             raise InputError(
                 f"{at} {number}: found {shown(record)} among records with named fields. Give every "
                 "record the same form."
             )
-        fields = {fold(key): value for key, value in _flatten(record or {})}
-        if not unseen.isdisjoint(fields):
-            raise LateFieldError(min(unseen.intersection(fields)))
-        yield number, [fields.get(key) for key in keys]
+        cells = {fold(key): value for key, value in _flatten(record or {})}
+        if not cells.keys() <= keys.keys():
+            late = {fold(key): key for key, _ in _flatten(record or {}) if fold(key) not in keys}
+            check_width(len(keys) + len(late), f"{at} {number}")
+            if fields.grows:
+                keys.update(dict.fromkeys(late))
+                names += late.values()
+            elif wanted := late.keys() & set(fields.wanted):
+                raise LateFieldError(min(wanted))
+        yield number, list(map(cells.get, keys))
 
 
 def _flatten(record: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -233,11 +256,7 @@ def _parse(
                 f"{name}, line {fault}: this is not valid JSON ({error.msg.removesuffix(' at')})"
                 f"{record}. Fix it, or export the file again."
             ) from None
-        if len(buffer) - start > MAX_RECORD_LENGTH:
-            raise InputError(
-                f"{name}, line {line}: a record is longer than the limit of {MAX_RECORD_LENGTH:,} "
-                "characters. Write one example a record, as JSON Lines or in one array."
-            ) from None
+        _check_record_length(len(buffer) - start, name, line)
         return None
     except RecursionError:
         raise _too_deep(name, line) from None
@@ -246,7 +265,18 @@ def _parse(
     brackets = buffer.count("[", start, end) + buffer.count("{", start, end)
     if brackets > MAX_JSON_DEPTH and _nests_too_deep(value):
         raise _too_deep(name, line)
+    if end - start > MAX_CELL_LENGTH:
+        _check_record_length(end - start, name, line)
+        check_cells(value, name, "line", line)
     return (value, end) if ended or end < len(buffer) else None
+
+
+def _check_record_length(length: int, name: str, line: int) -> None:
+    if length > MAX_RECORD_LENGTH:
+        raise InputError(
+            f"{name}, line {line}: a record is longer than the limit of {MAX_RECORD_LENGTH:,} "
+            "characters. Write one example a record, as JSON Lines or in one array."
+        ) from None
 
 
 def _nests_too_deep(value: Any) -> bool:

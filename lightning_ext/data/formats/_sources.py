@@ -1,12 +1,13 @@
 """Any source of rows as a ``Table``, with the readers of folders, workbooks and Parquet files."""
 
 import os
+import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,7 +22,7 @@ from lightning_ext.data._messages import (
     warn,
 )
 from lightning_ext.data.formats._delimited import delimited_table
-from lightning_ext.data.formats._files import decode, open_bytes, peek
+from lightning_ext.data.formats._files import decode, open_bytes, peek, read_lines
 from lightning_ext.data.formats._records import (
     Fields,
     is_json,
@@ -29,7 +30,14 @@ from lightning_ext.data.formats._records import (
     json_table,
     python_table,
 )
-from lightning_ext.data.formats._table import Row, Table, TableOptions, parsing
+from lightning_ext.data.formats._table import (
+    Row,
+    Table,
+    TableOptions,
+    check_cells,
+    check_width,
+    parsing,
+)
 
 Source = str | os.PathLike | Iterable[Any]  # type: ignore[type-arg]  # jsonargparse needs it bare
 
@@ -38,6 +46,7 @@ _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "te
 _TABLES = {".csv", ".tsv", ".jsonl", ".ndjson", ".xlsx", ".parquet", ".arrow"}
 
 _EXCEL_ROWS = 1_048_576
+_RESIDUES = re.compile(r"[A-Za-z*.-]+")
 
 
 def as_path(source: Source | None) -> Path | None:
@@ -62,7 +71,8 @@ def open_table(
     Raises:
         LateFieldError: While the rows are read. Open the source again, with the field in ``late``.
     """
-    path, fields = as_path(source), Fields(late, USUAL_NAMES | options.names | set(wanted))
+    path = as_path(source)
+    fields = Fields(late, USUAL_NAMES | options.names | set(wanted), grows=labelled)
     if path is None:
         yield python_table(source, name, fields)
         return
@@ -73,7 +83,7 @@ def open_table(
         if peek(stream, 4) == b"PK\x03\x04":
             yield workbook_table(stream, name, options)
             return
-        if peek(stream, 5) == b"PAR1\x15":
+        if is_parquet(stream):
             yield parquet_table(stream, name)
             return
         text = decode(stream, name, options.encoding)
@@ -82,8 +92,41 @@ def open_table(
             table = json_table(json_records(text, name), name, fields)
             yield replace(table, form=f"{encoding}, JSON")
             return
+        if is_fasta(text, name):
+            if labelled:
+                raise InputError(
+                    f"{name} is FASTA, which has no labels. Save a table with a column of "
+                    "sequences and one of labels."
+                )
+            rows = _fasta_rows(read_lines(text, name))
+            yield Table(name, rows, columns=["id", "text"], form=f"{encoding}, FASTA")
+            return
         with delimited_table(text, name, options, labelled=labelled) as table:
             yield replace(table, form=f"{encoding}, {table.form}")
+
+
+def is_parquet(stream: IO[bytes]) -> bool:
+    """Say whether a file is Parquet, by how it opens."""
+    return peek(stream, 5) == b"PAR1\x15"
+
+
+def is_fasta(text: IO[str], name: str) -> bool:
+    """Say whether a file opens with ``>name``, and its other lines are those or sequences."""
+    lines = [line.strip() for line in islice(read_lines(text, name), 100)]
+    lines = [line for line in lines if line and line[0] != ";"]
+    pieces = [line for line in lines if line[0] != ">"]
+    return bool(pieces) and lines[0][0] == ">" and all(map(_RESIDUES.fullmatch, pieces))
+
+
+def _fasta_rows(lines: Iterable[str]) -> Iterator[Row]:
+    start, title, pieces = 0, "", list[str]()
+    for number, line in enumerate(chain(lines, ">"), 1):
+        if line.startswith(">"):
+            if start:
+                yield start, (title, "".join(pieces))
+            start, title, pieces = number, line[1:].strip(), []
+        elif not line.startswith(";"):
+            pieces.append(line.strip())
 
 
 def folder_table(folder: Path, name: str, encoding: str | None, *, labelled: bool) -> Table:
@@ -212,6 +255,7 @@ def _sheet_rows(sheet: Any, name: str) -> Iterator[Row]:
         for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
             if number > _EXCEL_ROWS:
                 raise InputError(f"{name} has more rows than Excel allows. Save it as CSV.")
+            check_cells(row, name, "row", number)
             yield number, [as_shown(cell) for cell in row]
 
 
@@ -227,10 +271,17 @@ def parquet_table(stream: IO[bytes], name: str) -> Table:
             f"{MAX_UNPACKED_BYTES // 2**20:,} MiB. Write it with a smaller row_group_size."
         )
 
-    def rows() -> Iterator[tuple[Any, ...]]:
+    def rows() -> Iterator[Row]:
+        number = 0
         with parsing(name, "Parquet file"):
             for batch in file.iter_batches(batch_size=256):
-                yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+                is_large = batch.nbytes > MAX_CELL_LENGTH
+                for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                    number += 1
+                    if is_large:
+                        check_cells(row, name, "row", number)
+                    yield number, row
 
     names, types = file.schema_arrow.names, file.schema_arrow.types
-    return Table(name, enumerate(rows(), 1), "row", names, form="Parquet", types=types)
+    check_width(len(names), name)
+    return Table(name, rows(), "row", names, form="Parquet", types=types)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_ext._utils.errors import InputError
-from lightning_ext.data._cells import fold
-from lightning_ext.data._messages import Position
+from lightning_ext.data._cells import CellError, check_length, fold
+from lightning_ext.data._messages import MAX_COLUMNS, Position
 
 Row = tuple[Position, Sequence[Any]]
 
-SAMPLE_ROWS = 1000  # how many rows the layout of a table is judged by
+SAMPLE_ROWS = 1000  # among which the header is, and by which a table to classify is laid out
 
 Columns = str | int | Sequence[str | int]
 
@@ -48,6 +48,23 @@ class Table:
     types: list[Any] | None = None
 
 
+def check_width(width: int, where: str) -> None:
+    """Refuse too many columns."""
+    if width > MAX_COLUMNS:
+        raise InputError(
+            f"{where}: there are {width:,} columns, and the limit is {MAX_COLUMNS:,}. Put each "
+            "example in a row of its own."
+        )
+
+
+def check_cells(cells: Any, name: str, unit: str, number: Position) -> None:
+    """Refuse a row or a record with a cell that is too long, whether it is used or not."""
+    try:
+        check_length(cells)
+    except CellError as error:
+        raise error.at(name, unit, number) from None
+
+
 @contextmanager
 def parsing(name: str, what: str) -> Iterator[None]:
     """Turn a parser's failure into a message. On damaged files they raise errors of any type."""
@@ -79,6 +96,7 @@ class TableOptions:
     likely_text: str | tuple[str, ...] | None = None
     likely_label: str | tuple[str, ...] | None = None
     label_separator: str | None = None
+    group_column: str | int | None = None
 
     def __post_init__(self) -> None:
         for name in ("text_column", "label_column", "likely_text", "likely_label"):
@@ -114,7 +132,7 @@ class TableOptions:
     def names(self) -> set[str]:
         """The folded names that a header is expected to hold."""
         columns = (self.text_column, self.label_column, self.likely_text, self.likely_label)
-        names = (name for each in columns for name in several(each))
+        names = (name for each in (*columns, self.group_column) for name in several(each))
         return {fold(name) for name in names if position(name) is None and name} - {""}
 
 
