@@ -32,7 +32,7 @@ from lightning_ext.data.formats._table import Columns, Table, TableOptions, posi
 
 _CODE = re.compile(r"[\W\d_TZ]*|[!-~]*\d[!-~]*|https?://\S+")  # a number, date, id or address
 _TITLE_NAMES = {"title", "subject", "headline", "heading", "summary"}
-_PAIR_NAMES = ({"premise", "hypothesis"}, {"question", "sentence"}, {"query", "passage"})
+PAIR_NAMES = ({"premise", "hypothesis"}, {"question", "sentence"}, {"query", "passage"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +115,7 @@ class Column:
             return False
         names = {fold(self.name), fold(other.name)}
         stems = {re.sub(r" ?[12]$| (a|b|left|right)$", "", name) for name in names}
-        if len(names) == 2 and (len(stems) == 1 or names in _PAIR_NAMES):
+        if len(names) == 2 and (len(stems) == 1 or names in PAIR_NAMES):
             return True
         alike = 0.5 < self.length / other.length < 2 and min(self.variety, other.variety) > 0.3
         return alike and "text" not in names

@@ -18,7 +18,7 @@ from lightning_ext.data._cells import (
     known_names,
     preview,
 )
-from lightning_ext.data._columns import Chosen, Column, choose_columns, mostly_filled
+from lightning_ext.data._columns import PAIR_NAMES, Chosen, Column, choose_columns, mostly_filled
 from lightning_ext.data._messages import MAX_COLUMNS, Position, at, counted, shown, warn
 from lightning_ext.data._targets import Codec
 from lightning_ext.data.formats._table import SAMPLE_ROWS, Row, Table, TableOptions, check_width
@@ -369,7 +369,7 @@ def omits_row_names(header: list[str], rows: list[list[str]]) -> bool:
 
 def _names_both_columns(row: list[str], options: TableOptions) -> bool:
     names = set(map(fold, row))
-    expected = len(names & options.names) >= 2
+    expected = len(names & options.names) >= 2 or any(pair <= names for pair in PAIR_NAMES)
     return expected or bool(names & ANY_TEXT_NAME and names & ANY_LABEL_NAME)
 
 

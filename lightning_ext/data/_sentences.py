@@ -92,7 +92,7 @@ def _opened(source: Source, name: str, options: TagOptions, labelled: bool) -> I
             yield _from_text(text, name, options, labelled), "line"
     elif labelled:
         raise InputError(
-            f"{name} is a table of whole texts, but a tagger learns from a word and its tag in "
+            f"{name} is a table, but a tagger learns from a word and its tag in "
             "each row, under the names 'word' and 'tag'. For a label on each whole text, use "
             "SequenceClassifier (--model SequenceClassifier)."
         )

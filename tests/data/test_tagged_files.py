@@ -166,7 +166,7 @@ def test_a_table_with_a_word_in_each_row_gives_its_sentences(form, on_each_row):
         for number, sentence in enumerate(AWKWARD)
         for at, (word, tag) in enumerate(sentence)
     ]
-    source = TABLES[form]([("Sentence #", "Word", "POS", "Tag"), *rows])
+    source = TABLES[form]([("Sentence #", "Word", "POS", "Tag"), *rows[:2], ("",) * 4, *rows[2:]])
     assert read(source) == AWKWARD
     assert to_tag(source) == [[word for word, _ in sentence] for sentence in AWKWARD]
     assert {tag for _, tag in read(source, label_column="POS")[0]} == {"NN"}

@@ -70,7 +70,7 @@ def has_a_word_in_each_row(names: list[str], first: list[Row], options: TagOptio
         return False
     cells = [row[at] for _, row in first if at < len(row)]
     whole = sum(len(as_list(cell) or preview(cell).split()) > 1 for cell in cells)
-    return whole < len(cells) / 2
+    return whole <= len(cells) / 3
 
 
 def sentences_in_rows(
@@ -82,12 +82,14 @@ def sentences_in_rows(
     *,
     labelled: bool,
 ) -> Iterator[Sentence]:
-    """Yield the sentences. One ends at an empty row, or where its name or its group changes."""
+    """Yield the sentences. One ends where its name changes or, if it has none, at an empty row."""
 
     def full(cells: Sequence[Any]) -> list[Any]:
         return [*cells, *[None] * (len(names) - len(cells))]
 
     sample = [shown for _, cells in first if any(shown := list(map(preview, full(cells))))]
+    if not sample:
+        return
     columns = list(zip(*sample, strict=False))[: len(names)]
     word_at, tag_at, group_at = (
         find_column(option, names, len(names), options, table.name)
@@ -107,15 +109,17 @@ def sentences_in_rows(
                 f"Put quotes around a word that holds {table.delimiter or ','!r}."
             )
         cells = full(cells)
-        is_word = any(map(preview, cells)) and cells[: len(names)] != names
+        if cells[: len(names)] == names:  # files that were joined repeat their header
+            continue
+        tag = None if tag_at is None else cells[tag_at]
+        is_word = preview(cells[word_at]) or preview(tag)
         given = {at: group_name(cells[at]) for at in (*marks, group_at) if at is not None}
-        now = current | {at: name for at, name in given.items() if name and is_word}
-        if words and (now != current or not is_word):
+        now = current | {at: name for at, name in given.items() if name}
+        if words and (now != current or not (is_word or marks)):
             yield Sentence(words[0][0], words, group)
             words = []
         current, group = now, None if group_at is None else now.get(group_at, "")
         if is_word:
-            tag = None if tag_at is None else cells[tag_at]
             words.append((cast(int, number), cells[word_at], tag))
     if words:
         yield Sentence(words[0][0], words, group)
