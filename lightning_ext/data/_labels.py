@@ -275,7 +275,8 @@ def _separator(distinct: Collection[str]) -> str | None:
 
     used = [each for each in SEPARATORS if any(each in cell for cell in distinct)]
     unsplit = len({label_key(" ".join(cell.split())) for cell in distinct if cell})
-    used = used or [each for each in _ALSO_IN_NAMES if labels(each) < unsplit]
+    within = [s for s in _ALSO_IN_NAMES if all(cell.strip(s) == cell for cell in distinct)]  # C++
+    used = used or [each for each in within if labels(each) < unsplit]
     return min(used, key=labels) if used else joined_labels(distinct)[0]
 
 

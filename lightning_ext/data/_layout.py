@@ -227,6 +227,8 @@ def _header(
             *options.names,
         }
         doubt = doubt if is_sure else header.index
+    if doubt is not None and options.likely_text == "":  # the training file had no header
+        return None
     if doubt is not None:
         index, row = filled[doubt]
         raise InputError(
@@ -419,11 +421,22 @@ def _judge(row: list[str], below: list[list[str]]) -> tuple[bool, bool]:
         return False, not (_looks_like_names(row) and _shorter_than_prose(row, below))
     # Where every other label but a few comes more than once, one that does not is probably none.
     lone = [list(Counter(column).values()).count(1) for column in columns]
-    odd_one_out = any(count < len(c) / 50 for count, c in zip(lone, columns, strict=True))
+    labels = [at for at, column in enumerate(columns) if lone[at] < len(column) / 50]
     if not _looks_like_names(row):
-        return False, not odd_one_out
+        return False, not labels
     shorter = _shorter_than_prose(row, below)
-    return shorter or odd_one_out, odd_one_out and (shorter or len(below) >= 20)
+    # A short text of a rare class: the label is spelled as the others are, and the text as no name.
+    is_short_example = len(labels) == 1 and any(
+        _case(row[at]) == _case(columns[at][0])
+        and any(" " in cell or _case(cell) != _case(row[at]) for cell in cells)
+        for at in labels
+    )
+    is_sure = bool(labels) and (shorter or len(below) >= 20) and not is_short_example
+    return shorter or bool(labels), is_sure
+
+
+def _case(cell: str) -> tuple[bool, bool]:
+    return cell.islower(), cell.isupper()
 
 
 def _looks_like_names(row: list[str]) -> bool:

@@ -136,6 +136,14 @@ def test_a_first_row_is_kept_if_its_label_comes_again_however_late():
     assert read_labelled_texts(save_csv(rows)) == rows
 
 
+@pytest.mark.parametrize("text", ["Thanks", "love it"])
+def test_a_short_first_row_of_a_class_of_its_own_is_not_taken_for_the_header(text):
+    rows = [(text, "praise"), *((f"{t} {n}", label) for n in range(5) for t, label in ROWS)]
+    with pytest.raises(InputError, match=r"line 1: .* could be the header or an example"):
+        read_labelled_texts(save_csv(rows))
+    assert read_labelled_texts("data.csv", header=False) == rows
+
+
 def test_details_above_an_unusual_header_do_not_become_an_example():
     assert read_labelled_texts(save_csv([("Autor", "Ana"), ("Meinung", "Urteil"), *ROWS])) == ROWS
 

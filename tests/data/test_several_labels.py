@@ -103,6 +103,12 @@ def test_a_separator_within_a_name_is_kept_also_where_no_row_has_several():
     assert table_of(data, "val") == (("Arts, Culture", "Sport"), [[1, 0]])
 
 
+def test_a_space_separates_labels_where_that_leaves_fewer_but_a_last_plus_does_not():
+    for cells, labels in (["a b", "b c", "a c", "a"], "abc"), (["A", "A+", "B", "B+"], None):
+        found = read_as("multilabel", list(zip(TEXTS, cells, strict=True)))[0]
+        assert found == tuple(labels or cells)
+
+
 def test_a_separator_that_first_appears_late_is_found():
     assert read_as("multilabel", [("a", "x")] * 1200 + [("b", "x;y")])[0] == ("x", "y")
 

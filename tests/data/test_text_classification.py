@@ -191,6 +191,12 @@ def test_guessed_columns_help_with_another_file_but_are_not_required_of_it(rows)
     assert model.targets("test") == [1, 0] * 3
 
 
+def test_a_doubtful_first_row_is_an_example_if_the_training_file_had_no_header():
+    rows = [("Nice", "pos"), *ROWS[1::2]]
+    data = TextClassificationData(save_csv(ROWS), test_file=save_csv(rows, "test.csv"))
+    assert data._examples("test").inputs == [text for text, _ in rows]
+
+
 def test_validating_a_checkpoint_uses_the_split_that_it_was_trained_with():
     rows = numbered_rows(60)
     trained = fitted(TextClassificationData(rows, val_fraction=0.3, split_seed=5))
