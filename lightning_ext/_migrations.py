@@ -156,15 +156,10 @@ def upgrade_text_record(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Upgrade the command's settings in a checkpoint, where ``lowercase`` had other values."""
+    """Upgrade the command's settings in a checkpoint, where ``lowercase=True`` was the default."""
     check_version("checkpoint", settings, "The checkpoint's settings")
     data = settings.get("data") or {}
     arguments = dict(data.get("init_args", {}))
     if settings["format_version"] < 3 and "TextClassificationData" in str(data.get("class_path")):
-        arguments["lowercase"] = {"always": True, False: False}.get(arguments.get("lowercase", ""))
+        arguments = {k: v for k, v in arguments.items() if (k, v) != ("lowercase", True)}
     return settings | {"data": data | {"init_args": arguments}}
-
-
-def upgrade_config(text: str) -> str:
-    """Upgrade a run's ``config.yaml``, which has no version."""
-    return re.sub(r"(?m)^( +lowercase:) always$", r"\1 true", text)

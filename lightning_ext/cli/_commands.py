@@ -60,6 +60,7 @@ from lightning_ext.cli._predict import PredictionFile
 from lightning_ext.cli._resume import EarlierRun, Resumable, check_folder_is_free, check_will_train
 from lightning_ext.data import (
     FeatureSequenceData,
+    OtherTaskError,
     SequenceData,
     TextClassificationData,
     TokenClassificationData,
@@ -85,6 +86,12 @@ def run(arguments: list[str]) -> None:
     import_from_here()
     try:
         _Commands(spelled_out(arguments))
+    except OtherTaskError as error:  # which is raised before any folder is made
+        chosen = given_settings(arguments).keys() & {"model", "ckpt_path", error.flag[0][2:]}
+        if arguments[0] != "fit" or chosen:
+            raise
+        print(f"The training rows need {' '.join(error.flag)}, so that is set.")
+        run([*arguments, *error.flag])
     except SIGTERMException:  # whose own exit status is 0, as if the run had finished
         sys.exit(128 + signal.SIGTERM)
     except (MisconfigurationException, ValueError) as error:
@@ -156,7 +163,7 @@ class _Commands(LightningCLI):
             "--output",
             type=str,
             default="predictions.csv",
-            help="Where predict writes: CSV, or by the suffix, .jsonl or .parquet.",
+            help="Where predict writes: a .csv, .tsv, .xlsx, .json, .jsonl or .parquet file.",
         )
         if parser.description == "predict":
             parser.add_argument(

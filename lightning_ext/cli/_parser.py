@@ -18,7 +18,6 @@ from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_ext import data, encoders, modules
-from lightning_ext._migrations import upgrade_config
 from lightning_ext._utils.arguments import constructor_parameters
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.redaction import HIDDEN, holds_secret, redact
@@ -41,7 +40,7 @@ _ELSEWHERE_CALLED |= {"checkpoint": "ckpt_path", "gpus": "devices"}
 
 
 class Parser(LightningArgumentParser):
-    """Gives a class that is chosen its own defaults, and reads the configuration of any release.
+    """Gives a class that is chosen its own defaults, and a scheduler the run's length.
 
     Attributes:
         prints: Whether what it dumps is for the terminal, and so must hold no secret.
@@ -69,9 +68,6 @@ class Parser(LightningArgumentParser):
         if self.prints and holds_secret("", settings := yaml.safe_load(text)):
             return yaml.safe_dump(redact("", settings), sort_keys=False)
         return text
-
-    def parse_string(self, content: str, *args: Any, **kwargs: Any) -> Any:
-        return super().parse_string(upgrade_config(content), *args, **kwargs)
 
 
 def _leave_length_open(scheduler: Namespace) -> None:

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_ext._compat.lightning import callbacks_of
 from lightning_ext._compat.loop import epochs_trained
-from lightning_ext._migrations import stamp, upgrade_config, upgrade_settings
+from lightning_ext._migrations import stamp, upgrade_settings
 from lightning_ext._utils.arguments import constructor_parameters
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.files import local_path, read_file
@@ -27,7 +27,8 @@ _KEY = "lightning_ext_settings"
 _KEPT = ("seed_everything", "default_callbacks", "trainer", "data")
 _FOR_ANY_FILE = ("batch_size", "max_length", "group_by_length", "num_workers")
 # The checkpoint holds what came of these: the random state, the tokenizer and the split.
-_SPENT = ("seed_everything", "data.max_vocab_size", "data.min_frequency", "data.lowercase")
+_TOKENIZING = ("max_length", "max_vocab_size", "min_frequency", "lowercase")
+_SPENT = ("seed_everything", *(f"data.{name}" for name in _TOKENIZING))
 _SPENT_ON_THE_FILE = ("data.val_fraction", "data.split_seed", "data.group_column")
 # Such text is no import path, URL, YAML or path outside the current folder.
 _PLAIN_TEXT = re.compile(r"[\w -]*(/[\w-]+)*|[\d:,]+")
@@ -145,7 +146,7 @@ def _earlier_settings(checkpoint: dict[str, Any], path: str | None) -> dict[str,
     stored = upgrade_settings(checkpoint[_KEY]) if _KEY in checkpoint else {}
     config = path and _KEPT[0] not in stored and read_file(f"{folder_above(path)}/{CONFIG_FILE}")
     try:
-        whole = yaml.safe_load(upgrade_config(config.decode())) if config else {}
+        whole = yaml.safe_load(config) if config else {}
         return {
             name: (whole | stored if name == "data" else stored | whole).get(name) for name in _KEPT
         }

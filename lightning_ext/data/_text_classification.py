@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 from lightning_ext._utils.arguments import overrides
 from lightning_ext._utils.errors import InputError
@@ -99,7 +99,7 @@ class TextClassificationData(SequenceData):
         max_length: int | None = None,
         max_vocab_size: int = 30_000,
         min_frequency: int = 2,
-        lowercase: bool | None = None,
+        lowercase: bool | Literal["always"] | None = None,
         header: bool | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,

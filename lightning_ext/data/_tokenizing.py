@@ -27,10 +27,10 @@ class TokenizerOptions:
     max_length: int | None
     max_vocab_size: int
     min_frequency: int
-    lowercase: bool | None
+    lowercase: bool | str | None
 
     def __post_init__(self) -> None:
-        check_choice("lowercase", self.lowercase, (True, False, None))
+        check_choice("lowercase", self.lowercase, (True, "always", False, None))
         for name in ("max_length", "max_vocab_size", "min_frequency"):
             if name != "max_length" or self.max_length is not None:
                 object.__setattr__(self, name, check_count(name, getattr(self, name)))

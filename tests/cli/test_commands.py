@@ -61,7 +61,8 @@ def test_fit_needs_only_a_file_and_says_what_to_do_next():
     Path("train.csv").unlink()
     main([*shlex.split(ending["Next"].replace("YOUR_FILE", new_texts()))[1:], ON_CPU])
     expected = SequenceClassifier.load_from_checkpoint(BEST).classify(TEXTS)
-    assert [row["label"] for row in rows_of()] == [answer.label for answer in expected]
+    labels = [answer.label if text else "" for text, answer in zip(TEXTS, expected, strict=True)]
+    assert [row["label"] for row in rows_of()] == labels
     assert [row["text"] for row in rows_of()] == [text.replace("=", "'=") for text in TEXTS]
     assert rows_of()[0]["label"] == "animal"
 
@@ -75,9 +76,9 @@ def test_a_subclass_trained_in_python_predicts_in_a_new_process_and_on_two_ranks
     for texts in (TEXTS, TEXTS[:1]):  # more rows than ranks, and fewer
         done = run_python(*command, "--data.predict_file", new_texts(texts), "--trainer.devices=2")
         assert done.returncode == 0, done.stderr
-        assert [(row["label"], float(row["probability"])) for row in rows_of()] == [
+        assert [(row["label"], float(row["probability"])) for row in rows_of() if row["text"]] == [
             (answer.label, pytest.approx(answer.probability, abs=1e-5))
-            for answer in model.classify(texts)
+            for answer in model.classify(list(filter(None, texts)))
         ]
 
 
@@ -103,7 +104,8 @@ def test_settings_that_python_could_not_store_come_back_from_the_command_line(ca
     fit("--ckpt_path", last, "--trainer.max_epochs=2")  # and a resumed run passes them on
     main(["test", "--ckpt_path", last, "--data.test_file=train.csv", ON_CPU])
     assert "test/recall" in {name for name, *_ in logged(RUN.with_name("version_1"))}
-    assert complaints(capsys) == []
+    [overlap] = complaints(capsys)
+    assert "120 of 120 rows are also in the training data" in overlap
 
 
 def test_columns_and_the_split_come_back_and_another_model_setting_is_refused(capsys):
@@ -165,7 +167,7 @@ def test_a_fit_without_validation_still_ends_with_a_checkpoint(capsys):
 
 
 def test_tags_are_written_one_word_a_row():
-    Path("train.conll").write_text("a\tO\nFox\tX\n\n" * 20)
+    Path("train.conll").write_text("".join(f"a{n}\tO\nFox\tX\n\n" for n in range(20)))
     Path("new.conll").write_text("Foxes\na\n\nFox\n")
     tagging = ["--model=TokenClassifier", "--data=TokenClassificationData"]
     main(["fit", *tagging, "--data.train_file=train.conll", *QUICK])
@@ -236,7 +238,7 @@ def test_a_moved_run_keeps_its_best_checkpoint_when_resumed(capsys):
     Path("first").rename("moved")
     run = "moved" / RUN
     best = (run / "checkpoints/best.ckpt").read_bytes()
-    write_csv("wrong.csv", [(text, "tool") for text, _ in labelled_texts()])  # a worse val/loss
+    write_csv("wrong.csv", [(f"{text}!", "tool") for text, _ in labelled_texts()])  # a worse loss
     resume = ["--ckpt_path", str(run / "checkpoints/last.ckpt"), "--data.val_file=wrong.csv"]
     fit(*resume, "--trainer.default_root_dir=moved", "--trainer.max_epochs=2")
     assert (run / "checkpoints/best.ckpt").read_bytes() == best

@@ -87,3 +87,15 @@ def test_a_mistyped_column_or_a_wrong_mix_gets_one_message():
         f"{fit} --trainer.accelerator cpuu": "Check the --trainer options",
     }.items():
         assert advice in refused(command), command
+
+
+def test_cells_of_several_labels_choose_the_task_unless_the_user_has():
+    rows = [(text, f"{y},any" if at % 2 else y) for at, (text, y) in enumerate(labelled_texts(30))]
+    write_csv("rows.csv", [*rows, ("no topic", "any")])
+    command = "fit --data.train_file rows.csv --trainer.max_epochs 1 --trainer.accelerator cpu"
+    assert "--data.task multiclass" in refused(f"{command} --model.task multiclass")
+    main(command.split())
+    model = SequenceClassifier.load_from_checkpoint(
+        "lightning_logs/version_0/checkpoints/last.ckpt"
+    )
+    assert list(model.thresholds) == ["animal", "any", "fruit", "tool"]

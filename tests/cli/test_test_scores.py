@@ -120,7 +120,9 @@ def test_feature_sequences_are_tested_with_the_final_weights_if_none_are_saved(c
 
 
 def test_the_table_starts_with_the_worst_class_and_says_what_it_leaves_out(capsys):
-    write_csv("train.csv", [(f"word{i % 14} x", f"class{i % 14}") for i in range(140)])
+    write_csv(
+        "train.csv", [(f"word{i % 14} x" + " x" * (i // 14), f"class{i % 14}") for i in range(140)]
+    )
     rows = [(f"word{(i + (i % 13 > i // 13)) % 13} x", f"class{i % 13}") for i in range(169)]
     write_csv("test.csv", rows)
     main([*FIT, "--trainer.max_epochs=3", "--trainer.logger=false"])

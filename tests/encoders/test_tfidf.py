@@ -109,7 +109,8 @@ def test_the_linear_model_learns_that_what_follows_a_word_decides():
         for first, word in rng.choices(list(itertools.product(opposite, ["but", "though"])), k=200)
     ]
     model = SequenceClassifier()
-    quiet_trainer(max_epochs=8).fit(model, TextClassificationData(rows, batch_size=8))
+    data = TextClassificationData(rows, rows, batch_size=8)  # none of the four texts can be spared
+    quiet_trainer(max_epochs=8).fit(model, data)
     encoded = model.data_spec.tokenizer.encode([text for text, _ in rows])
     ids = padded([part.tolist() for part in np.split(encoded.ids, encoded.offsets[1:-1])])
     labels = torch.tensor([model.labels.index(label) for _, label in rows])

@@ -95,16 +95,16 @@ def test_a_run_folder_predicts_as_it_did_and_resumes_in_place(folder):
     assert Path(RUN, "report.html").exists()
 
 
-@pytest.mark.parametrize(("stored", "meant"), [("always", True), (True, None), (False, False)])
+@pytest.mark.parametrize(("stored", "meant"), [("always", "always"), (True, None), (False, False)])
 def test_an_earlier_runs_lowercase_keeps_its_meaning(stored, meant, capsys):
     data = {
         "class_path": "lightning_ext.TextClassificationData",
         "init_args": {"lowercase": stored},
     }
     checkpoint = {"lightning_ext_settings": {"format_version": 1, "data": data}}
-    assert EarlierRun(checkpoint, None, {}).settings["data"]["init_args"].get("lowercase") is meant
+    assert EarlierRun(checkpoint, None, {}).settings["data"]["init_args"].get("lowercase") == meant
 
     Path("config.yaml").write_text(yaml.safe_dump({"data": data}))
     with pytest.raises(SystemExit):
         main(["fit", "--config=config.yaml", "--print_config"])
-    assert yaml.safe_load(capsys.readouterr().out)["data"]["init_args"]["lowercase"] is bool(stored)
+    assert yaml.safe_load(capsys.readouterr().out)["data"]["init_args"]["lowercase"] == stored
