@@ -9,8 +9,9 @@ TORCH ?= torch==2.13.0
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
+# By default the files with the fewest tests, which are among the slowest, would be left for last.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

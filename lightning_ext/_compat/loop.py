@@ -186,7 +186,8 @@ def _before_first_iterator(loop: Any, note: Callable[[str], None]) -> None:
 
 def _start_epoch(batches: Any, note: Callable[[str], None], fetcher: Any) -> None:
     trainer = batches.trainer
-    if trainer.current_epoch and not trainer.fit_loop.is_resuming and not batches.restarting:
+    is_resuming = getattr(trainer.fit_loop, "is_resuming", False)  # pytorch_lightning 2.5 has none
+    if trainer.current_epoch and not is_resuming and not batches.restarting:
         note("iterator")
     type(batches).on_run_start(batches, fetcher)
     note("first_batch")
