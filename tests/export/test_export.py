@@ -116,7 +116,7 @@ class Unsure(TokenClassifier):
     """Gives each token logits of its own, under which many spans compete."""
 
     def forward(self, inputs, lengths):
-        waves = torch.arange(1.0, len(self.labels) + 1)
+        waves = torch.arange(1, len(self.labels) + 1).float()
         return 2 * (inputs[..., None] * 12.9 * waves + inputs.cumsum(1)[..., None] * waves**2).sin()
 
 

@@ -161,7 +161,7 @@ def _training_cause(
         return evidence, "unknown"
     if is_unstable:
         return f"{evidence}, and this run, at {rate:.2g}, is unstable", "high_rate"
-    is_slow = usual.carries_over or abs(own.gain) < 0.05
+    is_slow = usual.carries_over or abs(own.gain) < 0.05 or rate < _USUAL_RATE / 1000
     return (
         f"{evidence}, but not with this optimizer at {rate:.2g}",
         "low_rate" if is_slow else "unknown",
