@@ -41,6 +41,7 @@ _push_mode = _probed("torch.overrides._push_mode")
 _pop_mode = _probed("torch.overrides._pop_mode")
 _tree_leaves = _probed("torch.utils._pytree.tree_leaves")
 _tree_map_only = _probed("torch.utils._pytree.tree_map_only")
+_default_store = _probed("torch.distributed.distributed_c10d._get_default_store")
 _DispatchMode = _probed("torch.utils._python_dispatch.TorchDispatchMode")
 
 _tracing = False
@@ -210,6 +211,12 @@ def norms_of(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     """Return the 2-norms of tensors of one device and dtype, computed in ``dtype``."""
     norms: Sequence[Tensor] = _norm(tensors, 2, dtype=dtype)
     return norms
+
+
+def default_store() -> Any:
+    """Return the key-value store that all ranks share, or ``None`` outside a process group."""
+    is_grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return _default_store() if is_grouped else None
 
 
 def refusing_collectives() -> AbstractContextManager[Any]:

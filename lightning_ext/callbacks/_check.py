@@ -166,12 +166,14 @@ class Check(Watcher):
         if not (findings := [self._with_hint(f) for f in findings if f.kind not in self.ignore]):
             return
         self._record(trainer, findings, step)
+        if self.on_finding != "warn":
+            self._agree(trainer)
         if self.on_finding == "raise":
             raise self._error(findings)
-        if trainer.is_global_zero and not warned:
-            self._warn(findings)
         if self.on_finding == "stop":
             trainer.should_stop = True
+        if trainer.is_global_zero and not warned:
+            self._warn(findings)
 
     def _with_hint(self, finding: Finding) -> Finding:
         if finding.kind not in self._may_be_meant:

@@ -9,7 +9,6 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 
 from lightning_ext._compat.lightning import closes_window, current_step
-from lightning_ext._training.ranks import gather_for
 from lightning_ext._utils.devices import read_numbers
 from lightning_ext.callbacks._moving_average import AveragingCallback
 from lightning_ext.callbacks._selection import Schedule
@@ -86,11 +85,6 @@ class SummaryCollector(AveragingCallback):
         self._detach()  # a module can end the epoch with no `on_train_batch_end`
         super().on_train_epoch_end(trainer, pl_module)
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        self._detach()
-
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         owner = f"SummaryCollector(collection={self._recorder.collection!r})"
         if not self._was_due:
@@ -106,7 +100,7 @@ class SummaryCollector(AveragingCallback):
         self._recorder.recording = None
 
     def _write(self, trainer: Trainer, recording: Recording) -> None:
-        gather = gather_for(trainer)
+        gather = self._gather(trainer)
         scalars, histograms = _pooled(recording, gather)
         scalars |= self._refresh(trainer)
         self._was_due = True

@@ -26,7 +26,7 @@ from lightning_ext._compat.lightning import (
     swaps_parameters,
 )
 from lightning_ext._compat.sharding import plain_name
-from lightning_ext._training.ranks import Shares, gather_for
+from lightning_ext._training.ranks import Shares
 from lightning_ext._utils import keys
 from lightning_ext._utils.batches import fields_of
 from lightning_ext._utils.devices import read_squared_norms
@@ -75,6 +75,7 @@ class ActivationTap:
         self._called: set[nn.Module] = set()
         self._mask: Tensor | None = None
         self._handle: RemovableHandle | None = None
+        self.fault: Exception | None = None  # which is raised once the user's step is over
 
     def __getstate__(self) -> dict[str, Any]:
         """A handle would bring along every global hook."""
@@ -84,7 +85,7 @@ class ActivationTap:
         """Start on a batch, whose real positions are where ``padding_mask`` is true."""
         self.close()
         self._mask = padding_mask
-        self._handle = nn.modules.module.register_module_forward_hook(self._record)
+        self._handle = nn.modules.module.register_module_forward_hook(self._attempt)
 
     def close(self) -> None:
         """Remove the hook, if it is there."""
@@ -92,9 +93,14 @@ class ActivationTap:
             self._handle.remove()
         self._handle = self._mask = None
 
-    def _record(self, module: nn.Module, inputs: object, output: object) -> None:
-        if not can_record() or module not in self._names:
-            return
+    def _attempt(self, module: nn.Module, inputs: object, output: object) -> None:
+        try:
+            if can_record() and module in self._names and self.fault is None:
+                self._record(module, output)
+        except Exception as error:
+            self.fault = error
+
+    def _record(self, module: nn.Module, output: object) -> None:
         self._called.add(module)
         innermost = not any(m in self._called for m in module.modules() if m is not module)
         tensor = _first_tensor(output)
@@ -256,7 +262,7 @@ class HistogramSummary(Watcher):
         named = {name: p for name, p in _parameters(pl_module).items() if p in held}
         gradients = {n: g for n, p in named.items() if (g := shares.gradient(p)) is not None}
         if "gradients" in self._kinds and gradients:
-            scale, gather = gradient_scale(trainer, optimizer), _gather_shards(trainer, pl_module)
+            scale, gather = gradient_scale(trainer, optimizer), self._gather_shards(trainer)
             squares = sum(gather(sum(read_squared_norms(list(gradients.values())))))
             # A GradScaler finds its scale by overflowing, and skips those steps.
             if not math.isfinite(squares) and (loss_scale(trainer) or engine_scale(trainer)):
@@ -283,10 +289,12 @@ class HistogramSummary(Watcher):
             return
         if step.tap is not None:
             step.tap.close()
+            if step.tap.fault is not None:
+                raise step.tap.fault
         if not closes_window(trainer):
             return
         self._step, self._was_due = None, True
-        gather = _gather_shards(trainer, pl_module)
+        gather = self._gather_shards(trainer)
         if "weights" in self._kinds:
             shares = Shares(trainer)
             weights = {name: shares.weights(p) for name, p in _parameters(pl_module).items()}
@@ -307,11 +315,6 @@ class HistogramSummary(Watcher):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._detach()  # a module can end the epoch with no `on_train_batch_end`
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        self._detach()
-
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._was_due:
             self._schedule.warn_if_never_due("HistogramSummary", trainer)
@@ -320,6 +323,12 @@ class HistogramSummary(Watcher):
         if self._step is not None and self._step.tap is not None:
             self._step.tap.close()
         self._step = None
+
+    def _may_meet(self, trainer: Trainer) -> bool:
+        return trainer.world_size > 1 and ("activations" in self._asked or _has_shards(trainer))
+
+    def _gather_shards(self, trainer: Trainer) -> Gather:
+        return self._gather(trainer) if _has_shards(trainer) else alone
 
     def _samples(self, kind: str, tensors: dict[str, Tensor]) -> dict[str, Sample]:
         samples = self._series.samples(kind, tensors)
@@ -352,7 +361,7 @@ class HistogramSummary(Watcher):
 
     def _describe_activations(self, trainer: Trainer, step: _Step, tap: ActivationTap) -> None:
         samples = {f"activations/{name}": sample for name, sample in tap.pool.samples.items()}
-        if not self._describe(step, samples, gather_for(trainer)):
+        if not self._describe(step, samples, self._gather(trainer)):
             self._series.warn_once(
                 "HistogramSummary saw no activations. It cannot see inside compiled code, and "
                 "logs only modules that call no other, unless include names one in full."
@@ -369,10 +378,9 @@ def _modules(model: nn.Module) -> dict[str, nn.Module]:
     return {plain_name(name): module for name, module in model.named_modules() if name}
 
 
-def _gather_shards(trainer: Trainer, model: LightningModule) -> Gather:
-    """Without shards, rank 0 has every parameter whole and need not wait for the others."""
-    has_shards = swaps_parameters(trainer) or any(map(is_sharded, model.parameters()))
-    return gather_for(trainer) if has_shards else alone
+def _has_shards(trainer: Trainer) -> bool:
+    """Without them, rank 0 has every parameter whole and need not wait for the others."""
+    return swaps_parameters(trainer) or any(map(is_sharded, trainer.lightning_module.parameters()))
 
 
 class TensorSelection:

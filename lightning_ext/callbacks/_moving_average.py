@@ -23,7 +23,6 @@ from lightning_ext._compat.lightning import (
     step_values,
 )
 from lightning_ext._migrations import check_version, stamp
-from lightning_ext._training.ranks import gather_for
 from lightning_ext._utils import keys
 from lightning_ext._utils.devices import send
 from lightning_ext._utils.errors import InputError
@@ -70,7 +69,7 @@ class AveragingCallback(Watcher):
     ) -> None:
         # `state_dict` has no Trainer with which to reach the values noted on other ranks.
         if self.state_key in checkpoint.get("callbacks", ()):
-            self._averages.fold(gather_for(trainer))
+            self._averages.fold(self._gather(trainer))
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -102,7 +101,7 @@ class AveragingCallback(Watcher):
 
     def _refresh(self, trainer: Trainer) -> dict[str, float]:
         """Bring the averages up to date on all ranks, and return the scalars to log."""
-        self._averages.fold(gather_for(trainer))
+        self._averages.fold(self._gather(trainer))
         scalars = self._publish(trainer)
         for name, average in self._averages.series.items():
             if not average.non_finite:

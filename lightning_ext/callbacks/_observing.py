@@ -9,7 +9,6 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
 from lightning_ext._compat.lightning import current_step, hides_gradients, swaps_parameters
-from lightning_ext._training.ranks import gather_for
 from lightning_ext.callbacks._check import Check, Finding, OnFinding
 
 NEVER = math.inf
@@ -153,9 +152,6 @@ class ObservingCheck(Check):
         self._end(trainer, "end_fit")
         self._detach()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._detach()
-
     def _detach(self) -> None:
         self._close_batch()
         self._observers, self._due, self._is_fitting = [], NEVER, False
@@ -198,7 +194,7 @@ class ObservingCheck(Check):
     def _share(self, trainer: Trainer) -> None:
         found, self._unshared = self._unshared, []
         offered = {type(observer): observer.for_ranks for observer in self._observers}
-        ranks = gather_for(trainer)((found, offered))
+        ranks = self._gather(trainer)((found, offered))
         fresh = {f.kind: f for findings, _ in reversed(ranks) for f in reversed(findings)}
         for finding in self.findings:
             fresh.pop(finding.kind, None)

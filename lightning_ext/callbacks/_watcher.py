@@ -6,14 +6,17 @@ import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ext._compat.lightning import callbacks_of
 from lightning_ext._compat.namespaces import Callback
+from lightning_ext._training.ranks import gather_for
 from lightning_ext._utils.errors import InputError
+from lightning_ext.callbacks._meetings import ENDED, Meetings, RankLeftError
+from lightning_ext.stats import Gather
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +38,9 @@ class RequestedError(RuntimeError):
 class Watcher(Callback):
     """The base of `default_callbacks`. It guards the hooks of this package's subclasses."""
 
-    _is_off = _can_mute = False
+    _is_off = _can_mute = _stays_attached = False
     _hears_step = True
+    _meetings: Meetings | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -47,9 +51,30 @@ class Watcher(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self._is_off, self._hears_step = False, True
+        self._meetings = Meetings(trainer) if self._may_meet(trainer) else None
         self._can_mute = self in callbacks_of(trainer)  # a wrapper would call a muted hook
         for hook in _BATCH_HOOKS:
             self._listen(hook, self._has(hook))
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._detach()
+        if self._meetings is not None:
+            with suppress(RuntimeError):  # the store may have ended with another rank
+                self._meetings.leave()
+
+    def _may_meet(self, trainer: Trainer) -> bool:
+        return trainer.world_size > 1
+
+    def _gather(self, trainer: Trainer) -> Gather:
+        """Return what collects a value from each rank, or raises if one of them has failed."""
+        meetings = self._meetings
+        return gather_for(trainer) if meetings is None else partial(meetings.gather, trainer)
+
+    def _agree(self, trainer: Trainer) -> None:
+        """Go on only if every rank does, as before the fit is ended."""
+        self._gather(trainer)(None)
 
     def _listen(self, hook: str, is_wanted: bool) -> None:
         """Mute a hook, or unmute it. Lightning spends microseconds on an empty one, but no None."""
@@ -75,12 +100,18 @@ class Watcher(Callback):
     def _turn_off(self, trainer: Trainer, error: Exception) -> None:
         """Raise instead if the error is meant for the user, or other ranks would wait for ever."""
         is_meant = isinstance(error, RequestedError | InputError | Warning)
-        if is_meant or _is_from_signal(error) or trainer.world_size > 1:
+        meetings = self._meetings
+        can_leave = not self._may_meet(trainer) if meetings is None else meetings.can_leave
+        if is_meant or _is_from_signal(error) or not can_leave:
             raise error
         self._is_off = True
-        with suppress(Exception):
-            self._detach()
-        _warn_of_failure(type(self).__name__, error)
+        if meetings is not None:
+            meetings.leave(error)
+        if not self._stays_attached:
+            with suppress(Exception):
+                self._detach()
+        if not isinstance(error, RankLeftError) or (trainer.is_global_zero and str(error) != ENDED):
+            _warn_of_failure(type(self).__name__, error)
 
     def _note_failure(self, error: Exception) -> None:
         """Say that a part is off, which no other rank waits for."""

@@ -28,7 +28,6 @@ from lightning_ext._compat.lightning import (
 )
 from lightning_ext._compat.namespaces import LambdaCallback
 from lightning_ext._compat.sharding import flat_shards, plain_name
-from lightning_ext._training.ranks import gather_for
 from lightning_ext._utils import keys
 from lightning_ext._utils.errors import check_choice, check_count
 from lightning_ext.callbacks._check import Check, Finding, FindingsError, OnFinding
@@ -350,7 +349,7 @@ class GradientFlowCheck(Check):
         # Shown before the ranks meet, since one with unused parameters can leave the others stuck.
         urgent = run.unused_under_ddp(report)
         self._warn(urgent)
-        report = _over_ranks(replace(report, urgent=urgent), trainer)
+        report = self._over_ranks(replace(report, urgent=urgent), trainer)
         had_profile = bool(run.profiles)
         run.keep_profile(report)
         if run.profiles and not had_profile:  # at once, so that a run that is killed has one
@@ -385,14 +384,14 @@ class GradientFlowCheck(Check):
         last = None
         if loss_scale(trainer) is None and not zero_optimizer(trainer):  # it leaves no gradients
             run.observer = None
-            last = _over_ranks(run.local_report(), trainer)
+            last = self._over_ranks(run.local_report(), trainer)
         self._conclude(trainer, run, run.judge.conclude(last))
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._remove_hooks()
-        run, self._run = self._run, None
+        run = self._run
+        super().on_exception(trainer, pl_module, exception)
         if run is not None:  # no collective here: the other ranks may be anywhere
             findings = run.judge.new(run.explain(exception))
             self._record(trainer, findings, run.step)
@@ -405,6 +404,10 @@ class GradientFlowCheck(Check):
     def _remove_hooks(self) -> None:
         if self._run is not None and self._run.observer is not None:
             self._run.observer.close()
+
+    def _over_ranks(self, report: StepReport, trainer: Trainer) -> StepReport:
+        """Give every rank the same report, so that all of them decide alike with one collective."""
+        return report if trainer.world_size == 1 else merge(self._gather(trainer)(report))
 
     def _conclude(
         self, trainer: Trainer, run: CheckedFit, findings: list[Finding], warned: bool = False
@@ -443,11 +446,6 @@ def _unwrapped(inventory: Inventory) -> Inventory:
         if hasattr(type(inventory.modules[owner(attribute)]), "fsdp_modules"):
             del parts["hidden"][plain_name(name)], parts["parameters"][plain_name(name)]
     return Inventory(**parts)
-
-
-def _over_ranks(report: StepReport, trainer: Trainer) -> StepReport:
-    """Give every rank the same report, so that all of them decide alike with one collective."""
-    return report if trainer.world_size == 1 else merge(gather_for(trainer)(report))
 
 
 def check_gradient_flow(

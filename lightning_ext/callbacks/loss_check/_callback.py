@@ -1,7 +1,7 @@
 """When to look at the loss, how its course is followed, and the same check as a function."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from lightning_ext._compat.lightning import (
     unit_loss_scale,
     why_untraceable,
 )
-from lightning_ext._training.ranks import gather_for, sum_over_ranks
 from lightning_ext._utils import keys
 from lightning_ext._utils.batches import copy_within, count_rows
 from lightning_ext._utils.devices import total_of
@@ -32,6 +31,7 @@ from lightning_ext.callbacks._tracing._rerun import LossFunction, MicroBatch, fi
 from lightning_ext.callbacks.loss_check._course import Course
 from lightning_ext.callbacks.loss_check._first_steps import FirstSteps
 from lightning_ext.callbacks.loss_check._verdict import Case, Verdict, examine
+from lightning_ext.stats import Gather
 
 _TRACED_BATCHES = 3
 _REPORTED_AFTER = (
@@ -83,9 +83,9 @@ class Following:
         non_finite: How many of the losses that were last read are NaN or inf.
     """
 
-    def __init__(self, trainer: Trainer, patience: int) -> None:
+    def __init__(self, trainer: Trainer, patience: int, gather: Gather) -> None:
         self.course, self.non_finite = Course(patience), 0
-        self._trainer, self._patience = trainer, patience
+        self._trainer, self._patience, self._gather = trainer, patience, gather
         self._is_automatic = trainer.lightning_module.automatic_optimization
         self._first_epoch = trainer.current_epoch
         self._unread: list[Tensor] = []
@@ -144,9 +144,8 @@ class Following:
         unread, self._unread = self._unread, []
         if not unread:
             return
-        losses = (
-            sum_over_ranks(torch.stack(unread), self._trainer) / self._trainer.world_size
-        ).tolist()
+        ranks = self._gather(torch.stack(unread).tolist())
+        losses = [sum(step) / len(ranks) for step in zip(*ranks, strict=True)]
         self.course.add(losses)
         self.non_finite = sum(not math.isfinite(loss) for loss in losses)
         groups = self._trainer.optimizers[0].param_groups
@@ -156,14 +155,18 @@ class Following:
         planned = max(float(group.get("initial_lr", 0)) for group in groups)
         self._warms_up = rises or self._rate < planned / 2  # as between the steps of one by epochs
 
-    def verdict(self, first: FirstSteps, attempt: Callable[..., Any]) -> Verdict | None:
+    def verdict(self, first: FirstSteps, *, is_explained: bool) -> Verdict | None:
         """After a read, ask for batches if the loss fails to fall, and examine at the next one."""
         course, trainer = self.course, self._trainer
-        if self._batches is None:
-            self._batches = [] if self._is_worth_examining() else None
-            self._rows = 0
+        if self._batches is None and not self._is_worth_examining():
             return None
-        if min(gather_for(trainer)(self._rows)) < _ROWS:
+        rows, are_explained = zip(*self._gather((self._rows, is_explained)), strict=True)
+        if any(are_explained):
+            return None
+        if self._batches is None:
+            self._batches, self._rows = [], 0
+            return None
+        if min(rows) < _ROWS:
             return None
         case = Case(
             course, self._batches, first.heads, first.doubts(), self._first_weights, self._rate
@@ -171,8 +174,7 @@ class Following:
         self._batches, self._examined_at = None, course.level
         self._examinations += 1
         examines = trainer.is_global_zero and (course.has_no_floor or not first.has_moving_target)
-        verdict = (examines and attempt(examine, case, trainer)) or Verdict()
-        verdicts: list[Verdict] = gather_for(trainer)(verdict)
+        verdicts: list[Verdict] = self._gather(examine(case, trainer) if examines else Verdict())
         return verdicts[0]
 
     def _is_worth_examining(self) -> bool:
@@ -242,7 +244,7 @@ class LossCheck(Check):
         self._first: FirstSteps | None = None
         self._following: Following | None = None
         self._batches = self._traced_until = 0
-        self._is_looking = self._has_failed = False
+        self._is_looking = False
         self._stall: tuple[Finding, float] | None = None  # with the loss below which it is untrue
 
     def __getstate__(self) -> dict[str, Any]:
@@ -250,49 +252,48 @@ class LossCheck(Check):
         return vars(self) | {"_first": None, "_following": None}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.findings, self._stall, self._batches, self._has_failed = [], None, 0, False
+        self.findings, self._stall, self._batches = [], None, 0
         is_whole = not hides_gradients(trainer) and not swaps_parameters(trainer)
         self._first = FirstSteps(pl_module, trainer.optimizers if is_whole else [])
         self._traced_until = _TRACED_BATCHES if is_whole and not why_untraceable(trainer) else 0
         # Where optimizers take turns, as in a GAN, no loss is meant to fall.
-        follows = self.patience and len(trainer.optimizers) == 1
-        self._following = Following(trainer, self.patience or 0) if follows else None
+        patience = self.patience if len(trainer.optimizers) == 1 else None
+        self._following = Following(trainer, patience, self._gather(trainer)) if patience else None
         self._plan(self._first)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._following is not None:
-            self._attempt(self._following.note_batch, batch, batch_idx)
+            self._following.note_batch(batch, batch_idx)
         if self._first is not None and self._is_looking:
             is_traced = self._batches < self._traced_until and not counts_nothing(trainer)
-            self._attempt(self._first.start_batch, batch, traced=is_traced)
+            self._first.start_batch(batch, traced=is_traced)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
         if self._first is not None and self._is_looking:
-            ends_forward = pl_module.automatic_optimization
-            self._attempt(self._first.note_loss, loss, ends_forward=ends_forward)
+            self._first.note_loss(loss, ends_forward=pl_module.automatic_optimization)
         if self._following is not None:
             self._following.note_loss(loss)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._first is not None:
-            self._attempt(self._first.note_gradients)
+            self._first.note_gradients()
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         if self._first is not None:
-            self._attempt(self._first.note_step, optimizer)
+            self._first.note_step(optimizer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if (first := self._first) is None:
             return
         self._batches += 1
         if self._is_looking:
-            self._attempt(first.end_batch)
+            first.end_batch()
             if self._batches == _REPORTED_AFTER[-1]:
                 first.close()
             self._plan(first)
@@ -305,7 +306,7 @@ class LossCheck(Check):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A module that skips the rest of an epoch skips the batch's end.
         if self._first is not None:
-            self._attempt(self._first.end_batch)
+            self._first.end_batch()
 
     on_train_epoch_end = on_validation_start
 
@@ -318,9 +319,6 @@ class LossCheck(Check):
         if following is not None:
             following.read()
             self._follow(following, first, trainer)
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._detach()
 
     def _detach(self) -> None:
         if self._first is not None:
@@ -335,23 +333,9 @@ class LossCheck(Check):
         self._listen("on_after_backward", self._is_looking)
         self._listen("on_before_optimizer_step", self._is_looking)
 
-    def _attempt(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Do one rank's own work. After a fault there is no more, but the ranks still meet."""
-        try:
-            return None if self._has_failed else work(*args, **kwargs)
-        except Exception as error:
-            self._has_failed = True
-            if self._first is not None:
-                self._first.close()
-            self._note_failure(error)
-        return None
-
     def _report_signs(self, first: FirstSteps, trainer: Trainer) -> None:
-        fresh = {
-            _identity(f): f
-            for rank in reversed(gather_for(trainer)(self._attempt(first.findings) or []))
-            for f in rank
-        }
+        ranks = self._gather(trainer)(first.findings())
+        fresh = {_identity(f): f for rank in reversed(ranks) for f in rank}
         for finding in self.findings:
             fresh.pop(_identity(finding), None)
         self._act(trainer, list(fresh.values()), current_step(trainer))
@@ -367,9 +351,8 @@ class LossCheck(Check):
             self._traced_until = self._batches + _BATCHES_TO_CATCH_NAN
         # One cause gives one finding, so the course is silent once a check has named one.
         checks = (c for c in callbacks_of(trainer) if isinstance(c, Check))
-        if any(c.findings for c in checks if not isinstance(c, ObservingCheck)):
-            return
-        if (verdict := following.verdict(first, self._attempt)) and verdict.finding:
+        is_explained = any(c.findings for c in checks if not isinstance(c, ObservingCheck))
+        if (verdict := following.verdict(first, is_explained=is_explained)) and verdict.finding:
             level = following.course.mean
             if verdict.finding.kind != "unbounded_loss":
                 floor = min(level, verdict.chance or following.course.start) * 0.85

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import islice
 
@@ -179,9 +179,9 @@ class ClearingWatch:
 
     def _look(self, parameter: Tensor, incoming: object) -> None:
         if not in_rerun():
-            self._found[id(parameter)].append(
-                0.0 if parameter.grad is None else peak(parameter.grad)
-            )
+            (found := self._found[id(parameter)]).append(0.0)
+            with suppress(Exception):  # this is the user's backward pass
+                found[-1] = 0.0 if parameter.grad is None else peak(parameter.grad)
 
     def note_step(self) -> None:
         """Call it before each of the optimizer's steps."""

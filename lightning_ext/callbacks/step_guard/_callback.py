@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from torch import Tensor
@@ -37,7 +38,7 @@ from lightning_ext._compat.lightning import (
 from lightning_ext._compat.sharding import flat_shards
 from lightning_ext._compat.torch import registries
 from lightning_ext._migrations import check_version, stamp
-from lightning_ext._training.ranks import gather_for
+from lightning_ext._training.ranks import sum_over_ranks
 from lightning_ext._utils import keys
 from lightning_ext._utils.arguments import overrides
 from lightning_ext._utils.batches import KnowsSources
@@ -46,6 +47,7 @@ from lightning_ext._utils.files import local_path
 from lightning_ext._utils.redaction import redact
 from lightning_ext._utils.state import Snapshot, finite_buffers
 from lightning_ext.callbacks._exact_accumulation import ExactAccumulation, counts_nothing
+from lightning_ext.callbacks._meetings import RankLeftError
 from lightning_ext.callbacks._selection import is_new_run
 from lightning_ext.callbacks._tracing._rerun import attached_copy, run_once
 from lightning_ext.callbacks._watcher import Watcher
@@ -64,6 +66,7 @@ from lightning_ext.callbacks.step_guard._incident import (
 )
 from lightning_ext.callbacks.step_guard._streak import Streak
 from lightning_ext.callbacks.step_guard._window import (
+    SHARED,
     FiniteWeights,
     GuardedWindow,
     RandomReader,
@@ -99,7 +102,8 @@ class GuardedFit:
         self.window: GuardedWindow | None = None
         self.incident: Incident | None = None
         self.cause = ""
-        self.was_applied, self.streak = True, Streak(trainer)
+        self._gather = guard._gather(trainer)
+        self.was_applied, self.streak = True, Streak(trainer, self._gather)
         self._random, self._sees_batches = (
             RandomReader(trainer.strategy.root_device),
             not takes_iterator(trainer),
@@ -110,9 +114,11 @@ class GuardedFit:
         self._steps_in_last_window: int | None = None
         self._before_clipping: dict[Optimizer, Tensor] = {}
         self._reruns, self._flat = 0, flat_shards(trainer)
+        self._is_spread = trainer.world_size > 1 or self._flat is not None
         self._list_buffers()
+        guard._agree(trainer)
         self.hooks = ExitStack()
-        self.hooks.enter_context(gate_steps(trainer, partial(self._safely, self._admits)))
+        self.hooks.enter_context(gate_steps(trainer, self._admits))
         start, end = (
             partial(self._safely, hook) for hook in (self.start_batch, self.finish_undoing)
         )
@@ -125,12 +131,11 @@ class GuardedFit:
             )
 
     def _safely(self, hook: Callable[..., Any], *args: Any) -> Any:
-        """A guard that has failed admits every step."""
         try:
-            return hook(*args)
+            return None if self._guard._is_off else hook(*args)
         except Exception as error:
             self._guard._turn_off(self._trainer, error)
-            return True
+            return None
 
     def _list_buffers(self) -> None:
         """Walk the model, which is too slow to do on every step."""
@@ -206,32 +211,48 @@ class GuardedFit:
         return self._fault is not None and self.action != "warn"
 
     def _admits(self, optimizer: Optimizer) -> bool:
-        if (window := self.window) is None:  # the Tuner's steps come without hooks
+        """A guard that has failed admits every step, but for one that it had judged by then."""
+        sums = self._sums(optimizer) if self._is_spread else None
+        if self._guard._is_off or self.window is None:  # the Tuner's steps come without hooks
             return True
         self._stepped.append(optimizer)
-        if self._skips:
-            return False
-        reading, which = window.read(optimizer), self._number_of(optimizer)
+        if not self._skips:
+            self._safely(self._judge, self.window, optimizer, sums)
+        if self._skips:  # on every rank, as other watchers go by it
+            mark_skipped(self._trainer)
+        return not self._skips
+
+    def _sums(self, optimizer: Optimizer) -> list[float]:
+        """Add up the ranks' shares. A roll call would slow every step, so one that failed comes."""
+        own = self._safely(self.window.share, optimizer) if self.window else None
+        if own is None:
+            own = torch.zeros(SHARED, dtype=torch.float32)
+        flagged = torch.nn.functional.pad(own.float(), (0, 1), value=float(self._guard._is_off))
+        *sums, failures = sum_over_ranks(flagged, self._trainer).tolist()
+        if failures and not self._guard._is_off:
+            self._guard._turn_off(self._trainer, RankLeftError("see another rank's warning"))
+        return sums
+
+    def _judge(self, window: GuardedWindow, optimizer: Optimizer, sums: list[float] | None) -> None:
+        reading = window.read(optimizer) if sums is None else window.read_sums(sums)
+        which = self._number_of(optimizer)
         fault = self._tally.judge(which, reading, self._guard.spike_threshold)
         if optimizer in self._before_clipping:
             self._tally.note_clipping(which, self._before_clipping.pop(optimizer))
         if fault is not None and self._is_overflow(fault, reading, window):
             self.was_applied = False  # the scaler skips it, and lowers its scale
-            return True
+            return
         if fault is not None and (self._fault is None or fault.typical is None):
             self._fault = fault
         if self._skips:
             self.was_applied = False
-            mark_skipped(self._trainer)
             window.undo()  # before any other callback copies a buffer
-            return False
-        if not self._model.automatic_optimization:
+        elif not self._model.automatic_optimization:
             usual = self._steps_in_last_window or len(self._trainer.optimizers)
             if len(self._stepped) < max(usual, len(self._trainer.optimizers)):
                 window.remember(optimizer)
         elif fault is not None:  # while the weights are still those that it ran with
             self._explain(fault, window)
-        return True
 
     def _number_of(self, optimizer: Optimizer) -> int:
         optimizers = self._trainer.optimizers
@@ -242,7 +263,7 @@ class GuardedFit:
             return False
         if not self._model.automatic_optimization or swaps_parameters(self._trainer):
             return reading.scale > 1  # the step cannot be run again from here
-        return all(gather_for(self._trainer)(overflows_only(window.batches, self._trainer)))
+        return all(self._gather(overflows_only(window.batches, self._trainer)))
 
     def _note_clipping(self, optimizer: Optimizer) -> None:
         if self.window is None:
@@ -258,7 +279,7 @@ class GuardedFit:
 
     def _explain(self, fault: Fault, window: GuardedWindow) -> None:
         """Every rank looks into its own batches. The one with the best evidence tells."""
-        trainer, gather = self._trainer, gather_for(self._trainer)
+        trainer, gather = self._trainer, self._gather
         self._reruns += 1
         why_not = next(self._why_not_rerun(fault), None)
         own = investigate(fault, window.batches, trainer, why_not, self._carried.undoer())
@@ -356,6 +377,8 @@ class StepGuard(Watcher):
         []
     """
 
+    _stays_attached = True  # after a fault, for the sum that the other ranks expect on each step
+
     def __init__(
         self,
         on_non_finite: Action = "skip",
@@ -422,12 +445,11 @@ class StepGuard(Watcher):
             self._tally.load({})
         self._tally.skipped_in_a_row = 0
         self._is_exact = any(isinstance(c, ExactAccumulation) for c in callbacks_of(trainer))
-        self._run = GuardedFit(self, self._tally, trainer)
-        if self.on_non_finite != "warn":
-            self._finite_weights = FiniteWeights(pl_module)
-            self._run.hooks.enter_context(
-                gate_checkpoints(trainer, lambda: self._may_save(trainer))
-            )
+        self._finite_weights = None if self.on_non_finite == "warn" else FiniteWeights(pl_module)
+        self._run = run = GuardedFit(self, self._tally, trainer)
+        if self._finite_weights is not None:
+            holds_back = partial(run._safely, self._holds_back_checkpoint, trainer)
+            run.hooks.enter_context(gate_checkpoints(trainer, lambda: not holds_back()))
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
@@ -451,9 +473,10 @@ class StepGuard(Watcher):
         if (run := self._run) is None or not run.end_batch():
             return
         if is_logging_step(trainer) or not run.was_applied:
-            writer_for(trainer).scalars(self._tally.scalars(trainer, was_applied=run.was_applied))
+            scalars = self._tally.scalars(self._gather(trainer), was_applied=run.was_applied)
+            writer_for(trainer).scalars(scalars)
         elif fires(current_step(trainer), _MOST_STEPS_UNREAD):
-            self._tally.read_clipping(trainer)
+            self._tally.read_clipping(self._gather(trainer))
         if run.incident is not None:
             self._act(run.incident, run, trainer)
 
@@ -472,17 +495,23 @@ class StepGuard(Watcher):
         self._heal_open_window()
         if broken := self._broken(trainer):
             raise StepGuardError(broken)
-        self._tally.read_clipping(trainer)
+        self._tally.read_clipping(self._gather(trainer))
         checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_steps_by_hand(trainer, pl_module)
         self._detach()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
         with suppress(RuntimeError):  # the device may be what has failed
             self._heal_open_window()  # a checkpoint may follow
-        self._detach()
+        super().on_exception(trainer, pl_module, exception)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._is_off:
+            self._detach()
 
     def _detach(self) -> None:
         if self._run is not None:
@@ -496,6 +525,7 @@ class StepGuard(Watcher):
             fields = {"kind": incident.kind, "cause": run.cause, "rows": incident.rows}
             write_finding(trainer, keys.INCIDENTS, incident.message, incident.step, **fields)
         if run.action == "raise":
+            self._agree(trainer)
             raise StepGuardError(incident.message)
         if len(self.incidents) <= _MOST_WARNINGS or run.action == "stop":
             last = f"\n  Further incidents go to the loggers alone, as {keys.INCIDENTS}."
@@ -509,6 +539,7 @@ class StepGuard(Watcher):
             write_finding(trainer, keys.INCIDENTS, message, incident.step, kind="too_many_skips")
             _warn(trainer, message)
         if run.action == "stop" or cause:
+            self._agree(trainer)
             trainer.should_stop = self.stopped = True
 
     def _heal_open_window(self) -> bool:
@@ -521,15 +552,16 @@ class StepGuard(Watcher):
         run.undo(run.window)
         return True
 
-    def _may_save(self, trainer: Trainer) -> bool:
-        if any(gather_for(trainer)(self._heal_open_window())):
-            return False  # its gradients would be saved too
+    def _holds_back_checkpoint(self, trainer: Trainer) -> bool:
+        if any(self._gather(trainer)(self._heal_open_window())):
+            return True  # its gradients would be saved too
         if broken := self._broken(trainer):
             _warn(trainer, f"{broken} Earlier ones are kept.")
-        return not broken
+        return bool(broken)
 
     def _broken(self, trainer: Trainer) -> str | None:
-        name = self._finite_weights.broken(trainer) if self._finite_weights else None
+        weights = self._finite_weights
+        name = weights.broken(trainer, self._gather(trainer)) if weights else None
         return (
             name and f"No checkpoint is saved, because training has put NaN or inf into `{name}`."
         )

@@ -8,11 +8,11 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_ext._compat.lightning import batch_index, swaps_parameters
-from lightning_ext._training.ranks import gather_for
 from lightning_ext._utils.batches import fields_of
 from lightning_ext.callbacks._tracing._rerun import MicroBatch, rerunning
 from lightning_ext.callbacks._tracing._sandbox import RerunError
 from lightning_ext.callbacks.step_guard._incident import Clues
+from lightning_ext.stats import Gather
 
 _MOST_WAITS = 100  # in an epoch of unknown length
 
@@ -31,8 +31,8 @@ _MODEL = (
 class Streak:
     """The steps that were skipped in a row, and the last batch that was not."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, gather: Gather) -> None:
+        self._trainer, self._gather = trainer, gather
         self._good: MicroBatch | None = None
         self._came_with_batches, self._is_empty = True, False
         self._setting: str | None = None
@@ -54,7 +54,7 @@ class Streak:
         if not count or count % limit:
             return None
         own = self._is_empty, self._trains_still()
-        are_empty, trains = zip(*gather_for(trainer)(own), strict=True)
+        are_empty, trains = zip(*self._gather(own), strict=True)
         epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
         if self._setting or False in trains:
             return self._setting or _MODEL

@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from lightning_ext._compat.hooks import log_undoer
 from lightning_ext._compat.lightning import engine_scale, unit_loss_scale
 from lightning_ext._compat.sharding import FlatShards, plain_name
-from lightning_ext._training.ranks import gather_for, sum_over_ranks
 from lightning_ext._utils import keys
 from lightning_ext._utils.batches import copy_within
 from lightning_ext._utils.devices import (
@@ -27,7 +26,9 @@ from lightning_ext._utils.devices import (
 from lightning_ext._utils.state import RandomState, Snapshot
 from lightning_ext.callbacks._tracing._rerun import MicroBatch
 from lightning_ext.callbacks.step_guard._incident import Fault
-from lightning_ext.stats import is_sharded, own_part
+from lightning_ext.stats import Gather, is_sharded, own_part
+
+SHARED = 5
 
 _MOST_BYTES_KEPT = 2**29
 _MOST_BATCHES_KEPT = 1024  # a module that optimizes by hand may never step
@@ -90,32 +91,36 @@ class GuardedWindow:
         del self._unjudged[:-_MOST_BATCHES_KEPT]
 
     def read(self, optimizer: Optimizer) -> Reading:
-        """Measure the step that ``optimizer`` is about to take, with one device sync."""
-        device, ranks = self._device, self._trainer.world_size
-        losses, self._unjudged = self._unjudged, []
-        losses = [loss if loss.device == device else loss.to(device) for loss in losses]
-        scale = unit_loss_scale(self._trainer)
-        if ranks == 1 and self._flat is None:  # where the host can add up, with fewer launches
-            gradients = norms(_gradients(optimizer), device)
-            buffers, sizes = norms(self._finite_buffers(), device), []
-        else:
-            size = send(torch.tensor(self._bytes, dtype=torch.float32), device)
-            squares = self.squares(optimizer), squared_norm(self._finite_buffers(), device)
-            own = torch.stack([sum(losses, 0 * size), *squares, size])
-            loss, first, second, size = sum_over_ranks(own, self._trainer)
-            losses, gradients, buffers = [loss / ranks], [first.sqrt()], [second.sqrt()]
-            sizes = [size]
-        values = [*losses, *gradients, *buffers, *sizes, *([] if scale is None else [scale])]
-        read = torch.stack(values).tolist() if values else []
+        """Measure the step that ``optimizer`` is about to take, on one rank and with one sync."""
+        losses, scale = self._take_losses(), unit_loss_scale(self._trainer)
+        gradients = norms(_gradients(optimizer), self._device)
+        buffers = norms(self._finite_buffers(), self._device)
+        values = [*losses, *gradients, *buffers, *([] if scale is None else [scale])]
+        read = torch.stack(values).tolist() if values else []  # the host adds up: fewer launches
         factor = None if scale is None else read.pop()
-        total_size = read.pop() if sizes else self._bytes
         start, end = len(losses), len(losses) + len(gradients)
-        loss_sum, norm = sum(read[:start]), math.hypot(*read[start:end])
-        if factor is not None:
-            loss_sum, norm = loss_sum / factor, norm / factor
-        elif self._flat is not None and (factor := engine_scale(self._trainer)):
-            norm /= factor
-        return Reading(loss_sum, norm, math.hypot(*read[end:]), total_size, factor)
+        loss, norm = sum(read[:start]) / (factor or 1), math.hypot(*read[start:end]) / (factor or 1)
+        return Reading(loss, norm, math.hypot(*read[end:]), self._bytes, factor)
+
+    def share(self, optimizer: Optimizer) -> Tensor:
+        """Return the `SHARED` numbers whose sums over the ranks `read_sums` takes."""
+        size = send(torch.tensor(self._bytes, dtype=torch.float32), self._device)
+        zero, scale = 0 * size, unit_loss_scale(self._trainer)
+        squares = self.squares(optimizer), squared_norm(self._finite_buffers(), self._device)
+        loss = sum(self._take_losses(), zero)
+        return torch.stack([loss, *squares, size, zero if scale is None else scale])
+
+    def read_sums(self, sums: list[float]) -> Reading:
+        """Measure a step that is spread over ranks."""
+        (loss, squares, buffers, size, scales), ranks = sums, self._trainer.world_size
+        factor = scales / ranks or None
+        divisor = factor or (self._flat is not None and engine_scale(self._trainer)) or 1
+        norm = math.sqrt(squares) / divisor
+        return Reading(loss / ranks / (factor or 1), norm, math.sqrt(buffers), size, factor)
+
+    def _take_losses(self) -> list[Tensor]:
+        losses, self._unjudged, device = self._unjudged, [], self._device
+        return [loss if loss.device == device else loss.to(device) for loss in losses]
 
     def squares(self, optimizer: Optimizer) -> Tensor:
         """Return this rank's share of the squared norm of an optimizer's gradients."""
@@ -247,21 +252,21 @@ class Tally:
         """Take this rank's share of a judged step's squared norm on the other side of clipping."""
         self._unread.append((which, self._norms[which], squares))
 
-    def read_clipping(self, trainer: Trainer) -> None:
+    def read_clipping(self, gather: Gather) -> None:
         """Bring the counts up to date. It syncs with the device and the other ranks."""
         unread, self._unread = self._unread, []
         if unread:
-            others = sum_over_ranks(torch.stack([entry[2] for entry in unread]), trainer).sqrt()
-            for (which, norm, _), other in zip(unread, others.tolist(), strict=True):
-                self._other_norms[which] = other
+            ranks = gather(torch.stack([entry[2] for entry in unread]).tolist())
+            for (which, norm, _), *shares in zip(unread, *ranks, strict=True):
+                self._other_norms[which] = other = math.sqrt(sum(shares))
                 self.clippable += math.isfinite(norm + other)
                 self.clipped += math.isfinite(norm + other) and not math.isclose(
                     norm, other, rel_tol=1e-4
                 )
 
-    def scalars(self, trainer: Trainer, *, was_applied: bool) -> dict[str, float]:
+    def scalars(self, gather: Gather, *, was_applied: bool) -> dict[str, float]:
         """Return what to log on the step that is ending."""
-        self.read_clipping(trainer)
+        self.read_clipping(gather)
         scalars: dict[str, float] = {keys.SKIPPED_STEPS: self.skipped}
         if self.clippable:
             scalars[keys.CLIPPED_SHARE] = self.clipped / self.clippable
@@ -335,10 +340,10 @@ class FiniteWeights:
     def __init__(self, model: nn.Module) -> None:
         self._meant = set(_non_finite(model))
 
-    def broken(self, trainer: Trainer) -> str | None:
+    def broken(self, trainer: Trainer, gather: Gather) -> str | None:
         """Return the name of one that has become so since, on any rank."""
         own = [name for name in _non_finite(trainer.lightning_module) if name not in self._meant]
-        return next((plain_name(name) for rank in gather_for(trainer)(own) for name in rank), None)
+        return next((plain_name(name) for rank in gather(own) for name in rank), None)
 
 
 def _non_finite(model: nn.Module) -> list[str]:
