@@ -77,6 +77,8 @@ def batch_index(trainer: Trainer) -> int:
 
 def closes_window(trainer: Trainer) -> bool:
     """Say whether the optimizer steps after the training batch that is now running."""
+    if trainer.accumulate_grad_batches == 1:
+        return True
     strategy: Any = trainer.strategy
     if strategy.handles_gradient_accumulation and hasattr(strategy.model, "micro_steps"):
         # DeepSpeed counts by itself, across epochs.

@@ -106,10 +106,12 @@ class Snapshot:
         if not self._holders and not values and not self._tensors and not self._rewinders:
             return
         self._contents = [
-            dict(h.items()) if isinstance(h, MutableMapping) else list(h) for h in self._holders
+            dict(h.items()) if hasattr(h, "items") else list(h) for h in self._holders
         ]
         inside = (v for c in self._contents for v in (c.values() if isinstance(c, dict) else c))
-        held = {id(value): value for value in (inside if values is None else values)}.values()
+        held = {id(v): v for v in (inside if values is None else values) if v is not None}.values()
+        if not held and not self._tensors and not self._rewinders:
+            return
         self._rewinders = [_rewinder(v) for v in held if isinstance(v, (np.ndarray, *GENERATORS))]
         self._tensors = list(filter(has_values if values is not None else _is_state, held))
         local = list(map(local_values, self._tensors))

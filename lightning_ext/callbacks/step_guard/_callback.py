@@ -110,6 +110,7 @@ class GuardedFit:
         )
         self._undo_carried: Callable[[], None] | None = None
         self._fault: Fault | None = None
+        self._skips = False
         self._stepped: list[Optimizer] = []  # in this window
         self._steps_in_last_window: int | None = None
         self._before_clipping: dict[Optimizer, Tensor] = {}
@@ -173,6 +174,7 @@ class GuardedFit:
             if not self.was_applied:
                 mark_skipped(self._trainer, False)
             self.incident, self._fault, self._stepped, self.was_applied = None, None, [], True
+            self._skips = False
             self._carried.take()
         self.window.add_batch(
             batch if self._sees_batches else None, index, self._random.before_batch()
@@ -205,10 +207,6 @@ class GuardedFit:
         if self._fault is None:
             return None
         return self._guard.on_non_finite if self._fault.typical is None else self._guard.on_spike
-
-    @property
-    def _skips(self) -> bool:
-        return self._fault is not None and self.action != "warn"
 
     def _admits(self, optimizer: Optimizer) -> bool:
         """A guard that has failed admits every step, but for one that it had judged by then."""
@@ -244,6 +242,7 @@ class GuardedFit:
             return
         if fault is not None and (self._fault is None or fault.typical is None):
             self._fault = fault
+            self._skips = self.action != "warn"
         if self._skips:
             self.was_applied = False
             window.undo()  # before any other callback copies a buffer
@@ -350,7 +349,7 @@ class StepGuard(Watcher):
       a plain attribute's tensor of over 1 MiB, or to a container of over 1,024 entries other than
       appending, nor a library's attributes, nor a lazy layer's very first batch.
     - Python's and NumPy's random states are kept once a step has been seen to draw from them. The
-      first 16 batches are probed, and then every 17th.
+      first 16 batches are probed, and then every 53rd.
     - Several optimizer steps in one ``training_step`` must go through ``self.optimizers()``, and
       each but the last costs a copy of the weights and the optimizer's state. With a ``GradScaler``
       there, a NaN in the backward pass is taken for an overflow until the scale is 1.

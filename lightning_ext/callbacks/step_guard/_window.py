@@ -33,7 +33,7 @@ SHARED = 5
 _MOST_BYTES_KEPT = 2**29
 _MOST_BATCHES_KEPT = 1024  # a module that optimizes by hand may never step
 
-_FIRST_PROBED, _PROBED_EVERY = 16, 17  # batches
+_FIRST_PROBED, _PROBED_EVERY = 16, 53  # batches
 
 _SPIKES_THAT_MAKE_A_LEVEL = 3
 _COUNTS = ("skipped", "skipped_in_a_row", "saved", "clipped", "clippable")
@@ -305,8 +305,9 @@ class Level:
             del self._sorted[bisect_left(self._sorted, self._recent.popleft())]
         self._recent.append(value)
         insort(self._sorted, value)
-        if len(self._recent) >= _FEWEST and (self._highest is None or self._high > self._highest):
-            self._highest = self._high
+        if len(self._recent) >= _FEWEST:
+            high = self._high
+            self._highest = high if self._highest is None else max(high, self._highest)
 
     def is_spike(self, value: float, threshold: float) -> bool:
         """Say whether a value lies ``threshold`` spreads above the median.
