@@ -45,7 +45,7 @@ from tests.support.models import (
     save_tiny_bert,
     write_csv,
 )
-from tests.support.trainers import quiet_trainer
+from tests.support.trainers import ROOT, quiet_trainer
 
 NO_DROPOUT = {"dropout": 0.0, "token_dropout": 0.0}
 SMALL = {"embedding_dim": 2, **NO_DROPOUT}
@@ -184,7 +184,9 @@ def save_callbacks(folder):
     trainer = guarded_fit(1)
     trainer.save_checkpoint(folder / "callbacks.ckpt")
     [guard] = (c for c in trainer.callbacks if isinstance(c, StepGuard))
-    shutil.copy(guard.incidents[0].path, folder / "bad_batch.pt")
+    saved = torch.load(guard.incidents[0].path, weights_only=True)
+    saved["message"] = saved["message"].replace(f"{ROOT}/", "")
+    torch.save(saved, folder / "bad_batch.pt")
     torch.save(states_of(guarded_fit(2, folder / "callbacks.ckpt")), folder / "later_states.pt")
 
 
