@@ -16,7 +16,7 @@ from timing import options, time_hooks, timed
 from torch.utils.data import DataLoader
 
 from lightning_ext import SequenceClassifier, StepGuard, TextClassificationData, default_callbacks
-from lightning_ext.callbacks.step_guard._callback import GuardedFit
+from lightning_ext.callbacks.step_guard._fit import GuardedFit
 from lightning_ext.data import read_labelled_texts
 
 

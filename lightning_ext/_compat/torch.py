@@ -213,10 +213,14 @@ def norms_of(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return norms
 
 
+def in_process_group() -> bool:
+    """Say whether ``torch.distributed`` has connected this process to others."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def default_store() -> Any:
     """Return the key-value store that all ranks share, or ``None`` outside a process group."""
-    is_grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return _default_store() if is_grouped else None
+    return _default_store() if in_process_group() else None
 
 
 def refusing_collectives() -> AbstractContextManager[Any]:

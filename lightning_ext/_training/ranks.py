@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from lightning_ext._compat.lightning import unwrap_batch_sampler
 from lightning_ext._compat.sharding import flat_shards
-from lightning_ext._compat.torch import leaves_of, map_tensors
+from lightning_ext._compat.torch import in_process_group, leaves_of, map_tensors
 from lightning_ext._utils.devices import send
 from lightning_ext._utils.errors import InputError
 from lightning_ext._utils.files import local_path
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 def gather_all(value: T, group: Any = None) -> list[T]:
     """Return every rank's picklable ``value``, or this one's alone outside a process group."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not in_process_group():
         return [value]
     values = [value] * torch.distributed.get_world_size(group)
     with torch.inference_mode(False):  # gloo cannot write to tensors made in inference mode

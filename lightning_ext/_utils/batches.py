@@ -79,8 +79,10 @@ def copy_of(batch: Any) -> Any:
 
 def copy_within(batch: Any, room: float) -> tuple[Any, int]:
     """Return `copy_of` a batch, or ``None`` if it has more bytes than ``room``, and its bytes."""
-    if (size := _plain_bytes(batch)) <= room and size < math.inf:
-        return _plain_copy(batch), int(size)
+    if type(batch) in (list, tuple) and set(map(type, batch)) == {Tensor}:  # the usual kind
+        plain = [f.nbytes for f in batch if f.layout is torch.strided and not f.requires_grad]
+        if len(plain) == len(batch) and sum(plain) <= room:
+            return type(batch)(map(Tensor.clone, batch)), sum(plain)
     size = 0
 
     def own(name: str, field: Any) -> Any:
@@ -94,24 +96,7 @@ def copy_within(batch: Any, room: float) -> tuple[Any, int]:
         return field.detach().clone().requires_grad_() if field.requires_grad else field.clone()
 
     made = map_fields(own, batch)
-    return made if size <= room else None, int(size)
-
-
-def _plain_bytes(batch: Any) -> float:
-    """Measure the usual batch, of dense tensors in lists, tuples and dicts. Any other gives inf."""
-    if (kind := type(batch)) is Tensor:
-        return (
-            math.inf if batch.requires_grad or batch.layout is not torch.strided else batch.nbytes
-        )
-    if kind not in (list, tuple, dict):
-        return math.inf
-    return sum(map(_plain_bytes, batch.values() if kind is dict else batch))
-
-
-def _plain_copy(batch: Any) -> Any:
-    if (kind := type(batch)) is dict:
-        return dict(zip(batch, map(_plain_copy, batch.values()), strict=True))
-    return batch.clone() if kind is Tensor else kind(map(_plain_copy, batch))
+    return made if size <= room else None, size
 
 
 def count_rows(batch: Any) -> int | None:

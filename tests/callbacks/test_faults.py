@@ -22,7 +22,7 @@ SAMPLED = 6
 TWO = {"devices": 2, "strategy": "ddp"}
 # What catches the faults, and what sees no model.
 SPARED = {
-    *("guarded", "_safely", "_attempt", "_admits", "_sums", "action"),
+    *("guarded", "_safely", "_attempt", "_admits", "_sums", "action", "_skips"),
     *("_on_backward", "_look"),
     *("_trace.py", "_watcher.py", "_meetings.py", "_may_meet", "setup", "state_key", "teardown"),
     *("state_dict", "state"),

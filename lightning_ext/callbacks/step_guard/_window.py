@@ -28,12 +28,12 @@ from lightning_ext.callbacks._tracing._rerun import MicroBatch
 from lightning_ext.callbacks.step_guard._incident import Fault
 from lightning_ext.stats import Gather, is_sharded, own_part
 
-SHARED = 5
+SHARED = 5  # numbers, that each rank adds to a step's sums
 
 _MOST_BYTES_KEPT = 2**29
 _MOST_BATCHES_KEPT = 1024  # a module that optimizes by hand may never step
 
-_FIRST_PROBED, _PROBED_EVERY = 16, 53  # batches
+_FIRST_PROBED, _PROBED_EVERY = 16, 17  # batches
 
 _SPIKES_THAT_MAKE_A_LEVEL = 3
 _COUNTS = ("skipped", "skipped_in_a_row", "saved", "clipped", "clippable")
