@@ -86,6 +86,13 @@ class AveragingCallback(Watcher):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._refresh(trainer)
 
+    def _turn_off(self, trainer: Trainer, error: Exception) -> None:
+        """Take the averages away. A monitor would read a value that stands still as a plateau."""
+        super()._turn_off(trainer, error)
+        for name in self._averages.series:
+            trainer.callback_metrics.pop(name, None)
+            trainer.progress_bar_metrics.pop(name, None)
+
     def _refresh_if_watched(self, trainer: Trainer) -> None:
         """At the end of a step that logs nothing, keep up with a checkpoint or a scheduler."""
         watched = self._monitors and any(

@@ -9,10 +9,11 @@ from contextlib import contextmanager, nullcontext
 from inspect import CO_GENERATOR
 from unittest import mock
 
+import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 
-from lightning_ext import HistogramSummary, StepGuard, default_callbacks
+from lightning_ext import HistogramSummary, MovingAverageSummary, StepGuard, default_callbacks
 from lightning_ext._training.ranks import gather_all
 from tests.callbacks.toys import Regressor, fit, rows
 from tests.support.trainers import ROOT, run_on_ranks
@@ -99,3 +100,15 @@ def test_the_fit_goes_on_and_the_ranks_keep_the_same_weights(tmp_path):
             torch.testing.assert_close(weights, expected, **exactly)
     warned = "\n".join(message for result in first for message in result[3])
     assert "rank 1 had ZeroDivisionError: planted" in warned
+
+
+def test_no_monitor_goes_by_the_last_value_of_an_average_that_has_failed(monkeypatch):
+    part = "lightning_ext.callbacks._moving_average.total_and_count"
+    breaks = LambdaCallback(on_train_epoch_end=lambda *_: monkeypatch.setattr(part, None))
+    callbacks = [MovingAverageSummary(), breaks, EarlyStopping("train/loss_avg", patience=1)]
+    with (
+        pytest.warns(UserWarning, match="has failed"),
+        pytest.raises(RuntimeError, match="train/loss_avg` which is not available"),
+    ):
+        fit(model := Regressor(), callbacks, max_epochs=5)
+    assert "train/loss_avg" not in model.trainer.progress_bar_metrics
